@@ -1,0 +1,63 @@
+"""Argument checks that the ops share. Each error names the argument, what it got and what it needs."""
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+from typing import Any, cast
+
+from tinygrad import Tensor, dtypes
+
+FLOATS = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return cast(tuple[int, ...], tensor.shape)
+
+
+def check_tensors(*, bool_allowed: bool = False, **tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tinygrad Tensor, got {type(tensor).__name__}")
+        if tensor.dtype not in (*FLOATS, dtypes.weakfloat) and not (bool_allowed and tensor.dtype == dtypes.bool):
+            raise TypeError(f"{name} must be {'bool, ' * bool_allowed}bfloat16, float16 or float32, got {tensor.dtype}")
+        if not all(isinstance(size, int) for size in tensor.shape):
+            raise ValueError(f"{name} must have a shape of plain integers, got {tensor.shape}")
+
+
+def concrete(tensor: Tensor) -> Tensor:
+    """A tensor made only of Python floats has no width yet."""
+    return tensor.cast(dtypes.float32) if tensor.dtype == dtypes.weakfloat else tensor
+
+
+def check_flags(**flags: Any) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+
+
+def check_head_dim(name: str, size: int, largest: int = 256) -> None:
+    if not 1 <= size <= largest:
+        raise ValueError(f"{name} must have a head dim from 1 to {largest}, got {size}")
+
+
+def scale_or_default(scale: Any, key_dim: int) -> float:
+    if scale is None:
+        return float(key_dim**-0.5)
+    if not isinstance(scale, numbers.Real) or isinstance(scale, bool):
+        raise TypeError(f"scale must be a Python number or None, got {type(scale).__name__}")
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, got {scale}")
+    return float(scale)
+
+
+def warn_if_swapped(heads: int, length: int, head_first: bool) -> None:
+    """For a query and keys of one length. Few models have more heads than this, or run on sequences so much shorter."""
+    if heads > 128 and heads > 2 * length:
+        given, other = ("[batch, heads, time, dim]", "[batch, time, heads, dim]")[::1 if head_first else -1]
+        warnings.warn(f"read as {given}, the inputs have {heads} heads and {length} tokens. "
+                      f"If they are {other}, pass head_first={not head_first}", stacklevel=3)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

@@ -1,0 +1,24 @@
+"""A tile language over tinygrad's UOps. The ops written in it are in `tinytk.kernels`."""
+from . import _environment  # noqa: F401  (it must run before anything else imports tinygrad's compilers)
+
+# isort: split
+from .bridge.kernel import Kernel, Output, kernel
+from .errors import KernelError, SimulationError, TargetError
+from .language.block import Block
+from .language.functions import apply, exp, exp2, log, log2, maximum, minimum, sigmoid, sqrt, tanh, where
+from .language.global_memory import Global
+from .language.registers import RegisterTile
+from .language.scalar import Scalar
+from .language.scope import Scope
+from .language.shared_memory import SharedTile
+from .language.spans import Blocks, Span, blocks
+from .language.streams import Stream
+from .language.tile import Tile
+from .targets.base import Target
+from .targets.choose import target_for, use_target
+
+__all__ = [
+    "Block", "Blocks", "Global", "Kernel", "KernelError", "Output", "RegisterTile", "Scalar", "Scope", "SharedTile", "SimulationError",
+    "Span", "Stream", "Target", "TargetError", "Tile", "apply", "blocks", "exp", "exp2", "kernel", "log", "log2", "maximum", "minimum",
+    "sigmoid", "sqrt", "tanh", "target_for", "use_target", "where",
+]

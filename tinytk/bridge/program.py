@@ -1,0 +1,106 @@
+"""Traces a kernel function, and wraps the result as the finished PROGRAM that tinygrad schedules."""
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tinygrad import dtypes
+from tinygrad.dtype import AddrSpace
+from tinygrad.engine.realize import runtime_cache
+from tinygrad.helpers import DEBUG
+from tinygrad.renderer import Estimates
+from tinygrad.uop.ops import KernelInfo, Ops, ProgramInfo, UOp
+
+from .. import ir
+from ..errors import KernelError, Location
+from ..language.global_memory import Global, Window
+from ..sim.machine import Simulation
+from ..targets.base import Plan, Replan, Target
+from ..trace import Program, active_backend
+from .views import Strided
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    view: Strided
+    written: bool = False
+    initialised: bool = True
+
+
+@dataclass(frozen=True)
+class Specialisation:
+    """Everything that a compiled kernel depends on. An argument is None where the caller passed None."""
+    function: Callable[..., None]
+    arguments: tuple[Argument | None, ...]
+    options: tuple[tuple[str, type, Any], ...]  # with their types, since 1 == 1.0 == True
+    target: Target
+
+    @property
+    def tensors(self) -> list[Argument]:
+        return [argument for argument in self.arguments if argument is not None]
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {name: value for name, _, value in self.options}
+
+
+@functools.lru_cache(maxsize=64)
+def trace(kernel: Specialisation) -> Program:
+    plan = Plan()
+    while True:
+        try:
+            return _trace(kernel, plan)
+        except Replan as replan:
+            plan = replan.plan
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_{ord(match[0]):x}", name)
+
+
+def _trace(kernel: Specialisation, plan: Plan) -> Program:
+    params = {argument: ir.buffer(_identifier(argument.name), max(argument.view.size, 1) * argument.view.dtype.itemsize, dtypes.uint8, slot,
+                                  AddrSpace.GLOBAL) for slot, argument in enumerate(kernel.tensors)}
+    backend = kernel.target._backend(kernel.target, plan, frozenset(memory for argument, memory in params.items() if argument.written))
+    windows = [a and Global(params[a], a.view.dtype, a.view.offset, tuple(map(Window.whole, a.view.shape, a.view.strides)))
+               for a in kernel.arguments]
+    token = active_backend.set(backend)
+    try:
+        if kernel.function(backend.block, *windows, **kernel.keywords) is not None:  # type: ignore[func-returns-value]
+            code = kernel.function.__code__
+            raise KernelError("a kernel returns nothing: it stores into its outputs", Location(code.co_filename, code.co_firstlineno))
+        return backend.finish(f"tk_{_identifier(kernel.function.__name__)}", tuple(params.values()))
+    finally:
+        active_backend.reset(token)
+
+
+def render(kernel: Specialisation) -> str:
+    return kernel.target._backend.renderer(trace(kernel)).source()
+
+
+@functools.cache
+def build(kernel: Specialisation, device: str) -> tuple[UOp, int]:
+    """The PROGRAM, and the bytes of scratch memory that it wants as one more argument."""
+    program, source, target = trace(kernel), render(kernel), kernel.target
+    if DEBUG >= 4:
+        print(source)
+    # The simulator also depends on what the source does not show: the buffers' sizes, and the author's full paths.
+    binary = hashlib.sha256(repr(kernel).encode()).digest() if target.simulated else target._backend.compile(source, target)
+    slots = tuple(range(len(program.params)))
+    fresh = [slot for slot, argument in enumerate(kernel.tensors) if not argument.initialised] + [*slots[len(kernel.tensors):]]
+    # Without outs and ins, a captured graph would run the kernel out of order.
+    info = ProgramInfo(program.name, (program.blocks, 1, 1), (program.threads, 1, 1), globals=slots,
+                       outs=tuple(slot for slot in slots if program.params[slot] in program.written),
+                       ins=tuple(slot for slot in slots if slot not in fresh))
+    moved = sum(argument.view.size * argument.view.dtype.itemsize for argument in kernel.tensors)
+    # It holds no PARAMs, which @function would count as its own.
+    sink = UOp.sink(arg=KernelInfo(program.name, estimates=Estimates(lds=moved, mem=moved)))
+    built = UOp(Ops.PROGRAM, src=(sink, UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=source), UOp(Ops.BINARY, arg=binary)), arg=info)
+    if target.simulated:  # as the device's loaded program it is lazy and JIT-able, and its exceptions reach the caller
+        runtime_cache[built.key, device] = Simulation(program, target, fresh)
+    return built, program.scratch_bytes

@@ -1,0 +1,179 @@
+"""Models of Hopper's own instructions: warpgroup products and the tensor copy engine. They follow the PTX manual."""
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tinygrad.dtype import DType
+
+from .memory import CELL, Fault, Pointer
+from .numbers import Array, widen
+from .nvidia import address_of, left_operand, mbarrier_at, to_accumulators
+from .strand import Strand, model
+
+_PRODUCT, _BULK_STORE = "a background product", "a background store"
+
+
+def _swizzled(addresses: Array, width: int) -> Array:
+    """Bits 4 to 6 of an address are XORed with bits 7 to 9, or the lowest of them for narrower swizzles."""
+    return addresses ^ (addresses >> 7 & width // 16 - 1) << 4 if width else addresses
+
+
+def _commit(strand: Strand, engine: str) -> None:
+    for warp in strand.warps:
+        strand.commits[engine, warp] += 1
+
+
+def _wait(strand: Strand, engine: str, newer: int) -> None:
+    for warp in strand.warps:
+        agent, filling = strand.engine(engine, warp)
+        known = strand.block.clocks.known[warp]
+        known[agent] = max(known[agent], filling - 1 - newer)
+
+
+@model
+def proxy_fence(strand: Strand) -> None:
+    for warp in strand.warps:
+        strand.block.shared.fence(warp)
+
+
+# ---- warpgroup products ----
+
+@model
+def wgmma_fence(strand: Strand) -> None:
+    strand.changed.clear()
+
+
+@model
+def wgmma_commit(strand: Strand) -> None:
+    _commit(strand, _PRODUCT)
+
+
+@model
+def wgmma_wait(strand: Strand, newer: int) -> None:
+    _wait(strand, _PRODUCT, newer)
+    finished = strand.commits[_PRODUCT, strand.warps[0]] - newer
+    strand.busy = {memory: use for memory, use in strand.busy.items() if use[0] > finished}
+
+
+def _operand(strand: Strand, low: Array, high: Array, rows: int, transposed: bool, dtype: DType, by_warp: bool) -> Array:
+    """The rows x 16 matrix that a descriptor names."""
+    descriptor = strand.uniform(high) << 32 | strand.uniform(low) & 0xFFFFFFFF
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    width, row, k = (0, 128, 64, 32)[descriptor >> 62], np.arange(rows)[:, None], np.arange(16)
+    if transposed:
+        addresses = start + row // (width // 2) * leading + row % (width // 2) * 2 + k // 8 * stride + k % 8 * width
+    else:
+        addresses = start + row // 8 * stride + row % 8 * width + k * 2
+    shared, cells = strand.block.shared, _swizzled(addresses, width) // CELL
+    shared.check_one_tile(cells * CELL)
+    for i, warp in enumerate(strand.warps):
+        shared.read(cells[i * 16:i * 16 + 16] if by_warp else cells, warp, strand.where, strand.engine(_PRODUCT, warp), needs_fence=True)
+    return widen(shared.cells[cells], dtype)
+
+
+def _lend(strand: Strand, pointer: Pointer, offsets: Sequence[int], writes: bool) -> Array:
+    if pointer.memory in strand.changed:
+        raise Fault("missing wait: wgmma uses registers that were written after the last wgmma.fence")
+    if not writes and strand.busy.get(pointer.memory, (0, False))[1]:
+        raise Fault("missing wait: a product reads the result of another that is still running")
+    strand.busy[pointer.memory] = strand.engine(_PRODUCT, strand.warps[0])[1], writes
+    return strand.uniform(pointer.offset) + np.array(offsets)
+
+
+@model
+def wgmma(strand: Strand, dtype: DType, offsets: Sequence[int], a_offsets: Sequence[int] | None, transposed: tuple[bool, bool],
+          result: Pointer, add: Array, b_low: Array, b_high: Array, *a: Any) -> None:
+    if strand.mask is not None or len(strand.threads) != 128 or strand.threads[0] % 128:
+        raise Fault("only part of a warpgroup reaches wgmma")
+    if a_offsets is None:
+        left = _operand(strand, a[0], a[1], 64, transposed[0], dtype, by_warp=True).reshape(4, 16, 16)
+    else:
+        left = left_operand(list(strand.registers[a[0].memory][_lend(strand, a[0], a_offsets, writes=False)]), dtype)
+    product = to_accumulators(left @ _operand(strand, b_low, b_high, 2 * len(offsets), transposed[1], dtype, by_warp=False).T)
+    registers, rows = strand.registers[result.memory], _lend(strand, result, offsets, writes=True)
+    registers[rows] = product + registers[rows] if strand.uniform(add) else product
+
+
+# ---- the tensor copy engine ----
+
+def _draft(strand: Strand, pointer: Pointer) -> dict[Any, Any]:
+    return strand.block.objects.setdefault(address_of(strand, pointer, 128), {})  # type: ignore[no-any-return]
+
+
+@model
+def tensor_map_set(strand: Strand, field: str, axis: int | None, value: int, draft: Pointer) -> None:
+    _draft(strand, draft)[field if axis is None else (field, axis)] = value
+
+
+@model
+def tensor_map_address(strand: Strand, draft: Pointer, tensor: Pointer) -> None:
+    _draft(strand, draft)["tensor"] = tensor
+
+
+@model
+def tensor_map_publish(strand: Strand, published: Pointer, draft: Pointer) -> None:
+    offset = strand.uniform(published.offset)
+    strand.block.buffers[published.memory].write(np.array([offset]), np.zeros((1, 128), np.uint8))
+    strand.block.objects["map", offset] = dict(_draft(strand, draft))
+
+
+def _box(strand: Strand, address: int, map_offset: int, corner: Sequence[int]) -> tuple[Pointer, Array, Array]:
+    """The global offsets of the box's elements that are inside the tensor, which those are, and all elements' shared cells."""
+    if (fields := strand.block.objects.get(("map", map_offset))) is None:
+        raise Fault("unwritten memory: a tensor map is used before it is published")
+    size, rank, width = {3: 4, 6: 2, 7: 4, 10: 2}[fields["elemtype"]], fields["rank"] + 1, (0, 32, 64, 128)[fields["swizzle_mode"]]
+    box, base = [fields["box_dim", axis] for axis in range(rank)], int(fields["tensor"].offset[0])
+    strides = [size, *(fields["global_stride", axis] for axis in range(rank - 1))]
+    if len(corner) != rank or max(box) > 256 or (width and box[0] * size > width) or address % 128 \
+            or any(x % 16 for x in (base, *strides[1:], box[0] * size, corner[0] * size)):
+        raise Fault(f"the copy engine does not take this box: {fields}")
+    indices = np.indices(box[::-1]).reshape(rank, -1)[::-1] + np.array(corner)[:, None]
+    inside = ((indices >= 0) & (indices < np.array([fields["global_dim", axis] for axis in range(rank)])[:, None])).all(axis=0)
+    addresses = _swizzled(address + np.arange(inside.size) * size, width)
+    strand.block.shared.check_one_tile(addresses)
+    cells = addresses[:, None] // CELL + np.arange(size // CELL)
+    return Pointer(fields["tensor"].memory, base + np.array(strides) @ indices[:, inside]), inside, cells
+
+
+@model
+def tensor_load(strand: Strand, target: Pointer, signal: Pointer, tensor_map: Pointer, *corner: Array) -> None:
+    block, barrier = strand.block, mbarrier_at(strand, signal)
+    (warp,) = strand.active(strand.warp_of)[0]
+    source, inside, cells = _box(strand, address_of(strand, target, 16), strand.uniform(tensor_map.offset), [*map(strand.uniform, corner)])
+    agent = block.clocks.engine("a background load", id(barrier))
+    block.shared.write(cells, warp, strand.where, (agent, barrier.phase + 1))
+    block.shared.cells[cells] = 0
+    block.shared.cells[cells[inside]] = block.buffers[source.memory].read(source.offset, cells.shape[1] * CELL).view(np.uint16)
+    barrier.gathering[agent] = barrier.phase + 1
+    barrier.update(bytes_due=-cells.size * CELL)
+
+
+@model
+def tensor_store(strand: Strand, add: bool, source: Pointer, tensor_map: Pointer, *corner: Array) -> None:
+    block = strand.block
+    for warp, offset, map_offset, *coordinates in zip(*strand.active(strand.warp_of, source.offset, tensor_map.offset, *corner), strict=True):
+        target, inside, cells = _box(strand, int(block.shared.address(source.memory, np.array([offset]), 16)[0]), map_offset, coordinates)
+        block.shared.read(cells, warp, strand.where, strand.engine(_BULK_STORE, warp), needs_fence=True)
+        data = block.shared.cells[cells[inside]]
+        if add:
+            block.buffers[target.memory].add(target.offset, data.view(np.float32)[:, 0])
+        else:
+            block.buffers[target.memory].write(target.offset, data.view(np.uint8))
+        strand.at_exit[warp] = lambda warp=warp, engine=strand.engine(_BULK_STORE, warp): _check_drained(strand, warp, *engine)
+
+
+def _check_drained(strand: Strand, warp: int, agent: int, time: int) -> None:
+    if strand.block.clocks.known[warp, agent] < time:
+        raise Fault(f"missing wait: warp {warp} ends while a background store is still reading shared memory")
+
+
+@model
+def bulk_commit(strand: Strand) -> None:
+    _commit(strand, _BULK_STORE)
+
+
+@model
+def bulk_wait(strand: Strand) -> None:
+    _wait(strand, _BULK_STORE, 0)

@@ -1,0 +1,59 @@
+"""Runs a traced kernel on the CPU, block by block, and stops at the first fault."""
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from tinygrad.uop.ops import UOp
+
+from ..errors import SimulationError
+from ..targets.base import Target
+from ..trace import Program
+from . import hopper, nvidia  # noqa: F401  (they register their instructions)
+from .memory import GlobalMemory
+from .strand import Ready, RunningBlock, Strand
+
+_STRAND_WARPS = 4
+
+
+class Simulation:
+    """Called as tinygrad calls a loaded program. `fresh` lists the parameters whose memory is uninitialised."""
+
+    def __init__(self, program: Program, target: Target, fresh: Sequence[int]):
+        self._program, self._lanes, self._fresh = program, target.lanes, fresh
+
+    def __call__(self, *buffers: Any, wait: bool = False, **_: Any) -> float | None:
+        started, program = time.perf_counter(), self._program
+        memory = {param: GlobalMemory(param.tag, int(buffer.va_addr), param.max_numel() if param.arg.slot >= 0 else program.scratch_bytes,
+                                      slot in self._fresh) for slot, (param, buffer) in enumerate(zip(program.params, buffers, strict=True))}
+        constants: defaultdict[range, dict[UOp, Any]] = defaultdict(dict)
+        with np.errstate(all="ignore"):
+            for index in range(program.blocks):
+                block = RunningBlock(program, index, self._lanes, memory)
+                _take_turns([Strand(block, threads, constants[threads]) for threads in self._strands()])
+        return time.perf_counter() - started if wait else None
+
+    def _strands(self) -> Iterator[range]:
+        size, program = _STRAND_WARPS * self._lanes, self._program
+        for first, last in ((0, program.computing_threads), (program.computing_threads, program.threads)):
+            yield from (range(start, min(start + size, last)) for start in range(first, last, size))
+
+
+def _take_turns(strands: list[Strand]) -> None:
+    """Each strand runs as far ahead of the others as its waits allow."""
+    running: dict[Strand, tuple[Iterator[Ready], Ready]] = {strand: (strand.run(), lambda: True) for strand in strands}
+    while running:
+        strand = next((strand for strand, (_, ready) in running.items() if ready()), None)
+        if strand is None:
+            first, *others = running
+            stuck = "".join(f"\n  warps {other.warps.tolist()} wait at {other.where}" for other in others)
+            raise SimulationError(f"deadlock in block {first.block.index} of {first.block.program.name}{stuck}"
+                                  f"\n  warps {first.warps.tolist()} wait", first.where)
+        steps = running[strand][0]
+        if (blocked := next((ready for ready in steps if not ready()), None)) is None:
+            del running[strand]
+        else:
+            running[strand] = steps, blocked

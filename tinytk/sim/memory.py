@@ -1,0 +1,150 @@
+"""Simulated memory, and what is remembered about each access so that a bad one can be caught."""
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+from tinygrad.uop.ops import UOp
+
+from ..errors import Location
+from ..trace import Program
+from .numbers import Array
+
+CELL = 2  # bytes; the smallest thing that shared memory holds
+SHARED_BASE = 1024  # not 0, so that an offset mistaken for an address shows
+_MOST_AGENTS = 256
+
+
+class Fault(Exception):
+    """Becomes a SimulationError at the statement that was running."""
+
+
+class Pointer(NamedTuple):
+    memory: UOp
+    offset: Array
+
+
+def check_bounds(name: str, offsets: Array, width: int, size: int) -> None:
+    if offsets.size and (offsets.min() < 0 or offsets.max() + width > size):
+        culprit = offsets.min() if offsets.min() < 0 else offsets.max()
+        raise Fault(f"out of bounds: byte {culprit} of {name}, which has {size}")
+    if np.any(offsets % width):
+        raise Fault(f"misaligned: a {width}-byte access to {name}")
+
+
+class GlobalMemory:
+    """One of the kernel's buffers, in the CPU device's own memory."""
+
+    def __init__(self, name: str, address: int, size: int, fresh: bool):
+        self.name, self.bytes = name, np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        self._written = np.zeros(size, bool) if fresh else None
+        if fresh:
+            self.bytes[:] = 0xFF  # NaN in every float type, so that an element never stored shows in the result
+
+    def _bytes_at(self, offsets: Array, width: int) -> Array:
+        check_bounds(self.name, offsets, width, self.bytes.size)
+        return offsets[:, None] + np.arange(width)
+
+    def read(self, offsets: Array, width: int) -> Array:
+        where = self._bytes_at(offsets, width)
+        if self._written is not None and not self._written[where].all():
+            raise Fault(f"unwritten memory: {self.name} is read where nothing was stored")
+        return self.bytes[where]
+
+    def write(self, offsets: Array, data: Array) -> None:
+        where = self._bytes_at(offsets, data.shape[1])
+        self.bytes[where] = data
+        if self._written is not None:
+            self._written[where] = True
+
+    def add(self, offsets: Array, values: Array) -> None:
+        self.read(offsets, 4)
+        np.add.at(self.bytes.view(np.float32), offsets // 4, values)
+
+
+class Clocks:
+    """Vector clocks. An agent is a warp, or an engine that works in the background; a warp knows how far each has certainly got."""
+
+    def __init__(self, warps: int):
+        self.known = np.zeros((warps, _MOST_AGENTS), np.int32)
+        self.known[range(warps), range(warps)] = 1
+        self.warps, self.names = warps, [f"warp {warp}" for warp in range(warps)]
+        self._engines: dict[Hashable, int] = {}
+
+    def engine(self, name: str, key: Hashable) -> int:
+        if (name, key) not in self._engines:
+            self._engines[name, key] = len(self.names)
+            self.names.append(name)
+        return self._engines[name, key]
+
+    def nothing(self) -> Array:
+        return np.zeros(_MOST_AGENTS, np.int32)
+
+    def release(self, warps: Array, into: Array) -> None:
+        np.maximum(into, self.known[warps].max(axis=0), out=into)
+        self.known[warps, warps] += 1
+
+    def acquire(self, warps: Array, clock: Array) -> None:
+        self.known[warps] = np.maximum(self.known[warps], clock)
+
+
+class SharedMemory:
+    """A block's shared memory. Background work takes effect at once, but counts as done only for a warp that has waited for it."""
+
+    def __init__(self, program: Program, clocks: Clocks):
+        self._program, self._clocks = program, clocks
+        cells = (SHARED_BASE + program.shared_bytes) // CELL
+        self._starts = np.sort([SHARED_BASE + offset for offset in program.shared.values()] + [cells * CELL])
+        self.cells = np.zeros(cells, np.uint16)
+        self._writer, self._written_at = np.full(cells, -1, np.int16), np.zeros(cells, np.int32)
+        self._unfenced = np.zeros(cells, bool)
+        self._read_at: dict[int, Array] = {}
+        self._lines: dict[Location, int] = {}
+        self._write_line, self._read_line = np.zeros(cells, np.int16), np.zeros(cells, np.int16)
+
+    def address(self, memory: UOp, offsets: Array, width: int) -> Array:
+        check_bounds("a shared tile", offsets, width, memory.max_numel())
+        return offsets + (SHARED_BASE + self._program.shared[memory])
+
+    def check_one_tile(self, addresses: Array) -> None:
+        first, last = np.searchsorted(self._starts, [addresses.min(), addresses.max()], side="right")
+        if first != last or first in (0, len(self._starts)):
+            raise Fault("out of bounds: an operand runs past the end of its shared tile")
+
+    def read(self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None, needs_fence: bool = False) -> None:
+        """`engine` is the agent that reads on the warp's behalf, and the time at which it will be done."""
+        if (self._writer[cells] < 0).any():
+            raise Fault("unwritten memory: shared memory is read where nothing was stored")
+        self._check_after_writes(cells, warp, "reads")
+        if needs_fence and self._unfenced[cells].any():
+            raise Fault("missing wait: a background instruction reads ordinary stores that no proxy fence has published")
+        agent, time = engine or (warp, self._clocks.known[warp, warp])
+        if agent not in self._read_at:
+            self._read_at[agent] = np.zeros(len(self.cells), np.int32)
+        self._read_at[agent][cells], self._read_line[cells] = time, self._line(where)
+
+    def write(self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None) -> None:
+        self._check_after_writes(cells, warp, "writes")
+        for agent, read_at in self._read_at.items():
+            if (late := read_at[cells] > self._clocks.known[warp, agent]).any():
+                raise self._unordered(warp, "writes", agent, "read", self._read_line[cells][late][0])
+        self._writer[cells], self._written_at[cells] = engine or (warp, self._clocks.known[warp, warp])
+        self._unfenced[cells], self._write_line[cells] = engine is None, self._line(where)
+
+    def fence(self, warp: int) -> None:
+        self._unfenced &= self._writer != warp
+
+    def _check_after_writes(self, cells: Array, warp: int, verb: str) -> None:
+        writers = self._writer[cells]
+        if (late := self._written_at[cells] > self._clocks.known[warp][writers]).any():
+            raise self._unordered(warp, verb, writers[late][0], "wrote", self._write_line[cells][late][0])
+
+    def _unordered(self, warp: int, verb: str, other: int, other_verb: str, line: int) -> Fault:
+        kind = "race" if other < self._clocks.warps else "missing wait"
+        return Fault(f"{kind}: warp {warp} {verb} shared memory without waiting for {self._clocks.names[other]}, "
+                     f"which {other_verb} it at {list(self._lines)[line]}")
+
+    def _line(self, where: Location) -> int:
+        return self._lines.setdefault(where, len(self._lines))

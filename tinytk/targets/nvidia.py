@@ -1,0 +1,168 @@
+"""NVIDIA from sm_80 on: mma.sync, ldmatrix and cp.async. Hopper builds on this."""
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from tinygrad import dtypes
+from tinygrad.dtype import DType
+from tinygrad.uop.ops import Ops, UOp
+
+from .. import ir
+from ..language.flow import at_once, in_turn, only_if
+from ..language.layout import FRAGMENT, Axis, Digit, Layout
+from ..language.registers import RegisterTile
+from ..language.scalar import Int, Scalar, divides, uop
+from ..language.shared_memory import SharedTile
+from ..trace import Statement, emit
+from . import nvrtc, ptx
+from .base import Target, block_barrier
+from .fragments import FragmentBackend
+from .render import Renderer
+
+if TYPE_CHECKING:
+    from ..language.memory import MemoryTile
+    from ..language.scope import Scope
+
+LANES = 32
+
+
+def _approximate(function: str) -> str:
+    return f'FUNCTION float {function}(float x) {{ float y; asm("{function.rstrip("_")}.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }}\n'
+
+
+def _pack(kind: str) -> str:
+    return (f"FUNCTION u32 pack_{kind}(float low, float high) "
+            f'{{ u32 y; asm("cvt.rn.{kind}x2.f32 %0, %1, %2;" : "=r"(y) : "f"(high), "f"(low)); return y; }}\n')
+
+
+_APPROXIMATE = {Ops.EXP2: "ex2_", Ops.LOG2: "lg2_", Ops.RECIPROCAL: "rcp_", Ops.SQRT: "sqrt_"}
+
+
+class CUDARenderer(Renderer):
+    preamble = (Renderer.preamble + "#define FUNCTION __device__ __forceinline__\n"
+                + "".join(map(_approximate, _APPROXIMATE.values())) + _pack("f16") + _pack("bf16")
+                + 'FUNCTION float widen_half(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }\n'
+                + "FUNCTION u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }\n"
+                + "template <class To, class From> FUNCTION To bit_cast(From x) { union { From f; To t; } u; u.f = x; return u.t; }\n")
+    code_for_op = {**Renderer.code_for_op, Ops.MAX: lambda a, b, dtype: f"fmaxf({a},{b})",
+                   **{op: lambda x, dtype, name=name: f"{name}({x})" for op, name in _APPROXIMATE.items()}}
+    builtins = {"gidx0": "((int)blockIdx.x)", "lidx0": "((int)threadIdx.x)"}
+    barrier, shared_declaration = "__syncthreads();", "__shared__ __align__(1024) u8"
+    infinity, nan = "__int_as_float(0x7f800000)", "__int_as_float(0x7fffffff)"
+
+    def signature(self) -> str:
+        return f'extern "C" __global__ void __launch_bounds__({self.program.threads}, {self.program.occupancy})'
+
+    def vector_definition(self, name: str, element: str, count: int, size: int) -> str:
+        return f"struct __align__({size}) {name} {{ {element} {', '.join(f'x{i}' for i in range(count))}; }};"
+
+    def lane(self, vector: str, index: int) -> str:
+        return f"{vector}.x{index}"
+
+    def vector(self, name: str, values: list[str]) -> str:
+        return f"{name}{{{', '.join(values)}}}"
+
+    def bitcast(self, name: str, value: str) -> str:
+        return f"bit_cast<{name}>({value})"
+
+
+class Nvidia(FragmentBackend):
+    fragment = Layout(Axis.of(Digit(8, 4), Digit(2)), Axis.of(Digit(2), Digit(4, 1), Digit(2)))
+    renderer = CUDARenderer
+    _has_mbarriers = False
+
+    @staticmethod
+    def compile(source: str, target: Target) -> bytes:
+        return nvrtc.compile_cached(source, target.name)
+
+    @property
+    def lane(self) -> Scalar:
+        return self.any_thread % LANES
+
+    def uniform(self, value: UOp) -> UOp:
+        return ptx.UNIFORM(value, dtype=value.dtype)
+
+    def shuffle(self, value: UOp, lane_bits: int) -> UOp:
+        return ptx.SHUFFLE(value, uop(lane_bits), dtype=value.dtype)
+
+    def pack(self, low: Scalar, high: Scalar, dtype: DType) -> UOp:
+        return ptx.pack(dtype)(uop(low, dtypes.float32), uop(high, dtypes.float32), dtype=dtypes.uint32)
+
+    def widen_half(self, bits: UOp) -> UOp:
+        return ptx.WIDEN_HALF(bits, dtype=dtypes.float32)
+
+    def barrier(self, scope: Scope) -> None:
+        emit(ptx.SYNC_WARP()) if scope._warps == 1 else block_barrier()
+
+    def atomic_add(self, target: UOp, values: Sequence[UOp]) -> None:
+        memory, offset = target.src
+        for i, value in enumerate(values):
+            emit(ptx.atomic_add(1)(ir.pointer(memory, offset + ir.const(4 * i, offset.dtype)), value))
+
+    def mbarriers(self, count: int, arrivals: int) -> Mbarriers:
+        barriers, self._has_mbarriers = Mbarriers(self.allocate_shared(8 * count, 8)), True
+        with self.trace.at_start(), only_if(self.any_thread == 0):
+            for i in in_turn(count):
+                emit(ptx.MBARRIER_INIT(barriers[i], uop(arrivals)))
+        return barriers
+
+    def assemble(self) -> tuple[list[Statement], int]:
+        if self._has_mbarriers:
+            with self.trace.at_start():
+                block_barrier()
+        return super().assemble()
+
+    def load_fragments(self, source: MemoryTile, scope: Scope, layout: Layout) -> RegisterTile | None:
+        if not self._moves_as_matrices(source, layout):
+            return None
+        assert isinstance(source, SharedTile)
+        tile = RegisterTile(scope, layout, source.dtype)
+        for r, c, address in self._matrices(source, tile):
+            emit(ptx.load_matrices(word_offsets(tile), source._transposed)(tile._cell(r, c), address))
+        return tile
+
+    def multiply(self, result: RegisterTile, m: Scalar, n: Scalar, a: RegisterTile, k: Scalar, b: RegisterTile) -> None:
+        left = [a._word(m * 2 + r, k * 4 + c) for c in (0, 2) for r in (0, 1)]
+        instruction = ptx.mma_sync(a.dtype, accumulator_offsets(result, 8))
+        for half in (0, 1):
+            emit(instruction(result._cell(m * 2, n * 4 + half * 2), *left, b._word(half, 0), b._word(half, 2)))
+
+    def _moves_as_matrices(self, memory: MemoryTile, layout: Layout) -> bool:
+        if not isinstance(memory, SharedTile) or memory.dtype not in ir.HALVES or not divides(8, memory._corner[1]):
+            return False
+        return memory._arrangement.cols % 8 == 0 and self.tiles_fragments(layout)
+
+    def tiles_fragments(self, layout: Layout) -> bool:
+        """Whether each warp holds whole fragments."""
+        def starts_with(axis: Axis, part: Axis) -> bool:
+            *lower, last = part.digits
+            *found, top = axis.digits[:len(part.digits)] or (Digit(1),)
+            return found == lower and top.stride == last.stride and top.size % last.size == 0
+        return starts_with(layout.rows, self.fragment.rows) and starts_with(layout.cols, self.fragment.cols)
+
+    def _matrices(self, memory: SharedTile, tile: RegisterTile) -> Iterator[tuple[Scalar, Scalar, UOp]]:
+        """Visits a warp's fragments. Each is four 8 x 8 matrices, and each lane gives the address of one stored row."""
+        lane, first_lane, layout = self.lane, tile._scope._thread // LANES * LANES, tile._layout
+        down, across = (lane // 8 % 2 * 8, lane // 16 * 8 + lane % 8) if memory._transposed else (lane % FRAGMENT, lane // 16 * 8)
+        for m in at_once(layout.rows.held // 2):
+            for n in at_once(layout.cols.held // 4):
+                row, col = layout.rows.position(first_lane, m * 2), layout.cols.position(first_lane, n * 4)
+                yield m * 2, n * 4, memory._pointer(row + down, col + across)
+
+
+class Mbarriers:
+    def __init__(self, memory: UOp):
+        self._memory = memory
+
+    def __getitem__(self, index: Int) -> UOp:
+        return ir.pointer(self._memory, uop(index * 8))
+
+
+def word_offsets(tile: RegisterTile) -> list[int]:
+    """A packed fragment's four registers, in the order that instructions name them."""
+    return [r * tile._row_words + c for c in (0, 1) for r in (0, 1)]
+
+
+def accumulator_offsets(tile: RegisterTile, cols: int) -> list[int]:
+    return [r * tile._row_words + pair * 2 + c for pair in range(cols // 8) for r in (0, 1) for c in (0, 1)]

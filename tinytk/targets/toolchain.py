@@ -1,0 +1,81 @@
+"""Finds compilers that came as wheels, and points tinygrad at them. What the user has set or installed comes first."""
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tinygrad.helpers import cache_dir
+
+from ..errors import TargetError
+
+_SYSTEM_HEADERS = ("/usr/local/cuda/include", "/usr/include", "/opt/cuda/include")  # where tinygrad looks
+
+
+def install_hint(extra: str) -> str:
+    return f"Install tinytk's `{extra}` extra (in its checkout: pip install '.[{extra}]')"
+
+
+def _package_folders(name: str) -> list[Path]:
+    spec = importlib.util.find_spec(name)
+    return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
+
+
+def _zig_as_clang() -> str | None:
+    """tinygrad runs $CC as a single word, so `zig clang` needs a script."""
+    zig = next((path for folder in _package_folders("ziglang") if (path := shutil.which("zig", path=folder))), None)
+    if zig is None:
+        return None
+    text, suffix = (f'@"{zig}" clang %*\n', ".bat") if sys.platform == "win32" else (f'#!/bin/sh\nexec {shlex.quote(zig)} clang "$@"\n', "")
+    script = Path(cache_dir, "tinytk", f"clang-{hashlib.sha256(zig.encode()).hexdigest()[:12]}{suffix}")
+    if not script.exists():
+        try:
+            script.parent.mkdir(parents=True, exist_ok=True)
+            draft = Path(tempfile.mkdtemp(dir=script.parent), script.name)
+        except OSError:
+            script = draft = Path(tempfile.mkdtemp(), script.name)
+        draft.write_text(text)
+        draft.chmod(0o755)
+        if draft != script:
+            draft.replace(script)  # another process never sees half a script
+            draft.parent.rmdir()
+    return str(script)
+
+
+def _use_cuda_wheels() -> None:
+    roots = _package_folders("nvidia")
+    library = max((path for root in roots for path in root.glob("*/lib/libnvrtc.so.*")), key=lambda path: path.name, default=None)
+    if library is not None and "NVRTC_PATH" not in os.environ:
+        for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(builtins))  # NVRTC opens this by name alone
+        os.environ["NVRTC_PATH"] = str(library)
+        # tinygrad compiles its own kernels in child processes, which find the builtins this way.
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(library.parent)]))
+    header = next((path for root in roots for path in root.glob("*/include/cuda_fp16.h")), None)
+    if header is not None and not any(Path(folder, header.name).exists() for folder in _SYSTEM_HEADERS):
+        os.environ.setdefault("CUDA_PATH", str(header.parents[1]))
+
+
+def use_wheels() -> None:
+    if "CC" not in os.environ and shutil.which("clang") is None and (clang := _zig_as_clang()):
+        os.environ["CC"] = clang
+    _use_cuda_wheels()
+
+
+def require_clang() -> None:
+    if shutil.which(name := os.environ.get("CC", "clang")) is None:
+        raise TargetError(f"the CPU target needs clang, and {name!r} was not found. {install_hint('cpu')}, or install clang")
+
+
+def require_nvrtc() -> None:
+    from tinygrad.runtime.autogen import nvrtc
+    if "nvrtc" not in nvrtc.dll._loaded_:
+        raise TargetError(f"NVIDIA targets need NVRTC, which was not found. {install_hint('cuda')}, or install the CUDA toolkit")
