@@ -35,8 +35,8 @@ class Statement:
     body: list[Statement] = field(default_factory=list)  # under a RANGE or an IF
 
 
-def for_role(statements: list[Statement], role: Role) -> list[Statement]:
-    return [replace(s, body=for_role(s.body, role)) for s in statements if s.role & role]
+def _filtered(statements: list[Statement], role: Role) -> list[Statement]:
+    return [replace(s, body=_filtered(s.body, role)) for s in statements if s.role & role]
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,9 @@ class Trace:
         (self.open[-1].body if self.open else self.statements).append(statement)
         return statement
 
+    def for_role(self, role: Role) -> list[Statement]:
+        return _filtered(self.statements, role)
+
     def _define(self, uop: UOp) -> None:
         self._visible.add(uop)
         self._defined[-1].append(uop)
@@ -119,6 +122,16 @@ class Trace:
         outer, self.role = self.role, role
         yield
         self.role = outer
+
+    @contextlib.contextmanager
+    def at_depth(self, depth: int) -> Iterator[None]:
+        """Statements added here go just before the open loop or branch at `depth`, if there is one."""
+        inner, self.open = self.open[depth:], self.open[:depth]
+        body = self.open[-1].body if self.open else self.statements
+        postponed = [body.pop()] if inner else []
+        yield
+        body += postponed
+        self.open += inner
 
     @contextlib.contextmanager
     def at_start(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ from ..language.block import Block
 from ..language.flow import let
 from ..language.layout import Layout
 from ..language.scalar import Scalar, assume, float_op, scalar, uop, where
-from ..trace import Program, Role, Statement, Trace, emit, for_role
+from ..trace import Program, Role, Statement, Trace, emit
 from .carriers import Carrier, CopyWhenTaken
 
 if TYPE_CHECKING:
@@ -168,7 +168,7 @@ class Backend:
 
     def assemble(self) -> tuple[list[Statement], int]:
         """The whole kernel, and the threads of a block."""
-        return self.trace.prologue + for_role(self.trace.statements, Role.COMPUTE), self.computing_threads
+        return self.trace.prologue + self.trace.for_role(Role.COMPUTE), self.computing_threads
 
     def statement(self, op: UOp, body: list[Statement]) -> Statement:
         return Statement(op, author_line(), Role.BOTH, body)

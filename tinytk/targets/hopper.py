@@ -20,7 +20,7 @@ from ..language.layout import FRAGMENT
 from ..language.registers import RegisterTile
 from ..language.scalar import Scalar, assume, scalar, uop
 from ..language.shared_memory import Arrangement, SharedTile
-from ..trace import Role, Statement, emit, for_role
+from ..trace import Role, Statement, emit
 from . import ptx
 from .base import MAX_THREADS, Plan, Replan, Target, block_barrier
 from .carriers import Carrier
@@ -192,13 +192,13 @@ class Hopper(Nvidia):
             if self._takes_turns:
                 with only_if(self.any_warp // 4 == self.warps // 4 - 1):
                     emit(ptx.BARRIER_ARRIVE(uop(_TURN_BARRIERS), uop(2 * GROUP)))
-        body = for_role(self.trace.statements, Role.COMPUTE)
+        body = self.trace.for_role(Role.COMPUTE)
         if self.carriers:
-            loading = for_role(self.trace.statements, Role.LOADER)
+            loading = self.trace.for_role(Role.LOADER)
             if all(carrier.by_engine for carrier in self.carriers):
-                loading = [self._branch(self.any_thread == computing, loading)]
+                loading = [self._branch(self.any_warp == self.warps, loading)]
             fewer, more = self._register_shares(threads)
-            body = [self._branch(is_loader, fewer + loading), self._branch(~is_loader, more + body)]
+            body = [self._branch(is_loader, [*fewer, *loading, self.statement(ptx.EXIT(), [])]), self._branch(~is_loader, more + body)]
         return self.trace.prologue + body, threads
 
     def _branch(self, condition: Scalar, body: list[Statement]) -> Statement:

@@ -50,6 +50,7 @@ def atomic_add(count: int) -> Instruction:
 
 # ---- barriers ----
 
+EXIT = Instruction("hint", "return;")  # at the end of a role, so that the compiler keeps the roles' registers apart
 SYNC_WARP = Instruction("sync_warp", "__syncwarp();")
 BARRIER_SYNC = _asm("barrier_sync", "bar.sync %0, %1;", _ints(0, 2))
 BARRIER_ARRIVE = _asm("barrier_arrive", "bar.arrive %0, %1;", _ints(0, 2))

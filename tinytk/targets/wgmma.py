@@ -27,17 +27,18 @@ ROWS, MOST_COLS = 64, 256
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Running:
     result: RegisterTile
     reads: tuple[UOp, ...]
+    depth: int  # of the loops and branches around its start
 
 
 class Products:
     def __init__(self, backend: Hopper):
         self._backend = backend
         self._running: list[_Running] = []
-        self._overlapped: RegisterTile | None = None  # the arithmetic that should be done before the next wait
+        self._overlapped: dict[int, RegisterTile] = {}  # by depth, the arithmetic that should be done before the next wait
 
     def start(self, result: RegisterTile, a: RegisterTile | SharedTile, b: SharedTile, accumulate: bool) -> bool:
         """False if these tiles do not suit the instruction."""
@@ -64,38 +65,51 @@ class Products:
                     right = _descriptor(b.T, first_col + col, k * FRAGMENT)
                     emit(instruction(result._cell(m * 2, col // 4), uop(1 if accumulate else k), *right, *left))
         emit(ptx.WGMMA_COMMIT())
-        self._running.append(_Running(result, (a._buffer if isinstance(a, RegisterTile) else a._memory, b._memory)))
-        self._overlapped = None
+        self._running.append(_Running(result, (a._buffer if isinstance(a, RegisterTile) else a._memory, b._memory), self._depth))
+        self._overlapped.pop(self._depth, None)
         return True
 
     def finish(self, memory: UOp | None, overwrite: bool) -> None:
         """Products finish in the order started, so waiting for one is waiting for all before it."""
-        count = max((i + 1 for i, running in enumerate(self._running)
-                     if memory is None or running.result._buffer is memory or (overwrite and memory in running.reads)), default=0)
-        if count == 0:
-            return
-        if self._overlapped is not None:
-            pin(self._overlapped)
-            self._backend.end_basic_block()
-        done, self._running, self._overlapped = self._running[:count], self._running[count:], None
-        emit(ptx.wgmma_wait(len(self._running))())
-        for result in dict.fromkeys(running.result for running in done):
-            if not any(running.result is result for running in self._running):
-                pin(result)
+        needed = [running for running in self._running
+                  if memory is None or running.result._buffer is memory or (overwrite and memory in running.reads)]
+        if needed:
+            self._finish_through(needed[-1])
+
+    def _finish_through(self, last: _Running) -> None:
+        while (outermost := self._running[0].depth) < last.depth:
+            self._wait_for([running for running in self._running if running.depth == outermost][-1])
+        self._wait_for(last)
+
+    def _wait_for(self, last: _Running) -> None:
+        """The wait stands outside any loop or branch entered since the product began: ptxas serializes all products otherwise."""
+        count = self._running.index(last) + 1
+        done, self._running = self._running[:count], self._running[count:]
+        with self._backend.trace.at_depth(last.depth):
+            if (overlapped := self._overlapped.pop(last.depth, None)) is not None:
+                pin(overlapped)
+                self._backend.end_basic_block()
+            emit(ptx.wgmma_wait(sum(running.depth == last.depth for running in self._running))())
+            for result in dict.fromkeys(running.result for running in done):
+                if not any(running.result is result for running in self._running):
+                    pin(result)
 
     def note_arithmetic(self, result: RegisterTile) -> None:
-        largest = self._overlapped._words if self._overlapped is not None else 0
+        largest = self._overlapped[self._depth]._words if self._depth in self._overlapped else 0
         if self._running and result._words >= largest and result._buffer.dtype in (dtypes.float32, dtypes.uint32):
-            self._overlapped = result
+            self._overlapped[self._depth] = result
 
     @contextlib.contextmanager
     def region(self) -> Iterator[None]:
-        """The body may not run, so its waits count for nothing after it; and what it starts, it finishes."""
-        before, overlapped = list(self._running), self._overlapped
+        """A loop's or branch's body finishes the products that it starts."""
         yield
-        if any(all(running is not earlier for earlier in before) for running in self._running):
-            self.finish(None, False)
-        self._running, self._overlapped = before, overlapped
+        if self._running and self._running[-1].depth == self._depth:
+            self._finish_through(self._running[-1])
+        self._overlapped.pop(self._depth, None)
+
+    @property
+    def _depth(self) -> int:
+        return len(self._backend.trace.open)
 
 
 def pin(tile: RegisterTile) -> None:

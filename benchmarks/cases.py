@@ -1,0 +1,77 @@
+"""What is timed: each op's shapes, and inputs that both frameworks can make alike from a seed."""
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_POOL = 2**22 + 15  # random values are drawn once and repeated; a prime, so that no two rows of a tensor match
+
+
+@dataclass(frozen=True)
+class Input:
+    shape: tuple[int, ...]
+    checked: tuple[slice, ...] = ()  # the part from which the checked part of the result can be computed
+    kind: str = "normal"
+
+    @property
+    def bytes(self) -> int:
+        return 2 * math.prod(self.shape)
+
+    def bits(self, seed: str) -> NDArray[np.int16]:
+        """bfloat16 values, as their bit patterns."""
+        return np.resize(_pool(seed, self.kind), self.shape)
+
+
+@functools.cache
+def _pool(seed: str, kind: str) -> NDArray[np.int16]:
+    values = np.random.default_rng(zlib.crc32(seed.encode())).standard_normal(_POOL, np.float32)
+    if kind == "log gate":
+        values = -np.logaddexp(0, -values - 2)
+    return (values.view(np.int32) >> 16).astype(np.int16)
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    shape: str
+    op: str
+    inputs: dict[str, Input]
+    output: Input
+    flops: tuple[float, float] = (0, 0)  # forward, and forward plus backward
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.group} {self.shape}"
+
+    @property
+    def bytes(self) -> tuple[int, int]:
+        """The least that must move: forward reads the inputs and writes the output; backward reads them again, and writes gradients."""
+        inputs = sum(x.bytes for x in self.inputs.values())
+        return inputs + self.output.bytes, 3 * inputs + 2 * self.output.bytes
+
+
+def attention(batch: int, heads: int, key_heads: int, length: int, dim: int, causal: bool) -> Case:
+    queries = Input((batch, heads, length, dim), np.s_[-1:, -heads // key_heads:])
+    keys = Input((batch, key_heads, length, dim), np.s_[-1:, -1:])
+    flops = 4 * batch * heads * length * length * dim / (1 + causal)
+    return Case("attention", f"{batch},{heads},{key_heads},{length},{dim}{' causal' * causal}", "flash_attention",
+                {"q": queries, "k": keys, "v": keys}, queries, (flops, 3.5 * flops), {"is_causal": causal})
+
+
+def all_cases() -> Iterator[Case]:
+    for shape in (16, 16, 16, 1024, 128), (4, 16, 16, 4096, 128), (1, 16, 16, 16384, 128):
+        yield attention(*shape, causal=False)
+    for shape in (4, 16, 16, 4096, 128), (2, 32, 8, 8192, 128), (4, 32, 32, 4096, 64), (16, 12, 12, 1024, 64):
+        yield attention(*shape, causal=True)
+
+
+def chosen(patterns: list[str]) -> list[Case]:
+    return [case for case in all_cases() if not patterns or any(case.name.startswith(pattern) for pattern in patterns)]

@@ -1,0 +1,27 @@
+"""The timing method, which both frameworks follow."""
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+
+CALLS, ROUNDS = 10, 7
+HOLD_CYCLES = 60_000_000  # about 30 ms
+COPY_BYTES = 2**31
+
+
+def measure(replay: Callable[[], object], hold: Callable[[], object], timed: Callable[[Callable[[], None]], float]) -> dict[str, float]:
+    """Milliseconds a replay, on the GPU and on the host. Replays queue behind `hold`, so the GPU never waits for Python."""
+    host: list[float] = []
+
+    def one_round() -> None:
+        start = time.perf_counter()
+        for _ in range(CALLS):
+            replay()
+        host.append(time.perf_counter() - start)
+
+    gpu = []
+    for _ in range(ROUNDS):
+        hold()
+        gpu.append(timed(one_round))
+    return {"ms": statistics.median(gpu) / CALLS * 1e3, "host_ms": statistics.median(host) / CALLS * 1e3}
