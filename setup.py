@@ -24,7 +24,7 @@ setup(
     extras_require={
         "cpu": CPU,
         "cuda": CUDA,
-        "test": [*CPU, *CUDA, "pytest", "pytest-xdist", "ruff", "mypy", "build"],
+        "test": [*CPU, *CUDA, "autograd", "pytest", "pytest-xdist", "ruff", "mypy", "build"],
         "bench": ["torch>=2.5", "matplotlib"],
     },
 )

@@ -29,6 +29,10 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
 }
 
 
+def _hold() -> None:
+    torch.cuda._sleep(HOLD_CYCLES)
+
+
 def _timed(work: Callable[[], None]) -> float:
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record()
@@ -48,7 +52,7 @@ def time_graph(step: Callable[[], Any]) -> tuple[dict[str, float], Any]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         results = step()
-    return measure(graph.replay, lambda: torch.cuda._sleep(HOLD_CYCLES), _timed), results
+    return measure(graph.replay, _hold, _timed), results
 
 
 def upload(name: str, described: Input) -> Any:
@@ -90,7 +94,8 @@ def run(case: Case, ours: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def copy_bandwidth() -> float:
     source = torch.randint(0, 255, (COPY_BYTES,), dtype=torch.uint8, device="cuda")
-    return 2 * COPY_BYTES / (time_graph(functools.partial(torch.empty_like(source).copy_, source))[0]["ms"] / 1e3)
+    # Not in a graph: there a copy goes to the copy engines, which are a third slower.
+    return 2 * COPY_BYTES / (measure(functools.partial(torch.empty_like(source).copy_, source), _hold, _timed)["ms"] / 1e3)
 
 
 def main(out: str, ours_file: str, *patterns: str) -> None:

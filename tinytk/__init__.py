@@ -9,6 +9,7 @@ from .language.functions import apply, exp, exp2, log, log2, maximum, minimum, s
 from .language.global_memory import Global
 from .language.registers import RegisterTile
 from .language.scalar import Scalar
+from .language.scans import scan
 from .language.scope import Scope
 from .language.shared_memory import SharedTile
 from .language.spans import Blocks, Span, blocks
@@ -20,5 +21,5 @@ from .targets.choose import target_for, use_target
 __all__ = [
     "Block", "Blocks", "Global", "Kernel", "KernelError", "Output", "RegisterTile", "Scalar", "Scope", "SharedTile", "SimulationError",
     "Span", "Stream", "Target", "TargetError", "Tile", "apply", "blocks", "exp", "exp2", "kernel", "log", "log2", "maximum", "minimum",
-    "sigmoid", "sqrt", "tanh", "target_for", "use_target", "where",
+    "scan", "sigmoid", "sqrt", "tanh", "target_for", "use_target", "where",
 ]

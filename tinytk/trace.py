@@ -62,6 +62,7 @@ class Trace:
         self.role = Role.COMPUTE
         self.open: list[Statement] = []
         self.last_use: dict[UOp, int] = {}
+        self._used_in: dict[UOp, set[UOp]] = {}
         self._clock = itertools.count()
         self._visible: set[UOp] = set()
         self._defined: list[list[UOp]] = [[]]
@@ -79,12 +80,20 @@ class Trace:
                     raise KernelError("this value was made inside a loop or branch that has ended. "
                                       "Make a tile before it, and update that with assign() or an in-place operator")
                 self.last_use[node] = now
+            elif node.op is Ops.BUFFER:
+                self.last_use[node] = now
+                entered_since = (s.uop for s in self.open if s.uop.op is Ops.RANGE and s.uop.arg[0] > node.arg.slot)
+                self._used_in.setdefault(node, set()).update(entered_since)
         statement = Statement(uop, author_line(), role or self.role)
         (self.open[-1].body if self.open else self.statements).append(statement)
         return statement
 
     def for_role(self, role: Role) -> list[Statement]:
         return _filtered(self.statements, role)
+
+    def lifetime(self, memory: UOp) -> tuple[int, int]:
+        """From a shared allocation to its last use, or to the end of a later loop that uses it."""
+        return memory.arg.slot, max(self.last_use.get(u, memory.arg.slot) for u in (memory, *self._used_in.get(memory, ())))
 
     def _define(self, uop: UOp) -> None:
         self._visible.add(uop)
@@ -101,7 +110,7 @@ class Trace:
         yield
         if self.open[-1] is not statement:
             self.check_closed()
-        self.open.pop()
+        self.last_use[self.open.pop().uop] = self.tick()
         self._visible.difference_update(self._defined.pop())
 
     def check_closed(self) -> None:

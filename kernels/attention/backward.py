@@ -14,7 +14,8 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..checks import round_up, shape_of
-from .scores import LOG2_E, Scores, Scoring, query_blocks
+from .scores import Scores, Scoring, query_blocks
+from .sweeps import LOG2_E, sweep_queries
 from .tiles import backward_tiles, head_span
 
 DELTA, LSE, RESIDUE = range(3)  # the rows of `stats`, which holds what backward needs to know about each query
@@ -61,7 +62,7 @@ def attention_backward(ker: tk.Block, dq_sum: tk.Global, dk: tk.Global, dv: tk.G
                        mask: tk.Global | None, do: tk.Global, stats: tk.Global, *, scoring: Scoring) -> None:
     """Scores are held transposed, keys by queries, so that they are the left operand of dk's and dv's products."""
     (batches, key_heads, length, _), key_dims, value_dims = k.shape, head_span(k), head_span(v)
-    tile = backward_tiles(ker.target, max(key_dims.size, value_dims.size), mask is not None)
+    tile = ker.choose(*backward_tiles(ker.target, max(key_dims.size, value_dims.size), mask is not None))
     group, dtype = q.shape[1] // key_heads, _operand_dtype(ker.target, q, k, v, do)
     ker.launch(tile.warps)
 
@@ -72,17 +73,14 @@ def attention_backward(ker: tk.Block, dq_sum: tk.Global, dk: tk.Global, dv: tk.G
             for member in ker.range(group):
                 head = key_head * group + member
                 scores = Scores(ker, scoring, q, k, mask, batch, head)
-                sources = (q[batch, head, :, key_dims].cast(dtype), do[batch, head, :, value_dims].cast(dtype),
-                           *(stats[batch, head, row] for row in range(stats.shape[2])))
-                blocks = query_blocks(scoring, q.shape[2], cols, tile.rows)
-                for rows, (queries, out_grads, delta, *lse) in ker.pipeline(blocks, *sources, stages=tile.stages):
-                    products, weight_grads = ker.mma(keys, queries.T), ker.mma(values, out_grads.T)
-                    weights = _weights(scores.logits(products, rows, cols, transposed=True), scores.factor, *(x.T for x in lse))
-                    score_grads = (weights * (weight_grads - delta.T)).cast(dtype)
-                    ker.mma(weights.cast(dtype), out_grads, into=value_grads)
-                    query_grads = ker.mma(ker.share(score_grads).T, keys)
-                    ker.mma(score_grads, queries, into=key_grads)
-                    dq_sum[batch, head, rows, key_dims].atomic_add(query_grads)
+
+                def softmax_backward(products: Any, weight_grads: Any, rows: tk.Span, delta: tk.Tile, *lse: tk.Tile) -> tuple[Any, Any]:
+                    weights = _weights(scores.logits(products, cols, rows, transposed=True), scores.factor, *lse)
+                    return weights, weights * (weight_grads - delta)
+
+                sweep_queries(ker, tile, key_grads, value_grads, keys, values, q[batch, head, :, key_dims].cast(dtype),
+                              do[batch, head, :, value_dims].cast(dtype), [stats[batch, head, row] for row in range(stats.shape[2])],
+                              query_blocks(scoring, q.shape[2], cols, tile.rows), softmax_backward, dq_sum[batch, head, :, key_dims])
         dv[batch, key_head, cols, value_dims] = value_grads
         dk[batch, key_head, cols, key_dims] = key_grads * scoring.scale
 
@@ -98,7 +96,7 @@ def attention_finish(ker: tk.Block, dq: tk.Global, dq_sum: tk.Global, *, scale: 
 def attention_bias_backward(ker: tk.Block, bias_grad: tk.Global, q: tk.Global, k: tk.Global, v: tk.Global, bias: tk.Global,
                             do: tk.Global, stats: tk.Global, *, scoring: Scoring) -> None:
     """ds, summed over the axes along which the bias is broadcast. A job owns one tile of the result and loops over those axes."""
-    size, key_dims, value_dims, dtype = 64, head_span(k), head_span(v), _operand_dtype(ker.target, q, k, v, do)
+    size, key_dims, value_dims, dtype = ker.choose(64, 32, 16), head_span(k), head_span(v), _operand_dtype(ker.target, q, k, v, do)
     axes = q.shape[0], q.shape[1], tk.blocks(q.shape[2], size), tk.blocks(k.shape[2], size)
     summed = [extent == 1 for extent in bias.shape]
 
@@ -114,7 +112,7 @@ def attention_bias_backward(ker: tk.Block, bias_grad: tk.Global, q: tk.Global, k
                 products = ker.mma(queries, keys.T)
             with ker.fetch(do[batch, head, rows, value_dims].cast(dtype), v[batch, key_head, cols, value_dims].cast(dtype)) as (out_grads, values):
                 weight_grads = ker.mma(out_grads, values.T)
-            total += _weights(scores.logits(products, rows, cols), scores.factor, *lse) * (weight_grads - delta)
+            total += _weights(scores.logits(products, cols, rows), scores.factor, *lse) * (weight_grads - delta)
         total = total.sum(0) if summed[2] else total
         total = total.sum(1) if summed[3] else total
         bias_grad[job[0], job[1], *(slice(1) if summed[axis] else job[axis] for axis in (2, 3))] = total

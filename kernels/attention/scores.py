@@ -9,7 +9,7 @@ from tinygrad import dtypes
 
 import tinytk as tk
 
-LOG2_E = math.log2(math.e)
+from .sweeps import LOG2_E
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Scores:
         """Those that some query in `rows` sees; at least one."""
         return tk.blocks(tk.minimum(rows.stop, max(self._keys, 1)) if self._scoring.causal else max(self._keys, 1), size)
 
-    def logits(self, products: tk.RegisterTile, rows: tk.Span, cols: tk.Span, *, transposed: bool = False) -> tk.RegisterTile:
+    def logits(self, products: tk.RegisterTile, cols: tk.Span, rows: tk.Span, *, transposed: bool = False) -> tk.RegisterTile:
         """Updates `products` in place. Only a block on an edge pays for the causal rule or for the end of the keys."""
         def turned(tile: tk.Tile) -> tk.Tile:
             return tile.T if transposed else tile

@@ -14,6 +14,7 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     held_stages: int = 1  # of the tiles that stay for a whole job
+    skewed: bool = False  # whether the values run a block behind the keys, which costs registers
 
 
 def head_span(x: tk.Global) -> tk.Span:
@@ -21,19 +22,23 @@ def head_span(x: tk.Global) -> tk.Span:
     return tk.Span(0, round_up(x.shape[-1], 32))
 
 
-def forward_tiles(target: tk.Target, dim: int, masked: bool) -> Tiles:
+def forward_tiles(target: tk.Target, dim: int, masked: bool) -> list[Tiles]:
+    """From the fastest to the smallest, for `ker.choose`."""
     if not target.is_gpu:
-        return Tiles(64, 64, 1, 1)
-    if dim > 128:
-        return Tiles(128, 32 if masked else 64, 8, 2)
-    if masked:
-        return Tiles(128, 64, 8, 2, 2)
-    return Tiles(128, 128, 8, 2, 2)
+        return [Tiles(64, 64, 1, 1)]
+    small = [Tiles(64, 64 if dim <= 128 and not masked else 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 16, 2, 1)]
+    if target.overlaps_products:
+        cols = (128 if dim <= 128 else 64) // (1 + masked)
+        return [Tiles(128, cols, 8, 2, held_stages, skewed=True) for held_stages in (2, 1)] + small
+    if target.name.startswith("sm") and dim <= 128 and not masked:
+        return [Tiles(128, 64, 4, 1), *small]
+    return small
 
 
-def backward_tiles(target: tk.Target, dim: int, masked: bool) -> Tiles:
+def backward_tiles(target: tk.Target, dim: int, masked: bool) -> list[Tiles]:
     if not target.is_gpu:
-        return Tiles(64, 64, 1, 1)
+        return [Tiles(64, 64, 1, 1)]
+    small = [Tiles(64, 64, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 8 if dim > 128 else 4, 1), Tiles(16, 16, 4, 1)]
     if dim > 128 or (masked and dim > 64):
-        return Tiles(64, 64, 8, 2)
-    return Tiles(128 if dim <= 64 and not masked else 64, 128, 8, 2)
+        return [Tiles(64, 64, 8, 2), *small]
+    return [Tiles(128 if dim <= 64 and not masked and target.overlaps_products else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]

@@ -13,6 +13,9 @@ from tinygrad.dtype import DType, strong_dtype
 from tinygrad.helpers import argsort
 from tinygrad.uop.ops import Ops, UOp
 
+from ..language.block import Block
+from ..language.global_memory import Global
+from ..language.spans import blocks
 from ..targets.choose import forced_name, target_for, use_target
 from .program import Argument, Specialisation, build, render
 from .views import Strided, allocate, locate
@@ -60,7 +63,8 @@ class Output:
     def _allocate(self, rank: int, device: str) -> UOp:
         stored = self._stored_shape if all(self.shape) else ()
         shape = (1,) * (rank - len(stored)) + stored
-        return UOp.const(0, self.dtype).expand(shape).clone(device) if self.zeroed else allocate(shape, self.dtype, device)
+        buffer = allocate(shape, self.dtype, device)
+        return _zeroed(buffer, device) if self.zeroed else buffer
 
     def _view(self, buffer: UOp) -> Tensor:
         tensor = Tensor(buffer) if all(self.shape) else Tensor(buffer).flatten()[:0]
@@ -165,6 +169,18 @@ def _common_device(tensors: dict[str, Any]) -> str:
     if len(set(placed.values())) > 1:
         raise ValueError(f"all tensors must be on one device, but {', '.join(f'{name} is on {device}' for name, device in placed.items())}")
     return Device.canonicalize(next(iter(placed.values()), None))
+
+
+def _zero_fill(ker: Block, memory: Global) -> None:
+    for span in ker.work(blocks(memory.shape[0], 4096), persistent=False):
+        memory[None, span] = ker.zeros(1, span.size, memory.dtype, wide=True)
+
+
+def _zeroed(buffer: UOp, device: str) -> UOp:
+    """tinygrad's own fill reaches a fifth of a GPU's bandwidth."""
+    memory = Argument("memory", Strided.dense(buffer.dtype, (buffer.max_numel(),)), written=True, initialised=False)
+    program, _ = build(Specialisation(_zero_fill, (memory,), (), target_for(device)), device)
+    return buffer.custom_kernel(fxn=lambda _: program)[0]
 
 
 def _standing_for(tensor: UOp, base: UOp) -> UOp:

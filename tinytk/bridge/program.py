@@ -74,13 +74,13 @@ def _trace(kernel: Specialisation, plan: Plan) -> Program:
         if kernel.function(backend.block, *windows, **kernel.keywords) is not None:  # type: ignore[func-returns-value]
             code = kernel.function.__code__
             raise KernelError("a kernel returns nothing: it stores into its outputs", Location(code.co_filename, code.co_firstlineno))
-        return backend.finish(f"tk_{_identifier(kernel.function.__name__)}", tuple(params.values()))
+        return backend.finish(f"tk_{_identifier(kernel.function.__name__).strip('_')}", tuple(params.values()))
     finally:
         active_backend.reset(token)
 
 
 def render(kernel: Specialisation) -> str:
-    return kernel.target._backend.renderer(trace(kernel)).source()
+    return kernel.target._backend.renderer(trace(kernel), kernel.target).source()
 
 
 @functools.cache
@@ -103,4 +103,6 @@ def build(kernel: Specialisation, device: str) -> tuple[UOp, int]:
     built = UOp(Ops.PROGRAM, src=(sink, UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=source), UOp(Ops.BINARY, arg=binary)), arg=info)
     if target.simulated:  # as the device's loaded program it is lazy and JIT-able, and its exceptions reach the caller
         runtime_cache[built.key, device] = Simulation(program, target, fresh)
+    elif (loaded := target._backend.load(program, target, built, device)) is not None:
+        runtime_cache[built.key, device] = loaded
     return built, program.scratch_bytes

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from tinygrad import dtypes
 
@@ -21,6 +21,7 @@ from .streams import Stream
 if TYPE_CHECKING:
     from ..targets.base import Target
 
+Choice = TypeVar("Choice")
 Steps: TypeAlias = int | Scalar | Blocks
 Source: TypeAlias = Global | Callable[[Any], Global | tuple[Global, ...]]
 
@@ -36,8 +37,14 @@ class Block(Scope):
     def target(self) -> Target:
         return backend().target
 
+    def choose(self, *candidates: Choice) -> Choice:
+        """The first candidate, such as a set of tile sizes, with which the rest of the kernel fits in shared memory."""
+        if not candidates:
+            raise KernelError("choose() needs at least one candidate")
+        return candidates[backend().choose(len(candidates))]
+
     def launch(self, warps: int = 4, *, occupancy: int = 1) -> None:
-        """Sets the block's computing warps, and how many blocks should share a multiprocessor. It must come first."""
+        """Sets the block's computing warps, and how many blocks should share a multiprocessor. It comes before any tile."""
         backend().configure(static_size(warps, "warps"), static_size(occupancy, "occupancy"))
 
     @property

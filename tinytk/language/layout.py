@@ -78,11 +78,14 @@ class Layout:
         """The layout that an operand of `shape` needs in order to broadcast against this one."""
         return Layout(self.rows if shape[0] > 1 else Axis(), self.cols if shape[1] > 1 else Axis())
 
+    def has_copies(self, threads: int) -> bool:
+        return self.rows.across_threads.size * self.cols.across_threads.size < threads
+
     def is_first_copy(self, thread: Scalar, threads: int) -> Scalar:
         """True on one of the threads that hold the same elements."""
-        digits = self.rows.across_threads.digits + self.cols.across_threads.digits
-        if math.prod(d.size for d in digits) == threads:
+        if not self.has_copies(threads):
             return scalar(True)
+        digits = self.rows.across_threads.digits + self.cols.across_threads.digits
         return thread == sum(thread // stride % size * stride for size, stride in digits)
 
 

@@ -86,6 +86,11 @@ class RegisterTile(Tile):
         from .reductions import reduce
         return reduce(self, axis, operator.add, partial)
 
+    def cumsum(self, axis: int, *, reverse: bool = False) -> RegisterTile:
+        """Each element plus all before it along `axis`; with `reverse`, all after it."""
+        from .scans import scan
+        return scan(lambda a, b: (a[0] + b[0],), [self], [0], axis, reverse=reverse)[0][0]
+
     def max(self, axis: int) -> RegisterTile:
         from .reductions import reduce
         return reduce(self, axis, maximum)
@@ -131,7 +136,6 @@ class RegisterTile(Tile):
             else:
                 word = uop(value, self._buffer.dtype)
             emit(ir.store(self._cell(r, c), [word]))
-        back.note_arithmetic(self)
         return self
 
     def _update(self, function: Callable[..., Any], *operands: Any) -> RegisterTile:

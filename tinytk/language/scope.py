@@ -80,13 +80,13 @@ class Scope:
         repeats = any(s.uop.op is Ops.RANGE and s.uop.arg[-1] is AxisType.LOOP for s in back.trace.open)
         alternate = repeats and back.target.is_gpu and not back.plan.frugal  # with two copies, one barrier is enough
         transposed = tile._layout.rows.run > tile._layout.cols.run
-        result = SharedTile.allocate(self, tile.shape, tile.dtype, copies=1 + alternate, transposed=transposed)
+        result = SharedTile.allocate(self, tile.shape, tile.dtype, copies=1 + alternate, transposed=transposed, reusable=self.count == 1)
         if alternate:
             turn = Counter("turn", 2)
             result = result._copy_number(let(turn.value, "copy"))
             turn.advance()
-        elif repeats:
-            back.barrier(self)
+        elif repeats or back.plan.frugal:
+            self.sync()
         store(*((result.T, tile.T) if transposed else (result, in_registers(tile))))
         back.publish_shared(result)
         back.barrier(self)

@@ -74,20 +74,22 @@ class SharedTile(MemoryTile):
     _transposed: bool
 
     @staticmethod
-    def allocate(scope: Scope, shape: Shape, dtype: DType, *, copies: int = 1, transposed: bool = False) -> SharedTile:
+    def allocate(scope: Scope, shape: Shape, dtype: DType, *, copies: int = 1, transposed: bool = False,
+                 reusable: bool = False) -> SharedTile:
         """The first of `copies` tiles for each of the block's scopes."""
         if check_dtype(dtype) == dtypes.bool:
             raise KernelError("a shared tile cannot be bool. Cast it to int32")
         size = (shape[1], shape[0]) if transposed else shape
         arrangement = Arrangement(*size, dtype)
-        memory = backend().allocate_shared(arrangement.bytes * copies * scope.count, arrangement.alignment)
+        memory = backend().allocate_shared(arrangement.bytes * copies * scope.count, arrangement.alignment, reusable)
         return SharedTile(scope, memory, scope.index * (arrangement.bytes * copies), arrangement, (scalar(0), scalar(0)), size, transposed)
 
     @staticmethod
-    def allocate_for(scope: Scope, source: Global, copies: int = 1) -> SharedTile:
+    def allocate_for(scope: Scope, source: Global, copies: int, reusable: bool) -> SharedTile:
         """Stored the way round that `source` is, so that copying it needs no transpose."""
         rows, cols = source._matrix
-        return SharedTile.allocate(scope, source._shape2d, source.dtype, copies=copies, transposed=rows.stride == 1 and cols.stride != 1)
+        return SharedTile.allocate(scope, source._shape2d, source.dtype, copies=copies, transposed=rows.stride == 1 and cols.stride != 1,
+                                   reusable=reusable)
 
     @property
     def shape(self) -> Shape:

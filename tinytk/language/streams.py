@@ -4,7 +4,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..errors import KernelError, author_line
+from ..errors import KernelError
 from ..trace import Role, backend
 from .flow import Counter, let
 from .global_memory import Global
@@ -16,14 +16,13 @@ class Stream:
     """A sequence of global tiles that arrive in shared memory in order. Every warp takes each one, and releases it when done."""
 
     def __init__(self, count: Int, sources: Callable[[Scalar], Any], stages: int):
-        self._count, self._stages, self._where = count, stages, author_line()
-        self._source = sources
-        first = sources(scalar(0))
-        self._single = not isinstance(first, tuple)
-        self._slots = [SharedTile.allocate_for(backend().block, source, stages) for source in self._sources(scalar(0))]
+        back = backend()
+        self._count, self._stages, self._source = count, stages, sources
+        self._single = not isinstance(sources(scalar(0)), tuple)
+        self._slots = [SharedTile.allocate_for(back.block, source, stages, reusable=not back.has_loader) for source in self._sources(scalar(0))]
         # Positions count to twice the stages, so that they also tell one lap around the slots from the next.
         self._taken = Counter("taken", 2 * stages)
-        self._carrier = backend().carrier(self)
+        self._carrier = back.carrier(self)
 
     def take(self) -> Any:
         """Waits for the next tile, and returns it as a SharedTile; a tuple of them if the source gives a tuple."""

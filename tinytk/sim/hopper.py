@@ -20,18 +20,6 @@ def _swizzled(addresses: Array, width: int) -> Array:
     return addresses ^ (addresses >> 7 & width // 16 - 1) << 4 if width else addresses
 
 
-def _commit(strand: Strand, engine: str) -> None:
-    for warp in strand.warps:
-        strand.commits[engine, warp] += 1
-
-
-def _wait(strand: Strand, engine: str, newer: int) -> None:
-    for warp in strand.warps:
-        agent, filling = strand.engine(engine, warp)
-        known = strand.block.clocks.known[warp]
-        known[agent] = max(known[agent], filling - 1 - newer)
-
-
 @model
 def proxy_fence(strand: Strand) -> None:
     for warp in strand.warps:
@@ -47,12 +35,12 @@ def wgmma_fence(strand: Strand) -> None:
 
 @model
 def wgmma_commit(strand: Strand) -> None:
-    _commit(strand, _PRODUCT)
+    strand.commit(_PRODUCT)
 
 
 @model
 def wgmma_wait(strand: Strand, newer: int) -> None:
-    _wait(strand, _PRODUCT, newer)
+    strand.wait(_PRODUCT, newer)
     finished = strand.commits[_PRODUCT, strand.warps[0]] - newer
     strand.busy = {memory: use for memory, use in strand.busy.items() if use[0] > finished}
 
@@ -143,7 +131,7 @@ def tensor_load(strand: Strand, target: Pointer, signal: Pointer, tensor_map: Po
     (warp,) = strand.active(strand.warp_of)[0]
     source, inside, cells = _box(strand, address_of(strand, target, 16), strand.uniform(tensor_map.offset), [*map(strand.uniform, corner)])
     agent = block.clocks.engine("a background load", id(barrier))
-    block.shared.write(cells, warp, strand.where, (agent, barrier.phase + 1))
+    block.shared.write(cells, warp, strand.where, (agent, barrier.phase + 1), ordinary=False)
     block.shared.cells[cells] = 0
     block.shared.cells[cells[inside]] = block.buffers[source.memory].read(source.offset, cells.shape[1] * CELL).view(np.uint16)
     barrier.gathering[agent] = barrier.phase + 1
@@ -171,9 +159,9 @@ def _check_drained(strand: Strand, warp: int, agent: int, time: int) -> None:
 
 @model
 def bulk_commit(strand: Strand) -> None:
-    _commit(strand, _BULK_STORE)
+    strand.commit(_BULK_STORE)
 
 
 @model
 def bulk_wait(strand: Strand) -> None:
-    _wait(strand, _BULK_STORE, 0)
+    strand.wait(_BULK_STORE, 0)

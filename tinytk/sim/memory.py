@@ -96,10 +96,10 @@ class SharedMemory:
     def __init__(self, program: Program, clocks: Clocks):
         self._program, self._clocks = program, clocks
         cells = (SHARED_BASE + program.shared_bytes) // CELL
-        self._starts = np.sort([SHARED_BASE + offset for offset in program.shared.values()] + [cells * CELL])
+        self._tiles = [(SHARED_BASE + offset, SHARED_BASE + offset + memory.max_numel()) for memory, offset in program.shared.items()]
         self.cells = np.zeros(cells, np.uint16)
         self._writer, self._written_at = np.full(cells, -1, np.int16), np.zeros(cells, np.int32)
-        self._unfenced = np.zeros(cells, bool)
+        self._unfenced = np.zeros(cells, np.int8)  # 1 + the warp that must fence, or 0
         self._read_at: dict[int, Array] = {}
         self._lines: dict[Location, int] = {}
         self._write_line, self._read_line = np.zeros(cells, np.int16), np.zeros(cells, np.int16)
@@ -109,8 +109,8 @@ class SharedMemory:
         return offsets + (SHARED_BASE + self._program.shared[memory])
 
     def check_one_tile(self, addresses: Array) -> None:
-        first, last = np.searchsorted(self._starts, [addresses.min(), addresses.max()], side="right")
-        if first != last or first in (0, len(self._starts)):
+        first, last = addresses.min(), addresses.max()
+        if not any(start <= first and last < stop for start, stop in self._tiles):
             raise Fault("out of bounds: an operand runs past the end of its shared tile")
 
     def read(self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None, needs_fence: bool = False) -> None:
@@ -125,16 +125,17 @@ class SharedMemory:
             self._read_at[agent] = np.zeros(len(self.cells), np.int32)
         self._read_at[agent][cells], self._read_line[cells] = time, self._line(where)
 
-    def write(self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None) -> None:
+    def write(self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None, ordinary: bool = True) -> None:
+        """An `ordinary` write is one that Hopper's engines see only after a proxy fence."""
         self._check_after_writes(cells, warp, "writes")
         for agent, read_at in self._read_at.items():
             if (late := read_at[cells] > self._clocks.known[warp, agent]).any():
                 raise self._unordered(warp, "writes", agent, "read", self._read_line[cells][late][0])
         self._writer[cells], self._written_at[cells] = engine or (warp, self._clocks.known[warp, warp])
-        self._unfenced[cells], self._write_line[cells] = engine is None, self._line(where)
+        self._unfenced[cells], self._write_line[cells] = warp + 1 if ordinary else 0, self._line(where)
 
     def fence(self, warp: int) -> None:
-        self._unfenced &= self._writer != warp
+        self._unfenced[self._unfenced == warp + 1] = 0
 
     def _check_after_writes(self, cells: Array, warp: int, verb: str) -> None:
         writers = self._writer[cells]

@@ -41,4 +41,4 @@ def narrow(values: Array, dtype: DType) -> Array:
 
 def halves(words: Array, dtype: DType) -> Array:
     """The two floats in each word, along a new last axis."""
-    return widen(np.stack([words & 0xFFFF, words >> 16], axis=-1), dtype)
+    return widen(np.ascontiguousarray(words)[..., None].view(np.uint16), dtype)

@@ -128,6 +128,36 @@ def mbarrier_wait(strand: Strand, pointer: Pointer, parity: Array) -> Iterator[R
 
 # ---- warp-wide copies and products ----
 
+_COPY = "a background copy"
+
+
+@model
+def copy_async(strand: Strand, target: Pointer, source: Pointer, size: Array) -> None:
+    """A size of 0 reads nothing and writes zeros."""
+    destinations, origins, sizes, warps = strand.active(target.offset, source.offset, size, strand.warp_of)
+    shared, cells = strand.block.shared, strand.shared_cells(target.memory, destinations, 16)
+    for warp in np.unique(warps):
+        shared.write(cells[warps == warp], warp, strand.where, strand.engine(_COPY, warp))
+    shared.cells[cells] = 0
+    shared.cells[cells[sizes > 0]] = strand.block.buffers[source.memory].read(origins[sizes > 0], 16).view(np.uint16)
+
+
+@model
+def copy_async_wait(strand: Strand) -> None:
+    strand.commit(_COPY)
+    strand.wait(_COPY, 0)
+
+
+@model
+def copy_async_arrive(strand: Strand, counts: bool, pointer: Pointer) -> None:
+    barrier = mbarrier_at(strand, pointer)
+    for warp in strand.warps:
+        agent, barrier.gathering[agent] = strand.engine(_COPY, warp)
+    strand.commit(_COPY)
+    if counts:
+        barrier.update(len(strand.active(strand.warp_of)[0]))
+
+
 def _by_warp(values: Array) -> Array:
     """[..., threads, n] as [..., warps, lanes, n]."""
     return values.reshape(*values.shape[:-2], -1, 32, values.shape[-1])
@@ -153,26 +183,27 @@ def store_matrices(strand: Strand, transposed: bool, rows: Pointer, *words: Arra
     strand.store(rows, list(np.moveaxis(by_lane, -1, 0)))
 
 
+def _eight_by_eight(words: Array, dtype: DType) -> Array:
+    """One register of each thread as a matrix for each warp: lane l holds columns 2 (l % 4) and the next, of row l / 4."""
+    return halves(words, dtype).reshape(*words.shape[:-1], -1, 8, 8)
+
+
 def left_operand(words: Sequence[Array], dtype: DType) -> Array:
-    """Four registers of each thread, as a 16 x 16 matrix for each warp."""
-    matrix = np.zeros((len(words[0]) // 32, 16, 16), np.float32)
-    for i, word in enumerate(words):
-        rows, cols = LANE // 4 + i % 2 * 8, LANE % 4 * 2 + i // 2 * 8
-        matrix[:, rows[:, None], cols[:, None] + [0, 1]] = _by_warp(halves(word, dtype))
-    return matrix
+    top_left, bottom_left, top_right, bottom_right = (_eight_by_eight(word, dtype) for word in words)
+    return np.block([[top_left, top_right], [bottom_left, bottom_right]])
 
 
 def to_accumulators(product: Array) -> Array:
-    """A 16 x n matrix for each warp, as n / 2 registers of each thread."""
-    i = np.arange(product.shape[2] // 2)[:, None]
-    return product[:, LANE // 4 + i // 2 % 2 * 8, i // 4 * 8 + LANE % 4 * 2 + i % 2].swapaxes(0, 1).reshape(len(i), -1)
+    """[..., warps, 16, n] as [n / 2 registers, ..., threads]."""
+    i = np.arange(product.shape[-1] // 2)[:, None]
+    held = np.moveaxis(product[..., LANE // 4 + i // 2 % 2 * 8, i // 4 * 8 + LANE % 4 * 2 + i % 2], -2, 0)
+    return held.reshape(*held.shape[:-2], -1)
 
 
 @model
 def mma_sync(strand: Strand, dtype: DType, offsets: Sequence[int], result: Pointer, *words: Array) -> None:
     strand.require_whole_warps("mma")
-    right = np.zeros((len(strand.threads) // 32, 16, 8), np.float32)
-    for i, word in enumerate(words[4:]):
-        right[:, (LANE % 4 * 2 + i * 8)[:, None] + [0, 1], LANE[:, None] // 4] = _by_warp(halves(word, dtype))
-    cells = Pointer(result.memory, result.offset + np.array(offsets)[:, None])
-    strand.write_registers(cells, strand.read_registers(cells) + to_accumulators(left_operand(words[:4], dtype) @ right))
+    right = np.concatenate([_eight_by_eight(word, dtype) for word in words[4:]], axis=-1).swapaxes(-1, -2)
+    for offset, addend in zip(offsets, to_accumulators(left_operand(words[:4], dtype) @ right), strict=True):
+        cell = Pointer(result.memory, result.offset + offset)
+        strand.write_registers(cell, strand.read_registers(cell) + addend)

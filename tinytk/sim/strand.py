@@ -110,7 +110,7 @@ class Strand:
             yield from self._run(body)
             self._axes -= 1
             return
-        for step in range(int(self.active(count)[0].max())):
+        for step in range(int(count[0] if count.size == 1 else self.active(count)[0].max())):
             self._indices[index] = np.array([step], np.int32)
             yield from self._run_where(step < count, body)
 
@@ -175,7 +175,7 @@ class Strand:
 
     @property
     def warps(self) -> Array:
-        return np.unique(self.active(self.warp_of)[0])
+        return self.warp_of[::self.block.lanes] if self.mask is None else np.unique(self.active(self.warp_of)[0])
 
     def require_whole_warps(self, what: str) -> None:
         if self.mask is not None:
@@ -188,18 +188,17 @@ class Strand:
     def _check_free(self, pointer: Pointer, writing: bool) -> None:
         if pointer.memory in self.busy and (writing or self.busy[pointer.memory][1]):
             raise Fault(f"missing wait: registers are {'written' if writing else 'read'} while a product is still using them")
-        if pointer.offset.min() < 0 or pointer.offset.max() >= len(self.registers[pointer.memory]):
-            raise Fault("out of bounds: a register array")
 
     def read_registers(self, pointer: Pointer) -> Array:
+        """Every lane indexes registers alike, so an offset's last axis is 1."""
         self._check_free(pointer, writing=False)
-        return self.registers[pointer.memory][pointer.offset, self.columns]
+        return self.registers[pointer.memory].take(pointer.offset[..., 0], axis=0)
 
     def write_registers(self, pointer: Pointer, values: Array) -> None:
         self._check_free(pointer, writing=True)
         self.changed.add(pointer.memory)
-        rows, columns, values = self.active(pointer.offset, self.columns, values)
-        self.registers[pointer.memory][rows, columns] = values
+        registers, rows = self.registers[pointer.memory], pointer.offset[..., 0]
+        registers[rows] = values if self.mask is None else np.where(self.mask, values, registers[rows])
 
     def shared_cells(self, memory: UOp, offsets: Array, width: int) -> Array:
         return self.block.shared.address(memory, offsets, width)[:, None] // CELL + np.arange(width // CELL)
@@ -250,3 +249,14 @@ class Strand:
     def engine(self, name: str, warp: int) -> tuple[int, int]:
         """The agent that does a warp's background work of one kind, and the time of the group that the warp is now filling."""
         return self.block.clocks.engine(name, warp), self.commits[name, warp] + 1
+
+    def commit(self, name: str) -> None:
+        for warp in self.warps:
+            self.commits[name, warp] += 1
+
+    def wait(self, name: str, newer: int) -> None:
+        """For all of an engine's committed groups but the `newer` last."""
+        for warp in self.warps:
+            agent, filling = self.engine(name, warp)
+            known = self.block.clocks.known[warp]
+            known[agent] = max(known[agent], filling - 1 - newer)

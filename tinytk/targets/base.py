@@ -4,8 +4,8 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, ClassVar, NoReturn
 
 from tinygrad import dtypes
 from tinygrad.dtype import AddrSpace, DType
@@ -19,6 +19,7 @@ from ..language.flow import let
 from ..language.layout import Layout
 from ..language.scalar import Scalar, assume, float_op, scalar, uop, where
 from ..trace import Program, Role, Statement, Trace, emit
+from . import arena
 from .carriers import Carrier, CopyWhenTaken
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Target:
     lanes: int  # threads in a warp
     registers: int  # 32-bit registers that one thread may have
     _backend: type[Backend] = field(repr=False)
+    _arch: str = field(default="", repr=False)  # what the compiler is told
     simulated: bool = False
 
     @property
@@ -66,6 +68,7 @@ class Target:
 @dataclass(frozen=True)
 class Plan:
     """Choices that are known to be right only at the end of a trace."""
+    choice: int = 0  # among the author's tile sizes
     frugal: bool = False  # do without the shared memory that only buys speed
     ordered: frozenset[UOp] = frozenset()  # outputs that are touched more than once, whose stores must not run in the background
 
@@ -82,6 +85,7 @@ class Backend:
     fragment: ClassVar[Layout]  # of a 16 x 16 tile in one warp: a product's result, its left operand, and its right operand transposed
     renderer: ClassVar[type[Renderer]]
     overlaps_products: ClassVar[bool] = False
+    has_loader: ClassVar[bool] = False
 
     def __init__(self, target: Target, plan: Plan, outputs: frozenset[UOp]):
         self.target, self.plan, self.outputs = target, plan, outputs
@@ -90,11 +94,17 @@ class Backend:
         self.scratch, self.scratch_bytes = ir.buffer("tinytk_scratch", 1, dtypes.uint8, -1, AddrSpace.GLOBAL), 0
         self._warps: int | None = None
         self._has_grid = False
-        self._allocations: dict[UOp, tuple[int, int]] = {}
+        self._choices: int | None = None
+        self._allocations: list[arena.Allocation] = []
 
     @staticmethod
     def compile(source: str, target: Target) -> bytes:
         raise NotImplementedError
+
+    @staticmethod
+    def load(program: Program, target: Target, built: UOp, device: str) -> object | None:
+        """The loaded program, if tinygrad's own way of loading it would not do."""
+        return None
 
     # ---- the launch ----
 
@@ -103,7 +113,7 @@ class Backend:
             raise KernelError("launch() must come once, before anything else in the kernel")
         if warps * self.target.lanes > MAX_THREADS:
             raise KernelError(f"{warps} warps are more than the {MAX_THREADS} threads that a block can have")
-        self._warps, self.occupancy = warps if self.target.is_gpu else 1, occupancy
+        self._warps, self.occupancy = (warps, occupancy) if self.target.is_gpu else (1, 1)
 
     @property
     def warps(self) -> int:
@@ -146,23 +156,39 @@ class Backend:
     def most_blocks(self, persistent: bool) -> int:
         return 2**31 // self.computing_threads - 1
 
-    def allocate_shared(self, size: int, alignment: int) -> UOp:
-        size = -(-size // alignment) * alignment
-        if (needed := size + sum(used for used, _ in self._allocations.values())) > self.target.shared_bytes:
-            if not self.plan.frugal:
-                raise Replan(Plan(True, self.plan.ordered))
-            raise KernelError(f"this brings shared memory to {needed} bytes, and {self.target.name} has {self.target.shared_bytes}")
-        memory = ir.buffer("shared", size, dtypes.uint8, self.trace.tick(), AddrSpace.LOCAL)
-        self._allocations[memory] = size, alignment
+    def choose(self, count: int) -> int:
+        if self._choices is not None or self._warps is not None:
+            raise KernelError("choose() must come once, before launch() and any tile")
+        self._choices = count
+        return self.plan.choice
+
+    def allocate_shared(self, size: int, alignment: int, reusable: bool = False) -> UOp:
+        memory = ir.buffer("shared", -(-size // alignment) * alignment, dtypes.uint8, self.trace.tick(), AddrSpace.LOCAL)
+        self._allocations.append(arena.Allocation(memory, alignment, author_line(), reusable and self.plan.frugal))
+        if sum(allocation.size for allocation in self._allocations if not allocation.reusable) > self.shared_budget:
+            self._shrink()
         return memory
+
+    @property
+    def shared_budget(self) -> int:
+        """Blocks that share a multiprocessor share its memory, and each costs a kilobyte of it."""
+        return (self.target.shared_bytes + 1024) // self.occupancy - 1024
+
+    def _shrink(self) -> NoReturn:
+        if not self.plan.frugal:
+            raise Replan(replace(self.plan, frugal=True))
+        if self.plan.choice + 1 < (self._choices or 1):
+            raise Replan(Plan(choice=self.plan.choice + 1))
+        sizes = ((last, arena.extent(arena.place(self._allocations[:i + 1], self.trace))) for i, last in enumerate(self._allocations))
+        culprit, needed = next((last, size) for last, size in sizes if size > self.shared_budget)
+        raise KernelError(f"this brings shared memory to {needed} bytes, and a block has {self.shared_budget} on {self.target.name}", culprit.where)
 
     def finish(self, name: str, params: tuple[UOp, ...]) -> Program:
         self.trace.check_closed()
         statements, threads = self.assemble()
-        scratch = (self.scratch,) if self.scratch_bytes else ()
-        offsets, total = {}, 0
-        for memory, (size, _) in sorted(self._allocations.items(), key=lambda item: -item[1][1]):  # this order needs no padding
-            offsets[memory], total = total, total + size
+        scratch, offsets = (self.scratch,) if self.scratch_bytes else (), arena.place(self._allocations, self.trace)
+        if (total := arena.extent(offsets)) > self.shared_budget:
+            self._shrink()
         return Program(name, params + scratch, self.outputs | set(scratch), statements, offsets, total, self.blocks, threads,
                        self.computing_threads, self.occupancy, self.scratch_bytes)
 
@@ -243,9 +269,6 @@ class Backend:
 
     def finish_products(self, memory: UOp | None = None, overwrite: bool = False) -> None:
         """Waits for background products that write `memory`; with `overwrite`, also those that read it; with no memory, all."""
-
-    def note_arithmetic(self, result: RegisterTile) -> None:
-        """Called after each element-wise op."""
 
     def region(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the body of an author's loop or branch."""

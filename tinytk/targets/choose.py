@@ -12,10 +12,10 @@ from dataclasses import replace
 from tinygrad import Context, Device
 
 from ..errors import TargetError
-from . import cpu, hopper
+from . import ampere, cpu, hopper
 from .base import Target
 
-TARGETS = {target.name: target for target in (cpu.TARGET, hopper.TARGET)}
+TARGETS = {target.name: target for target in (cpu.TARGET, hopper.TARGET, *ampere.TARGETS)}
 _SIMULATED_MULTIPROCESSORS = 3  # few, so that small problems give a persistent block several jobs
 
 _forced: ContextVar[str | None] = ContextVar("tinytk_target", default=None)

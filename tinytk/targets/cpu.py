@@ -32,11 +32,13 @@ class CRenderer(Renderer):
     type_map = {**Renderer.type_map, dtypes.bool: "_Bool", dtypes.float16: "__fp16"}
     code_for_op = {**Renderer.code_for_op, Ops.SQRT: ClangRenderer.code_for_op[Ops.SQRT],
                    Ops.MAX: lambda a, b, dtype: f"__builtin_fmaxf({a},{b})"}
-    shared_declaration = "__attribute__((aligned(128))) u8"
     unroll = {AxisType.UNROLL: "#pragma unroll 16"}
 
     def signature(self) -> str:
         return f"__attribute__((no_builtin)) {ClangRenderer.kernel_typedef}"
+
+    def shared_declaration(self) -> str:
+        return f"__attribute__((aligned(128))) u8 shared[{self.program.shared_bytes}];"
 
 
 class CPU(Backend):

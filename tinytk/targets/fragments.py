@@ -1,19 +1,44 @@
 """Products on GPUs whose matrix instructions take both operands from a warp's registers."""
 from __future__ import annotations
 
+import math
+from typing import NamedTuple
+
+from tinygrad.uop.ops import UOp
+
+from ..language.flow import at_once, in_turn
 from ..language.layout import FRAGMENT, Axis, Digit, Layout
 from ..language.registers import RegisterTile, in_registers
 from ..language.scalar import Scalar, scalar
 from ..language.shared_memory import SharedTile
 from ..language.spans import Span
-from ..language.flow import in_turn
 from ..language.transfer import load
+from ..trace import backend
 from .base import Backend
+
+_RIGHT_FRAGMENTS = 4  # held at a time
+
+
+class Fragment(NamedTuple):
+    """The 16 x 16 part of a warp's share of a tile that is `down` fragments from its top and `across` from its left."""
+    tile: RegisterTile
+    down: Scalar
+    across: Scalar
+
+    def _at(self, r: int, c: int) -> tuple[Scalar, Scalar]:
+        fragment = backend().fragment
+        return self.down * fragment.rows.held + r, self.across * fragment.cols.held + c
+
+    def cell(self, r: int, c: int) -> UOp:
+        return self.tile._cell(*self._at(r, c))
+
+    def word(self, r: int, c: int) -> UOp:
+        return self.tile._word(*self._at(r, c))
 
 
 class FragmentBackend(Backend):
-    def multiply(self, result: RegisterTile, m: Scalar, n: Scalar, a: RegisterTile, k: Scalar, b: RegisterTile) -> None:
-        """Adds the product of fragment (m, k) of `a` and the one fragment of `b`, transposed, to fragment (m, n) of `result`."""
+    def multiply(self, result: Fragment, a: Fragment, b: Fragment) -> None:
+        """result += a @ b.T"""
         raise NotImplementedError
 
     def operands(self, result: RegisterTile, a: RegisterTile | SharedTile,
@@ -37,13 +62,18 @@ class FragmentBackend(Backend):
         else:
             result.assign(0)
         first_col = layout.cols.position(self.warp % scope._warps * self.target.lanes, 0)
+        own_fragments = layout.cols.held // fragment.cols.held
+        at_a_time = math.gcd(own_fragments, _RIGHT_FRAGMENTS)
+        right_layout = Layout(Axis.of(*fragment.rows.digits, Digit(at_a_time)), fragment.cols)
         for k in in_turn(a.shape[1] // FRAGMENT):
             depth = Span(k * FRAGMENT, FRAGMENT)
             left = a if isinstance(a, RegisterTile) else self.operand(a[:, depth], result, Layout(layout.rows, fragment.cols))
-            for n in in_turn(layout.cols.held // fragment.cols.held):
-                right = self.operand(b.T[Span(first_col + n * FRAGMENT, FRAGMENT), depth], result, fragment)
-                for m in in_turn(layout.rows.held // fragment.rows.held):
-                    self.multiply(result, m, n, left, k if left is a else scalar(0), right)
+            for group in in_turn(own_fragments // at_a_time):
+                right = self.operand(b.T[Span(first_col + group * (at_a_time * FRAGMENT), at_a_time * FRAGMENT), depth], result, right_layout)
+                for n in at_once(at_a_time):
+                    for m in at_once(layout.rows.held // fragment.rows.held):
+                        self.multiply(Fragment(result, m, group * at_a_time + n), Fragment(left, m, k if left is a else scalar(0)),
+                                      Fragment(right, n, scalar(0)))
         return result
 
     def operand(self, source: SharedTile, result: RegisterTile, layout: Layout) -> RegisterTile:

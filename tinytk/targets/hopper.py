@@ -3,29 +3,28 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections import Counter as Tally
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tinygrad import dtypes
-from tinygrad.uop.ops import AxisType, Ops, UOp
+from tinygrad.uop.ops import Ops, UOp
 
 from .. import ir
 from ..errors import KernelError
 from ..language import transfer
-from ..language.flow import Counter, only_if
-from ..language.layout import FRAGMENT
+from ..language.flow import only_if
 from ..language.registers import RegisterTile
-from ..language.scalar import Scalar, assume, scalar, uop
-from ..language.shared_memory import Arrangement, SharedTile
+from ..language.scalar import Scalar, uop
+from ..language.shared_memory import SharedTile
 from ..trace import Role, Statement, emit
-from . import ptx
+from . import ptx, staging
 from .base import MAX_THREADS, Plan, Replan, Target, block_barrier
 from .carriers import Carrier
-from .nvidia import LANES, Mbarriers, Nvidia
-from .tensor_maps import MAP_BYTES, TensorMap, boxes
+from .loader import GROUP, LoadingWarps
+from .nvidia import LANES, Nvidia
+from .tensor_maps import MAP_BYTES, TensorMap
 from .wgmma import Products
 
 if TYPE_CHECKING:
@@ -34,15 +33,12 @@ if TYPE_CHECKING:
     from ..language.scope import Scope
     from ..language.streams import Stream
 
-GROUP = 4 * LANES
 MULTIPROCESSOR_REGISTERS = 2**16
 _BLOCK_BARRIER, _GROUP_BARRIERS, _TURN_BARRIERS, _MOST_TURNS = 1, 2, 10, 6  # the hardware has 16, and 0 is __syncthreads
-_STAGING_BYTES = 4096  # of each warp, for stores through the copy engine
-_WAIT = ptx.mbarrier_wait("try_wait")
 
 
 class Hopper(Nvidia):
-    overlaps_products = True
+    overlaps_products = has_loader = True
 
     def __init__(self, target: Target, plan: Plan, outputs: frozenset[UOp]):
         super().__init__(target, plan, outputs)
@@ -82,19 +78,8 @@ class Hopper(Nvidia):
     def finish_products(self, memory: UOp | None = None, overwrite: bool = False) -> None:
         self.products.finish(memory, overwrite)
 
-    def note_arithmetic(self, result: RegisterTile) -> None:
-        self.products.note_arithmetic(result)
-
     def region(self) -> contextlib.AbstractContextManager[None]:
         return self.products.region()
-
-    def end_basic_block(self) -> None:
-        """ptxas would hoist a wait above the arithmetic that should overlap the product, but not across a loop."""
-        emit(_WAIT(self._never_signalled[0], uop(1)))
-
-    @functools.cached_property
-    def _never_signalled(self) -> Mbarriers:
-        return self.mbarriers(1, 1)
 
     # ---- memory ----
 
@@ -115,7 +100,7 @@ class Hopper(Nvidia):
 
     def store_fragments(self, target: MemoryTile, tile: RegisterTile) -> bool:
         layout = tile._layout
-        if not self._moves_as_matrices(target, layout) or math.prod(layout.shape) != layout.rows.held * layout.cols.held * tile._scope._threads:
+        if not self._moves_as_matrices(target, layout) or layout.has_copies(tile._scope._threads):
             return False
         assert isinstance(target, SharedTile)
         for r, c, address in self._matrices(target, tile):
@@ -124,41 +109,15 @@ class Hopper(Nvidia):
         return True
 
     def store_global(self, target: Global, tile: RegisterTile, add: bool) -> None:
-        """Each warp puts its own rows in shared memory and hands them to the copy engine, so no warp waits for another."""
-        layout, scope, dtype = tile._layout, tile._scope, target._stored
-        own_cols = layout.cols.held * 4
-        whole = math.prod(layout.shape) == layout.rows.held * layout.cols.held * scope._threads
-        stage = self.persistent and not self.plan.frugal and target._memory not in self.plan.ordered and dtype != dtypes.bool
-        if not (stage and whole and self.tiles_fragments(layout) and target._matrix[1].extent * dtype.itemsize % 16 == 0):
-            return super().store_global(target, tile, add)
-        cols = max(n for n in range(FRAGMENT, _STAGING_BYTES // FRAGMENT // dtype.itemsize + 1, FRAGMENT) if own_cols % n == 0)
-        arrangement = Arrangement(FRAGMENT, cols, dtype)
-        if (found := boxes(target, arrangement)) is None:
-            return super().store_global(target, tile, add)
-
-        self.note_access(target._memory)
+        staged = self.persistent and not self.plan.frugal and target._memory not in self.plan.ordered
+        if not (staged and staging.store(self, target, tile, add)):
+            super().store_global(target, tile, add)
+            return
         self._staged.add(target._memory)
-        warp, first_lane = self.block.warp, self.warp % scope._warps * LANES
-        staging = SharedTile(warp, self._staging, self.warp * _STAGING_BYTES, arrangement, (scalar(0), scalar(0)), (FRAGMENT, cols), False)
-        # An inner loop may store to one place twice, and then the first store must have landed, not only been read.
-        overwrites = not add and sum(s.uop.op is Ops.RANGE and s.uop.arg[-1] is AxisType.LOOP for s in self.trace.open) > 1
-        for r in range(0, layout.rows.held, 2):
-            for c in range(0, layout.cols.held, cols // 4):
-                part = RegisterTile(warp, warp._layout((FRAGMENT, cols)), dtype)
-                part._fill(lambda down, across, r=r, c=c: tile._get(down + r, across + c))  # type: ignore[misc]
-                emit(ptx.bulk_wait(reads_only=not overwrites)(), ptx.SYNC_WARP())
-                transfer.store(staging, part)
-                emit(ptx.PROXY_FENCE(), ptx.SYNC_WARP())
-                row, col = layout.rows.position(first_lane, r), layout.cols.position(first_lane, c)
-                with only_if(self.lane == 0):
-                    for _, across in found.corners(staging.shape):
-                        emit(ptx.tensor_store(len(found.axes), add)(staging._pointer(0, across), self.tensor_map(found.map),
-                                                                    *found.coordinates(row, col + across)))
-                    emit(ptx.BULK_COMMIT())
 
     @functools.cached_property
-    def _staging(self) -> UOp:
-        return self.allocate_shared(self.warps * _STAGING_BYTES, 1024)
+    def staging_memory(self) -> UOp:
+        return self.allocate_shared(self.warps * staging.WARP_BYTES, 1024)
 
     def tensor_map(self, description: TensorMap) -> UOp:
         """A pointer to this block's copy."""
@@ -214,45 +173,4 @@ class Hopper(Nvidia):
         return [self.statement(ptx.set_registers("dec", loader)(), [])], [self.statement(ptx.set_registers("inc", others)(), [])]
 
 
-class LoadingWarps(Carrier):
-    """The loading warps run the kernel's loops too, and fill each slot as soon as every computing warp has released it."""
-
-    def __init__(self, stream: Stream, backend: Hopper):
-        super().__init__(stream)
-        self._backend, stages = backend, stream._stages
-        self.by_engine = all(boxes(source, tile._arrangement) for tile, source in stream._copies(self.step, scalar(0)))
-        self._full, self._free = backend.mbarriers(stages, 1 if self.by_engine else GROUP), backend.mbarriers(stages, backend.warps)
-        self._released = Counter("released", stages)
-
-    def arrive(self) -> None:
-        back, stream = self._backend, self.stream
-        stage, lap = stream._taken.value % stream._stages, stream._taken.value // stream._stages
-        thread = assume(back.any_thread - back.computing_threads, 0, GROUP - 1)
-        with back.trace.running_on(Role.LOADER):
-            copies = stream._copies(self.step, stage)
-            with only_if(thread == 0 if self.by_engine else scalar(True)):
-                emit(_WAIT(self._free[stage], uop(1 - lap)))
-                self._start_engine(copies, stage) if self.by_engine else self._copy(copies, stage, thread)
-            self.count_load()
-        emit(_WAIT(self._full[stage], uop(lap)))
-
-    def release(self) -> None:
-        emit(ptx.SYNC_WARP(), ptx.MBARRIER_ARRIVE_IF(self._free[self._released.value], uop(self._backend.lane == 0)))
-        self._released.advance()
-
-    def _start_engine(self, copies: list[tuple[SharedTile, Global]], stage: Scalar) -> None:
-        emit(ptx.MBARRIER_EXPECT(self._full[stage], uop(sum(math.prod(tile.shape) * tile.dtype.itemsize for tile, _ in copies))))
-        for tile, source in copies:
-            found = boxes(source, tile._arrangement)
-            assert found is not None
-            for row, col in found.corners(tile.shape):
-                emit(ptx.tensor_load(len(found.axes))(tile._pointer(row, col), self._full[stage], self._backend.tensor_map(found.map),
-                                                      *found.coordinates(row, col)))
-
-    def _copy(self, copies: list[tuple[SharedTile, Global]], stage: Scalar, thread: Scalar) -> None:
-        for tile, source in copies:
-            transfer.copy(tile, source, thread, GROUP)
-        emit(ptx.PROXY_FENCE(), ptx.MBARRIER_ARRIVE(self._full[stage]))
-
-
-TARGET = Target("sm_90", shared_bytes=227 * 1024, multiprocessors=132, lanes=LANES, registers=255, _backend=Hopper)
+TARGET = Target("sm_90", shared_bytes=227 * 1024, multiprocessors=132, lanes=LANES, registers=255, _backend=Hopper, _arch="sm_90a")

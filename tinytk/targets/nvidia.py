@@ -4,27 +4,30 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from tinygrad import dtypes
+from tinygrad import Context, Device, dtypes
 from tinygrad.dtype import DType
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from .. import ir
+from ..language import transfer
 from ..language.flow import at_once, in_turn, only_if
 from ..language.layout import FRAGMENT, Axis, Digit, Layout
 from ..language.registers import RegisterTile
-from ..language.scalar import Int, Scalar, divides, uop
+from ..language.scalar import Int, Scalar, divides, uop, where
 from ..language.shared_memory import SharedTile
-from ..trace import Statement, emit
+from ..trace import Program, Statement, emit
 from . import nvrtc, ptx
 from .base import Target, block_barrier
-from .fragments import FragmentBackend
+from .fragments import Fragment, FragmentBackend
 from .render import Renderer
 
 if TYPE_CHECKING:
+    from ..language.global_memory import Global
     from ..language.memory import MemoryTile
     from ..language.scope import Scope
 
 LANES = 32
+STATIC_SHARED_BYTES = 48 * 1024
 
 
 def _approximate(function: str) -> str:
@@ -39,6 +42,11 @@ def _pack(kind: str) -> str:
 _APPROXIMATE = {Ops.EXP2: "ex2_", Ops.LOG2: "lg2_", Ops.RECIPROCAL: "rcp_", Ops.SQRT: "sqrt_"}
 
 
+def _is_dynamic(program: Program, target: Target) -> bool:
+    """Beyond 48 KB only the chip-specific architectures take static shared memory. Elsewhere the launch must ask for it."""
+    return program.shared_bytes > STATIC_SHARED_BYTES and not target._arch.endswith("a")
+
+
 class CUDARenderer(Renderer):
     preamble = (Renderer.preamble + "#define FUNCTION __device__ __forceinline__\n"
                 + "".join(map(_approximate, _APPROXIMATE.values())) + _pack("f16") + _pack("bf16")
@@ -48,11 +56,15 @@ class CUDARenderer(Renderer):
     code_for_op = {**Renderer.code_for_op, Ops.MAX: lambda a, b, dtype: f"fmaxf({a},{b})",
                    **{op: lambda x, dtype, name=name: f"{name}({x})" for op, name in _APPROXIMATE.items()}}
     builtins = {"gidx0": "((int)blockIdx.x)", "lidx0": "((int)threadIdx.x)"}
-    barrier, shared_declaration = "__syncthreads();", "__shared__ __align__(1024) u8"
+    barrier = "__syncthreads();"
     infinity, nan = "__int_as_float(0x7f800000)", "__int_as_float(0x7fffffff)"
 
     def signature(self) -> str:
         return f'extern "C" __global__ void __launch_bounds__({self.program.threads}, {self.program.occupancy})'
+
+    def shared_declaration(self) -> str:
+        dynamic = _is_dynamic(self.program, self.kernel_target)
+        return "extern __shared__ __align__(1024) u8 shared[];" if dynamic else f"__shared__ __align__(1024) u8 shared[{self.program.shared_bytes}];"
 
     def vector_definition(self, name: str, element: str, count: int, size: int) -> str:
         return f"struct __align__({size}) {name} {{ {element} {', '.join(f'x{i}' for i in range(count))}; }};"
@@ -74,7 +86,15 @@ class Nvidia(FragmentBackend):
 
     @staticmethod
     def compile(source: str, target: Target) -> bytes:
-        return nvrtc.compile_cached(source, target.name)
+        return nvrtc.compile_cached(source, target._arch)
+
+    @staticmethod
+    def load(program: Program, target: Target, built: UOp, device: str) -> object | None:
+        if not _is_dynamic(program, target) or not device.startswith("CUDA"):
+            return None
+        from tinygrad.runtime.ops_cuda import CUDAProgram
+        with Context(ALLOW_DEVICE_USAGE=1, DEBUG=0):
+            return CUDAProgram(Device[device], built.to_elf(), smem=program.shared_bytes)  # type: ignore[arg-type]
 
     @property
     def lane(self) -> Scalar:
@@ -100,6 +120,16 @@ class Nvidia(FragmentBackend):
         for i, value in enumerate(values):
             emit(ptx.atomic_add(1)(ir.pointer(memory, offset + ir.const(4 * i, offset.dtype)), value))
 
+    def copy_async(self, target: SharedTile, source: Global, thread: Scalar, threads: int, kind: AxisType) -> bool:
+        """Copies in the background if 16 bytes can move at a time unconverted, and says whether it did."""
+        width = 16 // target.dtype.itemsize
+        if source._stored != target.dtype or source._run < width or target._run < width:
+            transfer.copy(target, source, thread, threads)
+            return False
+        for row, col in transfer.runs(target.shape, width, thread, threads, kind):
+            emit(ptx.COPY_ASYNC(target._pointer(row, col), source._pointer(row, col), uop(where(source._contains(row, col), 16, 0))))
+        return True
+
     def mbarriers(self, count: int, arrivals: int) -> Mbarriers:
         barriers, self._has_mbarriers = Mbarriers(self.allocate_shared(8 * count, 8)), True
         with self.trace.at_start(), only_if(self.any_thread == 0):
@@ -122,11 +152,10 @@ class Nvidia(FragmentBackend):
             emit(ptx.load_matrices(word_offsets(tile), source._transposed)(tile._cell(r, c), address))
         return tile
 
-    def multiply(self, result: RegisterTile, m: Scalar, n: Scalar, a: RegisterTile, k: Scalar, b: RegisterTile) -> None:
-        left = [a._word(m * 2 + r, k * 4 + c) for c in (0, 2) for r in (0, 1)]
-        instruction = ptx.mma_sync(a.dtype, accumulator_offsets(result, 8))
+    def multiply(self, result: Fragment, a: Fragment, b: Fragment) -> None:
+        instruction = ptx.mma_sync(a.tile.dtype, accumulator_offsets(result.tile, 8))
         for half in (0, 1):
-            emit(instruction(result._cell(m * 2, n * 4 + half * 2), *left, b._word(half, 0), b._word(half, 2)))
+            emit(instruction(result.cell(0, half * 2), *(a.word(r, c) for c in (0, 2) for r in (0, 1)), b.word(half, 0), b.word(half, 2)))
 
     def _moves_as_matrices(self, memory: MemoryTile, layout: Layout) -> bool:
         if not isinstance(memory, SharedTile) or memory.dtype not in ir.HALVES or not divides(8, memory._corner[1]):

@@ -30,7 +30,7 @@ def build(source: str, arch: str) -> tuple[bytes, str]:
     version()
     from tinygrad.runtime.autogen import nvrtc
     from tinygrad.runtime.support.compiler_cuda import _get_bytes, nvrtc_check
-    options = [f"--gpu-architecture={arch}{'a' * (arch == 'sm_90')}", "--minimal", "--ptxas-options=-v"]
+    options = [f"--gpu-architecture={arch}", "--minimal", "--ptxas-options=-v"]
     if version() >= (12, 9):
         options.append("--no-cache")  # a hit in NVRTC's own cache would leave the report empty
     program = nvrtc.nvrtcProgram()

@@ -69,7 +69,12 @@ def mbarrier_wait(verb: str) -> Instruction:
 # ---- warp-wide copies and products ----
 
 COPY_ASYNC = _asm("copy_async", "cp.async.cg.shared.global [%0], [%1], 16, %2;", [_shared(0), '"l"($1)', '"r"($2)'])
-COPY_ASYNC_ARRIVE = _asm("copy_async_arrive", "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];", [_shared(0)])
+COPY_ASYNC_WAIT = _asm("copy_async_wait", "cp.async.wait_all;")
+
+
+def copy_async_arrive(counts: bool) -> Instruction:
+    """Holds an mbarrier's phase open until the thread's copies land. With `counts` it is also the thread's arrival."""
+    return _asm("copy_async_arrive", f"cp.async.mbarrier.arrive{'.noinc' * counts}.shared.b64 [%0];", [_shared(0)], params=(counts,))
 
 
 def load_matrices(offsets: Sequence[int], transposed: bool) -> Instruction:

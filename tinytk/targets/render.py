@@ -5,7 +5,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tinygrad import dtypes
 from tinygrad.dtype import AddrSpace, DType
@@ -15,6 +15,9 @@ from tinygrad.uop.ops import AxisType, Ops, UOp
 from ..errors import Location
 from ..trace import Program, Statement
 
+if TYPE_CHECKING:
+    from .base import Target
+
 _NAMED = (Ops.PARAM, Ops.BUFFER, Ops.RANGE)
 _FREE = (*_NAMED, Ops.CONST, Ops.SPECIAL, Ops.INDEX)  # not worth a temporary
 
@@ -23,17 +26,20 @@ class Renderer(CStyleLanguage):
     type_map = {dtypes.uint8: "u8", dtypes.uint16: "u16", dtypes.uint32: "u32", dtypes.int64: "i64", dtypes.bool: "bool"}
     preamble: ClassVar[str] = "typedef unsigned char u8; typedef unsigned short u16; typedef unsigned int u32; typedef long long i64;\n"
     builtins: ClassVar[dict[str, str]] = {}
-    shared_declaration: ClassVar[str]
     unroll: ClassVar[dict[AxisType, str]] = {AxisType.LOOP: "#pragma unroll 1", AxisType.UNROLL: "#pragma unroll",
                                              AxisType.UPCAST: "#pragma unroll"}
     infinity, nan = "__builtin_inff()", '__builtin_nanf("")'
 
-    def __init__(self, program: Program):
+    def __init__(self, program: Program, target: Target):
+        self.kernel_target = target
         self.program, self.r, self._numbers = program, {}, itertools.count()
         self._vectors: dict[str, str] = {}
         self._line: Location | None = None
 
     def signature(self) -> str:
+        raise NotImplementedError
+
+    def shared_declaration(self) -> str:
         raise NotImplementedError
 
     def vector_definition(self, name: str, element: str, count: int, size: int) -> str:
@@ -49,7 +55,7 @@ class Renderer(CStyleLanguage):
         program = self.program
         self.r = {param: f"{param.tag}_" for param in program.params}
         params = [f"{'' if p in program.written else 'const '}u8* __restrict__ {self[p]}" for p in program.params]
-        body = [f"{self.shared_declaration} shared[{program.shared_bytes}];"] if program.shared else []
+        body = [self.shared_declaration()] if program.shared else []
         for memory, offset in program.shared.items():
             body.append(f"u8* const {self._name(memory, memory.tag)} = shared + {offset};")
         body += self._statements(program.statements)

@@ -1,7 +1,9 @@
 """Descriptors for Hopper's tensor copy engine (TMA). The host never sees addresses, so each block builds its own."""
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -52,6 +54,7 @@ class Boxes:
     """A window of global memory, cut into the boxes that fill a shared tile."""
     map: TensorMap
     axes: list[Window]
+    usable: Scalar  # the engine knows only the tensor's own edges, so not where the window overhangs a slice
 
     def coordinates(self, row: Scalar | int, col: Scalar | int) -> list[UOp]:
         return [uop(axis.start + shift) for axis, shift in zip(self.axes, (col, row, 0, 0, 0), strict=False)]
@@ -62,14 +65,15 @@ class Boxes:
 
 
 def boxes(window: Global, arrangement: Arrangement) -> Boxes | None:
-    """None if the engine cannot make this copy: it converts nothing, needs 16-byte strides, and knows only the tensor's own edges."""
+    """None if the engine cannot make this copy: it converts nothing and needs 16-byte strides."""
     (rows, cols), size = window._matrix, window._stored.itemsize
     if window._stored != arrangement.dtype or cols.stride != 1 or (not arrangement.swizzle and arrangement.rows > LARGEST_BOX):
         return None
     has_rows = arrangement.rows > 1 or rows.stride > 0
     axes = [cols, rows][:1 + has_rows] + [axis for axis in window._picked if axis.stride]
     unmapped = [rows][has_rows:] + [axis for axis in window._picked if not axis.stride]
-    if len(axes) > MOST_AXES or not all(known(axis.contains(0)) for axis in unmapped) or not all(map(_ends_at_edges, axes)):
+    usable = functools.reduce(operator.and_, [*map(_ends_at_edges, axes), *(axis.contains(0) for axis in unmapped)])
+    if len(axes) > MOST_AXES or known(usable) == 0 or not all(map(_fits_coordinates, axes)):
         return None
     strides = tuple(axis.stride * size if axis.extent > 1 else 16 for axis in axes[1:])
     box_rows = arrangement.rows if arrangement.rows <= LARGEST_BOX else math.gcd(arrangement.rows, LARGEST_BOX)
@@ -77,11 +81,13 @@ def boxes(window: Global, arrangement: Arrangement) -> Boxes | None:
     if 0 in strides or box[0] > LARGEST_BOX or not all(divides(16, x) for x in (*strides, window._offset * size, cols.start * size, box[0] * size)):
         return None
     return Boxes(TensorMap(window._memory, window._offset * size, _ELEMENT_CODES[window._stored], _SWIZZLE_CODES[arrangement.swizzle],
-                           tuple(axis.extent for axis in axes), strides, box), axes)
+                           tuple(axis.extent for axis in axes), strides, box), axes, usable)
 
 
-def _ends_at_edges(axis: Window) -> bool:
-    below = known(axis.low) == 0 or known(axis.start >= axis.low)
-    above = known(axis.high) == axis.extent or known(axis.start + axis.size <= axis.high)
+def _fits_coordinates(axis: Window) -> bool:
     first, last = bounds(axis.start)
-    return bool(below and above) and 0 < axis.extent <= INT32[1] and INT32[0] <= first and last + axis.size <= INT32[1]
+    return 0 < axis.extent <= INT32[1] and INT32[0] <= first and last + axis.size <= INT32[1]
+
+
+def _ends_at_edges(axis: Window) -> Scalar:
+    return ((axis.low == 0) | (axis.start >= axis.low)) & ((axis.high == axis.extent) | (axis.start + axis.size <= axis.high))

@@ -38,7 +38,6 @@ class Products:
     def __init__(self, backend: Hopper):
         self._backend = backend
         self._running: list[_Running] = []
-        self._overlapped: dict[int, RegisterTile] = {}  # by depth, the arithmetic that should be done before the next wait
 
     def start(self, result: RegisterTile, a: RegisterTile | SharedTile, b: SharedTile, accumulate: bool) -> bool:
         """False if these tiles do not suit the instruction."""
@@ -66,7 +65,6 @@ class Products:
                     emit(instruction(result._cell(m * 2, col // 4), uop(1 if accumulate else k), *right, *left))
         emit(ptx.WGMMA_COMMIT())
         self._running.append(_Running(result, (a._buffer if isinstance(a, RegisterTile) else a._memory, b._memory), self._depth))
-        self._overlapped.pop(self._depth, None)
         return True
 
     def finish(self, memory: UOp | None, overwrite: bool) -> None:
@@ -86,18 +84,10 @@ class Products:
         count = self._running.index(last) + 1
         done, self._running = self._running[:count], self._running[count:]
         with self._backend.trace.at_depth(last.depth):
-            if (overlapped := self._overlapped.pop(last.depth, None)) is not None:
-                pin(overlapped)
-                self._backend.end_basic_block()
             emit(ptx.wgmma_wait(sum(running.depth == last.depth for running in self._running))())
             for result in dict.fromkeys(running.result for running in done):
                 if not any(running.result is result for running in self._running):
                     pin(result)
-
-    def note_arithmetic(self, result: RegisterTile) -> None:
-        largest = self._overlapped[self._depth]._words if self._depth in self._overlapped else 0
-        if self._running and result._words >= largest and result._buffer.dtype in (dtypes.float32, dtypes.uint32):
-            self._overlapped[self._depth] = result
 
     @contextlib.contextmanager
     def region(self) -> Iterator[None]:
@@ -105,7 +95,6 @@ class Products:
         yield
         if self._running and self._running[-1].depth == self._depth:
             self._finish_through(self._running[-1])
-        self._overlapped.pop(self._depth, None)
 
     @property
     def _depth(self) -> int:

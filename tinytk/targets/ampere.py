@@ -1,0 +1,65 @@
+"""NVIDIA GPUs other than Hopper: the computing warps load their own streams, with cp.async."""
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tinygrad.uop.ops import AxisType
+
+from ..language.flow import Counter, loop, only_if
+from ..language.scalar import Scalar, minimum, uop
+from ..trace import emit
+from . import ptx
+from .base import Target
+from .carriers import Carrier
+from .nvidia import LANES, Nvidia
+
+if TYPE_CHECKING:
+    from ..language.streams import Stream
+
+_WAIT = ptx.mbarrier_wait("test_wait")
+
+
+class Ampere(Nvidia):
+    def carrier(self, stream: Stream) -> Carrier:
+        return CopyAhead(stream, self)
+
+
+class CopyAhead(Carrier):
+    """A slot is refilled as soon as it is released. An mbarrier for each slot lets several streams be waited for in any order."""
+
+    def __init__(self, stream: Stream, backend: Ampere):
+        super().__init__(stream)
+        self._backend, self._full = backend, backend.mbarriers(stream._stages, backend.computing_threads)
+        self._filled = Counter("filled", stream._stages)
+        if backend.plan.frugal:  # the slots may have held something else
+            backend.barrier(backend.block)
+        for _ in loop(minimum(stream._count, stream._stages), AxisType.LOOP):
+            self._fill()
+
+    def arrive(self) -> None:
+        position, stages = self.stream._taken.value, self.stream._stages
+        emit(_WAIT(self._full[position % stages], uop(position // stages)))
+
+    def release(self) -> None:
+        self._backend.barrier(self._backend.block)
+        with only_if(self.loaded < self.stream._count):
+            self._fill()
+
+    def _fill(self) -> None:
+        back, stage = self._backend, self._filled.value
+        waited: list[bool] = [not back.copy_async(tile, source, back.thread, back.computing_threads, AxisType.UPCAST)
+                              for tile, source in self.stream._copies(self.step, stage)]
+        self._signal(stage, ordinary_stores=any(waited))
+        self._filled.advance()
+        self.count_load()
+
+    def _signal(self, stage: Scalar, ordinary_stores: bool) -> None:
+        emit(ptx.copy_async_arrive(counts=not ordinary_stores)(self._full[stage]))
+        if ordinary_stores:
+            emit(ptx.MBARRIER_ARRIVE(self._full[stage]))
+
+
+# What a block may have when the launch opts in.
+_SHARED_KILOBYTES = {"sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_100": 227, "sm_103": 227, "sm_120": 99, "sm_121": 99}
+TARGETS = [Target(name, shared_bytes=size * 1024, multiprocessors=108, lanes=LANES, registers=255, _backend=Ampere, _arch=name)
+           for name, size in _SHARED_KILOBYTES.items()]
