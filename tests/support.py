@@ -1,6 +1,5 @@
 """What the tests share: targets to run on, tensors to and from numpy, and the comparison of an op with its reference."""
 import contextlib
-import re
 from unittest import mock
 
 import autograd
@@ -9,15 +8,14 @@ import numpy as np
 
 import tinytk as tk
 from tinytk.bridge import kernel as bridge
-from tinytk.bridge import program
 from tinytk.sim.numbers import narrow, widen
 
 # isort: split
-from tinygrad import Context, Device, Tensor, dtypes
+from tinygrad import Context, Device, Tensor, UOp, dtypes
 
 BF16, F16, F32 = dtypes.bfloat16, dtypes.float16, dtypes.float32
 LIMITS = {BF16: 1e-2, F16: 2e-3, F32: 1e-2}  # of an output's relative error, and twice that for a gradient; GPUs round float32 operands
-SIMULATED = ["sim:sm_90", "sim:sm_80"]
+SIMULATED = ["sim:sm_90", "sim:sm_80", "sim:sm_86-nv", "sim:gfx942", "sim:gfx1100", "sim:gfx1201"]  # the other targets trace as one of these does
 
 
 def _gpu_runs():
@@ -117,21 +115,13 @@ def check_op(op, reference, inputs, dtype=BF16, *, dtypes_of=None, limit=None, g
 
 
 def traced(target_name, call):
-    """The kernels that `call()` would launch on a target, as specialisations. Nothing is compiled or run."""
+    """The kernels that `call()` would launch on a target. Nothing is compiled or run."""
     found = []
 
     def record(kernel, device):
         found.append(kernel)
-        return program.build(program.Specialisation(_nothing, (), (), tk.targets.choose.named("sim:sm_90")), device)[0], 0
+        return UOp.sink(), 0
 
     with Context(DEV="NULL"), tk.use_target(target_name), mock.patch.object(bridge, "build", record):
         call()
     return list(dict.fromkeys(found))
-
-
-def _nothing(ker):
-    pass
-
-
-def number_before(words, report):
-    return int(re.search(rf"(\d+) {words}", report)[1])

@@ -51,6 +51,11 @@ def pointer(memory: UOp, index: UOp) -> UOp:
     return UOp(Ops.INDEX, memory.dtype, (memory, index))
 
 
+def advanced(start: UOp, by: int) -> UOp:
+    memory, index = start.src
+    return pointer(memory, index + const(by, index.dtype)) if by else start
+
+
 def load(source: UOp, dtype: DType, count: int = 1) -> list[UOp]:
     """One access of `count` consecutive values."""
     loaded = UOp(Ops.LOAD, dtype, (source,), count)

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Arrangement:
-    """How a matrix lies in shared memory: as panels of whole rows, whose 16-byte chunks are permuted so that a column spans all banks.
+    """How a matrix lies in shared memory, so that a column spans all banks: as padded rows, or as swizzled panels.
 
-    This is the layout that Hopper's copy engine writes and its tensor cores read.
+    A panel holds whole rows of some columns, with their 16-byte chunks permuted. Hopper's copy engine and tensor cores expect that.
     """
     rows: int
     cols: int
@@ -34,8 +34,16 @@ class Arrangement:
     @property
     def swizzle(self) -> int:
         """A panel's width in bytes, or 0 for plain rows."""
-        fits = self.rows % 8 == 0 and backend().target.is_gpu
+        fits = self.rows % 8 == 0 and backend().target.is_gpu and not backend().row_padding
         return next((width for width in (128, 64, 32) if fits and self.cols * self.dtype.itemsize % width == 0), 0)
+
+    @property
+    def padding(self) -> int:
+        return backend().row_padding if self.rows > 1 and self.cols * self.dtype.itemsize % 32 == 0 else 0
+
+    @property
+    def row_bytes(self) -> int:
+        return self.cols * self.dtype.itemsize + self.padding
 
     @property
     def panel_cols(self) -> int:
@@ -51,11 +59,11 @@ class Arrangement:
 
     @property
     def bytes(self) -> int:
-        return -(-self.rows * self.cols * self.dtype.itemsize // self.alignment) * self.alignment
+        return -(-self.rows * self.row_bytes // self.alignment) * self.alignment
 
     def offset(self, row: Scalar, col: Scalar, swizzled: bool = True) -> Scalar:
         if not self.swizzle:
-            return (row * self.cols + col) * self.dtype.itemsize
+            return row * self.row_bytes + col * self.dtype.itemsize
         within = col % self.panel_cols * self.dtype.itemsize
         if swizzled:
             within ^= row % 8 // (128 // self.swizzle) * 16
@@ -142,4 +150,5 @@ class SharedTile(MemoryTile):
 
     @property
     def _run(self) -> int:
-        return 1 if self._transposed else alignment(16 // self.dtype.itemsize, self._arrangement.cols, self._corner[1], self._size[1])
+        widest = (self._arrangement.padding or 16) // self.dtype.itemsize
+        return 1 if self._transposed else alignment(widest, self._arrangement.cols, self._corner[1], self._size[1])

@@ -1,6 +1,7 @@
 """NVIDIA GPUs other than Hopper: the computing warps load their own streams, with cp.async."""
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tinygrad.uop.ops import AxisType
@@ -11,7 +12,7 @@ from ..trace import emit
 from . import ptx
 from .base import Target
 from .carriers import Carrier
-from .nvidia import LANES, Nvidia
+from .nvidia import LANES, STATIC_SHARED_BYTES, Nvidia
 
 if TYPE_CHECKING:
     from ..language.streams import Stream
@@ -63,3 +64,10 @@ class CopyAhead(Carrier):
 _SHARED_KILOBYTES = {"sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_100": 227, "sm_103": 227, "sm_120": 99, "sm_121": 99}
 TARGETS = [Target(name, shared_bytes=size * 1024, multiprocessors=108, lanes=LANES, registers=255, _backend=Ampere, _arch=name)
            for name, size in _SHARED_KILOBYTES.items()]
+
+
+def under_nv_runtime(target: Target) -> Target:
+    """tinygrad's NV device gives a kernel only its static shared memory, and at most 100 KB."""
+    if int(target._arch.removeprefix("sm_")) >= 100:
+        return replace(target, name=f"{target.name}-nv", shared_bytes=min(target.shared_bytes, 99 * 1024), _arch=f"{target._arch}a")
+    return replace(target, name=f"{target.name}-nv", shared_bytes=STATIC_SHARED_BYTES)

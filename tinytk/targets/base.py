@@ -82,7 +82,8 @@ class Replan(BaseException):
 
 class Backend:
     """The state of one trace."""
-    fragment: ClassVar[Layout]  # of a 16 x 16 tile in one warp: a product's result, its left operand, and its right operand transposed
+    fragment: ClassVar[Layout]  # of a 16 x 16 tile in one warp: a product's result, and its left operand
+    row_padding: ClassVar[int] = 0  # the bytes after each row of a shared tile that keep its columns off one bank; with none, a swizzle does
     renderer: ClassVar[type[Renderer]]
     overlaps_products: ClassVar[bool] = False
     has_loader: ClassVar[bool] = False
@@ -99,6 +100,11 @@ class Backend:
 
     @staticmethod
     def compile(source: str, target: Target) -> bytes:
+        raise NotImplementedError
+
+    @staticmethod
+    def compiler(target: Target) -> str:
+        """Its name, for people."""
         raise NotImplementedError
 
     @staticmethod

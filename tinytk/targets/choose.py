@@ -8,22 +8,24 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import replace
+from typing import Any
 
 from tinygrad import Context, Device
 
 from ..errors import TargetError
-from . import ampere, cpu, hopper
+from . import amd, ampere, cpu, hopper, toolchain
 from .base import Target
 
-TARGETS = {target.name: target for target in (cpu.TARGET, hopper.TARGET, *ampere.TARGETS)}
+TARGETS = {target.name: target for target in (cpu.TARGET, hopper.TARGET, *ampere.TARGETS, *map(ampere.under_nv_runtime, ampere.TARGETS),
+                                              *amd.TARGETS)}
 _SIMULATED_MULTIPROCESSORS = 3  # few, so that small problems give a persistent block several jobs
 
 _forced: ContextVar[str | None] = ContextVar("tinytk_target", default=None)
 
 
 def _known() -> str:
-    gpus = [name for name, target in TARGETS.items() if target.is_gpu]
-    return f"The targets are cpu and {', '.join(gpus)}; sim:{gpus[0]} simulates one on the CPU device"
+    names = ", ".join(name for name in TARGETS if not name.endswith("-nv"))
+    return f"The targets are {names}, on the devices CPU, CUDA, NV, AMD and HIP. On the CPU device, sim:sm_90 and the like simulate a GPU"
 
 
 def named(name: str) -> Target:
@@ -63,13 +65,29 @@ def _target_for(device: str, forced: str | None) -> Target:
         if target.is_gpu and not target.simulated:
             raise TargetError(f"{forced} cannot run on the CPU device. sim:{forced} can")
         return target
-    if kind != "CUDA":
+    if kind not in ("CUDA", "NV", "AMD", "HIP"):
         raise TargetError(f"tinytk has no target for the device {device}. {_known()}")
     with Context(ALLOW_DEVICE_USAGE=1):  # @function forbids opening a device, but this only asks what it is
-        opened = Device[device]
-    if opened.arch not in TARGETS or forced not in (None, "", opened.arch):
-        raise TargetError(f"{device} is {opened.arch}, which {f'cannot run {forced}' if forced else 'has no target'}. {_known()}")
-    return replace(TARGETS[opened.arch], multiprocessors=_cuda_multiprocessors(opened.cu_device))  # type: ignore[attr-defined]
+        return for_gpu(kind, Device[device], forced)
+
+
+def for_gpu(kind: str, opened: Any, forced: str | None) -> Target:
+    arch = opened.arch.split(":")[0]  # HIP adds features, as in gfx942:sramecc+:xnack-
+    if arch not in TARGETS:
+        raise TargetError(f"tinytk has no target for {arch}, the GPU of the device {kind}. {_known()}")
+    own = TARGETS[arch]
+    target = named(forced) if forced else TARGETS["sm_80"] if (kind, arch) == ("NV", "sm_90") else own
+    if target._backend is ampere.Ampere and not target.simulated and arch.startswith("sm_"):  # any NVIDIA card runs this path
+        target = replace(target, name=target.name.removesuffix("-nv"), shared_bytes=min(target.shared_bytes, own.shared_bytes), _arch=arch)
+    elif target != own or kind == "NV":
+        raise TargetError(f"the device {kind} is {arch}, and cannot run the target {forced}")
+    if kind == "NV":
+        if type(opened.renderer).__name__ == "NAKRenderer":
+            raise TargetError(f"the NV device is using NAK, and then loads no cubins. {toolchain.install_hint('cuda')}, or set DEV=NV:CUDA")
+        return replace(ampere.under_nv_runtime(target), multiprocessors=opened.num_gpcs * opened.num_tpc_per_gpc * opened.num_sm_per_tpc)
+    if kind == "AMD":
+        return replace(target, multiprocessors=opened.cu_cnt * opened.xccs)
+    return replace(target, multiprocessors=_cuda_multiprocessors(opened.cu_device)) if kind == "CUDA" else target
 
 
 def _cuda_multiprocessors(handle: ctypes.c_int) -> int:

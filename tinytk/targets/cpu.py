@@ -51,6 +51,10 @@ class CPU(Backend):
         machine = platform.machine().lower()
         return ClangCompiler([{"amd64": "x86_64", "aarch64": "arm64"}.get(machine, machine), "native"]).compile_cached(source)
 
+    @staticmethod
+    def compiler(target: Target) -> str:
+        return f"clang ({toolchain.require_clang()})"
+
     def most_blocks(self, persistent: bool) -> int:
         return 1
 

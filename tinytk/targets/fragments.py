@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from tinygrad.uop.ops import UOp
 
@@ -37,6 +37,8 @@ class Fragment(NamedTuple):
 
 
 class FragmentBackend(Backend):
+    right_fragment: ClassVar[Layout]  # of the right operand, transposed
+
     def multiply(self, result: Fragment, a: Fragment, b: Fragment) -> None:
         """result += a @ b.T"""
         raise NotImplementedError
@@ -64,18 +66,22 @@ class FragmentBackend(Backend):
         first_col = layout.cols.position(self.warp % scope._warps * self.target.lanes, 0)
         own_fragments = layout.cols.held // fragment.cols.held
         at_a_time = math.gcd(own_fragments, _RIGHT_FRAGMENTS)
-        right_layout = Layout(Axis.of(*fragment.rows.digits, Digit(at_a_time)), fragment.cols)
+        right_layout = Layout(Axis.of(*self.right_fragment.rows.digits, Digit(at_a_time)), self.operand_cols)
         for k in in_turn(a.shape[1] // FRAGMENT):
             depth = Span(k * FRAGMENT, FRAGMENT)
-            left = a if isinstance(a, RegisterTile) else self.operand(a[:, depth], result, Layout(layout.rows, fragment.cols))
+            left, left_k = self.left_from_registers(a, k) if isinstance(a, RegisterTile) else (
+                load(a[:, depth], scope, Layout(layout.rows, self.operand_cols)), scalar(0))
             for group in in_turn(own_fragments // at_a_time):
-                right = self.operand(b.T[Span(first_col + group * (at_a_time * FRAGMENT), at_a_time * FRAGMENT), depth], result, right_layout)
+                right = load(b.T[Span(first_col + group * (at_a_time * FRAGMENT), at_a_time * FRAGMENT), depth], scope, right_layout)
                 for n in at_once(at_a_time):
                     for m in at_once(layout.rows.held // fragment.rows.held):
-                        self.multiply(Fragment(result, m, group * at_a_time + n), Fragment(left, m, k if left is a else scalar(0)),
-                                      Fragment(right, n, scalar(0)))
+                        self.multiply(Fragment(result, m, group * at_a_time + n), Fragment(left, m, left_k), Fragment(right, n, scalar(0)))
         return result
 
-    def operand(self, source: SharedTile, result: RegisterTile, layout: Layout) -> RegisterTile:
-        tile = load(source, result._scope, layout)
-        return tile if tile._packed else tile.cast(tile.dtype)
+    @property
+    def operand_cols(self) -> Axis:
+        return self.right_fragment.cols
+
+    def left_from_registers(self, a: RegisterTile, k: Scalar) -> tuple[RegisterTile, Scalar]:
+        """A tile that holds `a`'s k-th column of fragments as the instruction wants it, and which column of it that is."""
+        return a, k

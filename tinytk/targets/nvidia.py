@@ -10,7 +10,7 @@ from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from .. import ir
 from ..language import transfer
-from ..language.flow import at_once, in_turn, only_if
+from ..language.flow import at_once, in_turn, loop, only_if
 from ..language.layout import FRAGMENT, Axis, Digit, Layout
 from ..language.registers import RegisterTile
 from ..language.scalar import Int, Scalar, divides, uop, where
@@ -80,13 +80,17 @@ class CUDARenderer(Renderer):
 
 
 class Nvidia(FragmentBackend):
-    fragment = Layout(Axis.of(Digit(8, 4), Digit(2)), Axis.of(Digit(2), Digit(4, 1), Digit(2)))
+    fragment = right_fragment = Layout(Axis.of(Digit(8, 4), Digit(2)), Axis.of(Digit(2), Digit(4, 1), Digit(2)))
     renderer = CUDARenderer
     _has_mbarriers = False
 
     @staticmethod
     def compile(source: str, target: Target) -> bytes:
         return nvrtc.compile_cached(source, target._arch)
+
+    @staticmethod
+    def compiler(target: Target) -> str:
+        return f"NVRTC {'.'.join(map(str, nvrtc.version()))}"
 
     @staticmethod
     def load(program: Program, target: Target, built: UOp, device: str) -> object | None:
@@ -116,9 +120,7 @@ class Nvidia(FragmentBackend):
         emit(ptx.SYNC_WARP()) if scope._warps == 1 else block_barrier()
 
     def atomic_add(self, target: UOp, values: Sequence[UOp]) -> None:
-        memory, offset = target.src
-        for i, value in enumerate(values):
-            emit(ptx.atomic_add(1)(ir.pointer(memory, offset + ir.const(4 * i, offset.dtype)), value))
+        emit(*(ptx.atomic_add(1)(ir.advanced(target, 4 * i), value) for i, value in enumerate(values)))
 
     def copy_async(self, target: SharedTile, source: Global, thread: Scalar, threads: int, kind: AxisType) -> bool:
         """Copies in the background if 16 bytes can move at a time unconverted, and says whether it did."""
@@ -126,8 +128,10 @@ class Nvidia(FragmentBackend):
         if source._stored != target.dtype or source._run < width or target._run < width:
             transfer.copy(target, source, thread, threads)
             return False
-        for row, col in transfer.runs(target.shape, width, thread, threads, kind):
-            emit(ptx.COPY_ASYNC(target._pointer(row, col), source._pointer(row, col), uop(where(source._contains(row, col), 16, 0))))
+        runs = transfer.Runs(target.shape, width, thread, threads)
+        for step in loop(runs.steps, kind):
+            with runs.at(step) as (row, col):
+                emit(ptx.COPY_ASYNC(target._pointer(row, col), source._pointer(row, col), uop(where(source._contains(row, col), 16, 0))))
         return True
 
     def mbarriers(self, count: int, arrivals: int) -> Mbarriers:

@@ -28,7 +28,7 @@ def _package_folders(name: str) -> list[Path]:
     return [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
 
 
-def _zig_as_clang() -> str | None:
+def zig_as_clang() -> str | None:
     """tinygrad runs $CC as a single word, so `zig clang` needs a script."""
     zig = next((path for folder in _package_folders("ziglang") if (path := shutil.which("zig", path=folder))), None)
     if zig is None:
@@ -65,14 +65,15 @@ def _use_cuda_wheels() -> None:
 
 
 def use_wheels() -> None:
-    if "CC" not in os.environ and shutil.which("clang") is None and (clang := _zig_as_clang()):
+    if "CC" not in os.environ and shutil.which("clang") is None and (clang := zig_as_clang()):
         os.environ["CC"] = clang
     _use_cuda_wheels()
 
 
-def require_clang() -> None:
-    if shutil.which(name := os.environ.get("CC", "clang")) is None:
+def require_clang() -> str:
+    if (found := shutil.which(name := os.environ.get("CC", "clang"))) is None:
         raise TargetError(f"the CPU target needs clang, and {name!r} was not found. {install_hint('cpu')}, or install clang")
+    return found
 
 
 def require_nvrtc() -> None:

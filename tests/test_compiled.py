@@ -1,0 +1,75 @@
+"""Compiles every kernel for every GPU with a real compiler, and reads what came out."""
+import re
+
+import pytest
+from tinygrad import Tensor, dtypes
+
+from benchmarks.cases import all_cases
+from tinytk import kernels
+from tinytk.bridge import program
+from tinytk.targets import amd_compiler, nvrtc
+
+from .support import traced
+
+FEW_BYTES = 32
+MATRIX_INSTRUCTIONS = {"sm_90": "wgmma.mma_async", "sm_": "mma.sync", "gfx9": "v_mfma_f32_16x16x16", "gfx1": "v_wmma_f32_16x16x16"}
+OTHER_TARGETS = ["sm_80", "sm_86", "sm_89-nv", "sm_100", "sm_120-nv", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+CASES = list(all_cases())
+# The first case of each op and head dim. Elsewhere than on Hopper, the other shapes change only constants.
+SAMPLE = list({(case.group, case.output.shape[-1] if case.output.shape[-1] <= 256 else 0): case for case in reversed(CASES)}.values())
+
+
+def both_passes(op, *inputs, **options):
+    output = op(*inputs, **options)
+    output = output[0] if isinstance(output, tuple) else output
+    output.gradient(*(x for x in inputs if dtypes.is_float(x.dtype)), gradient=output.empty_like())
+
+
+def kernels_of(case, target):
+    def call():
+        both_passes(getattr(kernels, case.op), *(Tensor.empty(x.shape, dtype=dtypes.bfloat16) for x in case.inputs.values()), **case.options)
+    return traced(target, call)
+
+
+def resources(kernel):
+    """The kernel's instructions as text, its registers, and the bytes that it spills."""
+    source, target = program.render(kernel), kernel.target
+    if target.name.startswith("sm_"):
+        report = nvrtc.build(source, target._arch)[1]
+        assert not re.search(r"C75\d\d", report), report  # serialized wgmma, or an ignored setmaxnreg
+        return source, int(re.search(r"Used (\d+) registers", report)[1]), int(re.search(r"(\d+) bytes stack frame", report)[1])
+    text = amd_compiler.with_clang(source, target._arch, "-S").decode()
+    found = {name: int(re.search(rf"\.{name}:\s+(\d+)", text)[1]) for name in ("vgpr_count", "private_segment_fixed_size", "group_segment_fixed_size")}
+    assert found["group_segment_fixed_size"] <= 64 * 1024
+    # tinygrad's AMD device fills no hidden arguments, and links no calls or constant tables.
+    assert "hidden_" not in text and "s_swappc" not in text and "@rel32" not in text
+    return text, found["vgpr_count"], found["private_segment_fixed_size"]
+
+
+def check(found, target, products, spills=FEW_BYTES):
+    instruction, texts = next(text for prefix, text in MATRIX_INSTRUCTIONS.items() if target.startswith(prefix)), []
+    for kernel in found:
+        text, _, spilled = resources(kernel)
+        assert program.trace(kernel).shared_bytes <= kernel.target.shared_bytes
+        assert spills is None or spilled <= spills, f"{kernel.function.__name__} spills {spilled} bytes"
+        texts.append(text)
+    assert (instruction in "".join(texts)) == products
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_benchmark_configurations_on_hopper(case):
+    check(kernels_of(case, "sm_90"), "sm_90", products=bool(case.flops[0]))
+
+
+@pytest.mark.parametrize("target", OTHER_TARGETS)
+@pytest.mark.parametrize("case", SAMPLE, ids=lambda case: case.name)
+def test_benchmark_configurations_elsewhere(case, target):
+    check(kernels_of(case, target), target, products=bool(case.flops[0]))
+
+
+@pytest.mark.parametrize("target", ["sm_90", *OTHER_TARGETS])
+def test_the_largest_attention_with_a_bias_fits(target):
+    def call():
+        q, k, v = (Tensor.empty(1, 2, 300, 256, dtype=dtype) for dtype in (dtypes.float32, dtypes.float16, dtypes.float16))
+        both_passes(kernels.flash_attention, q, k, v, Tensor.empty(300, 300))
+    check(traced(target, call), target, products=True, spills=None)

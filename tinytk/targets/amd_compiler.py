@@ -1,0 +1,51 @@
+"""Compiles HIP with ROCm's comgr, as tinygrad does, or without ROCm, with any clang that knows AMD's GPUs."""
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+
+from tinygrad.device import Compiler
+
+from ..errors import TargetError
+from . import toolchain
+
+
+def _has_comgr() -> bool:
+    from tinygrad.runtime.support.compiler_amd import comgr
+    return comgr.dll.nm in comgr.dll._loaded_
+
+
+def _clang() -> str:
+    # The wheel's comes first: Apple's clang and older ones lack these GPUs.
+    if (found := toolchain.zig_as_clang() or shutil.which(os.environ.get("CC", "clang"))) is None:
+        raise TargetError(f"AMD targets need ROCm's comgr or clang, and neither was found. {toolchain.install_hint('cpu')}, which brings clang")
+    return found
+
+
+def name() -> str:
+    return "comgr" if _has_comgr() else f"clang ({_clang()})"
+
+
+def with_clang(source: str, arch: str, emit: str = "-emit-obj") -> bytes:
+    """An unlinked object, which tinygrad's AMD device loads. Its HIP device needs a linked one, but cannot start without comgr anyway."""
+    command = [_clang(), "-cc1", "-triple", "amdgcn-amd-amdhsa", "-aux-triple", "x86_64-unknown-linux-gnu", "-fcuda-is-device",
+               "-target-cpu", arch.split(":")[0], "-target-feature", "+cumode", "-O3", "-ffp-contract=fast", emit, "-x", "hip", "-", "-o", "-"]
+    done = subprocess.run(command, input=source.encode(), capture_output=True)
+    if done.returncode:
+        raise TargetError(f"clang could not compile for {arch}:\n{done.stderr.decode()[-2000:]}")
+    return done.stdout
+
+
+class _Objects(Compiler):
+    def __init__(self, arch: str):
+        super().__init__(f"tinytk_clang_{arch.split(':')[0]}")
+        self.arch = arch
+
+    def compile(self, src: str) -> bytes:
+        return with_clang(src, self.arch)
+
+
+def compile_cached(source: str, arch: str) -> bytes:
+    from tinygrad.runtime.support.compiler_amd import HIPCompiler
+    return (HIPCompiler(arch.split(":")[0]) if _has_comgr() else _Objects(arch)).compile_cached(source)
