@@ -2,10 +2,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -66,11 +67,28 @@ def attention(batch: int, heads: int, key_heads: int, length: int, dim: int, cau
                 {"q": queries, "k": keys, "v": keys}, queries, (flops, 3.5 * flops), {"is_causal": causal})
 
 
+def hgrn(batch: int, length: int, width: int) -> Case:
+    x = Input((batch, length, width), np.s_[-1:, :, -8:])
+    return Case("hgrn", f"{batch},{length},{width}", "hgrn", {"x": x, "g": replace(x, kind="log gate")}, x)
+
+
+def swiglu(rows: int, width: int) -> Case:
+    x = Input((rows, width), np.s_[-64:,])
+    return Case("swiglu", f"{rows},{width}", "swiglu", {"x": x, "y": x}, x)
+
+
+def matmul(m: int, n: int, k: int) -> Case:
+    return Case("matmul", f"{m},{n},{k}", "matmul", {"a": Input((m, k)), "b": Input((k, n))}, Input((m, n)), (2 * m * n * k, 6 * m * n * k))
+
+
 def all_cases() -> Iterator[Case]:
     for shape in (16, 16, 16, 1024, 128), (4, 16, 16, 4096, 128), (1, 16, 16, 16384, 128):
         yield attention(*shape, causal=False)
     for shape in (4, 16, 16, 4096, 128), (2, 32, 8, 8192, 128), (4, 32, 32, 4096, 64), (16, 12, 12, 1024, 64):
         yield attention(*shape, causal=True)
+    yield from itertools.starmap(hgrn, [(4, 2048, 512), (8, 4096, 2048), (1, 32768, 1024)])
+    yield from itertools.starmap(swiglu, [(16384, 14336), (8192, 2816)])
+    yield from itertools.starmap(matmul, [(8192, 8192, 8192), (16384, 3072, 768), (16384, 768, 3072)])
 
 
 def chosen(patterns: list[str]) -> list[Case]:

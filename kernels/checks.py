@@ -59,5 +59,14 @@ def warn_if_swapped(heads: int, length: int, head_first: bool) -> None:
                       f"If they are {other}, pass head_first={not head_first}", stacklevel=3)
 
 
+def check_shape(name: str, tensor: Tensor, wanted: tuple[int, ...], meaning: str) -> None:
+    if tensor.shape != wanted:
+        raise ValueError(f"{name} must have the shape {meaning} = {wanted}, got {tensor.shape}")
+
+
+def power_of_two_from(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple

@@ -29,6 +29,11 @@ def check_cu_seqlens(cu_seqlens: Any, batch: int, length: int, like: Tensor) -> 
     return Tensor([int(n) for n in cu_seqlens], dtype=dtypes.int32, device=like.device)
 
 
+def slot_counts(packed_sequences: int | None, batch: int, length: int, size: int) -> tuple[int, int]:
+    """`Sequences.slots`, for sizing a tensor with an entry for each block."""
+    return (batch, max(-(-length // size), 1)) if packed_sequences is None else (1, length // size + packed_sequences)
+
+
 class Sequence(NamedTuple):
     """Its tokens are `x[batch, ..., tokens]`. That slice's edges are edges like any other: zeros load past them and nothing is stored."""
     number: Any
@@ -55,7 +60,7 @@ class Sequences:
 
     def slots(self, size: int) -> tuple[int, int]:
         """Two work axes that cover every sequence's blocks of `size` tokens. `block_at` turns a job into a block."""
-        return (self.count, -(-self._length // size)) if self._bounds is None else (1, self._length // size + self.count)
+        return slot_counts(None if self._bounds is None else self.count, self.count, self._length, size)
 
     def block_at(self, row: Any, slot: Any, size: int) -> tuple[Sequence, tk.Span]:
         """The sequence and its block, counted from its own start. With packing, a few slots give a block past the sequence's end."""

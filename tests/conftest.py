@@ -2,7 +2,7 @@ import pytest
 
 import tinytk as tk
 
-from .support import GPU, RUNS, SIMULATED, running_on
+from .support import GPU, RUNS, SIMULATED, randn, running_on
 
 
 def _fixture(name, runs, doc):
@@ -18,3 +18,8 @@ main_targets = _fixture("main_target", ["cpu", "sim:sm_90", *GPU[:1]], "For beha
 native_targets = _fixture("native", ["cpu", *GPU[:1]], "For sizes that the simulator is too slow for.")
 simulated_targets = _fixture("simulated", SIMULATED, "Each family, in the simulator.")
 cpu_only = _fixture("cpu", ["cpu"], "For what happens before any kernel runs.")
+
+
+@pytest.fixture(autouse=True)
+def _same_numbers_in_any_order():
+    randn.calls = 0

@@ -12,6 +12,8 @@ from tinytk.sim.numbers import narrow, widen
 
 # isort: split
 from tinygrad import Context, Device, Tensor, UOp, dtypes
+from tinygrad.engine.realize import compile_linear, run_linear
+from tinygrad.uop.ops import Ops
 
 BF16, F16, F32 = dtypes.bfloat16, dtypes.float16, dtypes.float32
 LIMITS = {BF16: 1e-2, F16: 2e-3, F32: 1e-2}  # of an output's relative error, and twice that for a gradient; GPUs round float32 operands
@@ -125,3 +127,11 @@ def traced(target_name, call):
     with Context(DEV="NULL"), tk.use_target(target_name), mock.patch.object(bridge, "build", record):
         call()
     return list(dict.fromkeys(found))
+
+
+def kernels_run(*tensors):
+    """Realizes the tensors, and returns the names of the kernels and copies that it took."""
+    linear, variables = Tensor.linear_with_vars(*tensors)
+    linear = compile_linear(linear)
+    run_linear(linear, variables)
+    return [call.src[0].arg.function_name if call.src[0].op is Ops.PROGRAM else "copy" for call in linear.src]

@@ -16,7 +16,7 @@ MATRIX_INSTRUCTIONS = {"sm_90": "wgmma.mma_async", "sm_": "mma.sync", "gfx9": "v
 OTHER_TARGETS = ["sm_80", "sm_86", "sm_89-nv", "sm_100", "sm_120-nv", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 CASES = list(all_cases())
 # The first case of each op and head dim. Elsewhere than on Hopper, the other shapes change only constants.
-SAMPLE = list({(case.group, case.output.shape[-1] if case.output.shape[-1] <= 256 else 0): case for case in reversed(CASES)}.values())
+SAMPLE = list({(case.group, case.output.shape[-1] if len(case.output.shape) == 4 else 0): case for case in reversed(CASES)}.values())
 
 
 def both_passes(op, *inputs, **options):

@@ -44,10 +44,14 @@ class Output:
 
     @staticmethod
     def like(tensor: Tensor, *, shape: Sequence[Any] | None = None, dtype: DType | None = None, zeroed: bool = False) -> Output:
-        """With `tensor`'s outer axes in the same order in memory, so that undoing a transpose on the result costs nothing."""
+        """With `tensor`'s outer axes in the same order in memory, so that undoing a transpose on the result costs nothing.
+
+        The last axis stays the fastest, except in a transposed matrix of the same shape.
+        """
         _check_tensor("tensor", tensor)
         strides = locate(tensor.uop, cast(str, Device.canonicalize(cast(str, tensor.device))))[1].strides
-        movable = [axis for axis, stride in enumerate(strides[:-1]) if stride > 0]
+        transposed = shape is None and tensor.ndim == 2 and strides[0] == 1 < strides[1]
+        movable = [axis for axis, stride in enumerate(strides if transposed else strides[:-1]) if stride > 0]
         by_stride = iter(sorted(movable, key=lambda axis: -strides[axis]))
         order = tuple(next(by_stride) if axis in movable else axis for axis in range(tensor.ndim))
         return Output(cast(tuple[int, ...], tuple(tensor.shape if shape is None else shape)), dtype or tensor.dtype, zeroed, order)

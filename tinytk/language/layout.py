@@ -101,7 +101,7 @@ def matrix_layout(fragment: Layout, shape: tuple[int, int], warps: int, lanes: i
                   Axis.of(*fragment.cols.digits, Digit(across // col_warps), Digit(col_warps, lanes * row_warps))).narrowed_to(shape)
 
 
-def wide_layout(shape: tuple[int, int], threads: int, run: int = 8) -> Layout:
+def wide_layout(shape: tuple[int, int], threads: int, run: int) -> Layout:
     """Neighbouring threads hold neighbouring runs of a row, and each thread holds consecutive rows: what suits memory and scans."""
     rows, cols = shape
     run = math.gcd(cols, run)

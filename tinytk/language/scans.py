@@ -21,10 +21,11 @@ Element: TypeAlias = Sequence[Scalar]
 
 
 def scan(combine: Callable[[Any, Any], Sequence[Any]], tiles: Sequence[RegisterTile], identity: Sequence[float], axis: int, *,
-         reverse: bool = False) -> tuple[tuple[RegisterTile, ...], tuple[RegisterTile, ...]]:
+         reverse: bool = False, exclusive: bool = False) -> tuple[tuple[RegisterTile, ...], tuple[RegisterTile, ...]]:
     """Each element combined with all before it along `axis`, and the totals. The order of operations is the same on every run.
 
     An element is a tuple with one float from each of `tiles`. `combine(earlier, later)` must be associative, and `identity` neutral.
+    With `exclusive`, an element itself is left out of its result.
     """
     if not tiles or len(identity) != len(tiles) or not all(isinstance(t, RegisterTile) and t.shape == tiles[0].shape for t in tiles):
         raise KernelError("scan takes register tiles of one shape, and an identity value for each")
@@ -32,7 +33,7 @@ def scan(combine: Callable[[Any, Any], Sequence[Any]], tiles: Sequence[RegisterT
     copies = [RegisterTile(scope, layout, dtypes.float32).assign(tile) for tile in tiles]
     if turned := check_axis(axis) == 0:
         copies = [tile.T for tile in copies]
-    totals = _Scan(scope, combine, identity, reverse).run(copies, inclusive=True)
+    totals = _Scan(scope, combine, identity, reverse).run(copies, inclusive=not exclusive)
     return tuple(tile.T if turned else tile for tile in copies), tuple(tile.T if turned else tile for tile in totals)
 
 

@@ -50,15 +50,18 @@ class Scope:
         mine = Span(self.index * (size // self.count) + start, size // self.count)
         return mine if isinstance(whole, Span) else whole[mine]
 
-    def full(self, rows: int, cols: int, value: Any, dtype: DType = dtypes.float32, *, wide: bool = False) -> RegisterTile:
+    def full(self, rows: int, cols: int, value: Any, dtype: DType = dtypes.float32, *, wide: bool | int = False) -> RegisterTile:
         """A register tile filled with `value`. See `load` for `wide`."""
         return RegisterTile(self, self._layout(_static_shape(rows, cols), wide), dtype).assign(value)
 
-    def zeros(self, rows: int, cols: int, dtype: DType = dtypes.float32, *, wide: bool = False) -> RegisterTile:
+    def zeros(self, rows: int, cols: int, dtype: DType = dtypes.float32, *, wide: bool | int = False) -> RegisterTile:
         return self.full(rows, cols, 0, dtype, wide=wide)
 
-    def load(self, source: Tile, *, wide: bool = False) -> RegisterTile:
-        """Brings a tile into registers, laid out for `mma`. With `wide` it is laid out for memory: 16 bytes a thread, side by side."""
+    def load(self, source: Tile, *, wide: bool | int = False) -> RegisterTile:
+        """Brings a tile into registers, laid out for `mma`.
+
+        With `wide` it is laid out for memory instead: a thread holds consecutive rows of 8 adjacent columns, or of `wide` if that is a number.
+        """
         if not isinstance(source, Tile):
             raise KernelError(f"load() takes a tile, not {type(source).__name__}")
         layout = self._layout(source._shape2d, wide)
@@ -135,10 +138,10 @@ class Scope:
     def _thread(self) -> Scalar:
         return backend().thread % self._threads
 
-    def _layout(self, shape: Shape, wide: bool = False) -> Layout:
+    def _layout(self, shape: Shape, wide: bool | int = False) -> Layout:
         target = backend().target
         if wide or any(size > 1 and size % FRAGMENT for size in shape):
-            return wide_layout(shape, self._threads)
+            return wide_layout(shape, self._threads, 8 if isinstance(wide, bool) else static_size(wide, "wide"))
         return matrix_layout(backend().fragment, shape, self._warps, target.lanes)
 
     def _check_owns(self, tile: RegisterTile) -> None:

@@ -100,9 +100,11 @@ class Renderer(CStyleLanguage):
         """Prints everything under a statement afresh, since registers may have changed. What it uses twice gets a temporary."""
         nodes = [u for u in root.toposort(lambda u: u is root or u.op not in _NAMED) if u is not root and u.op is not Ops.STORE]
         uses = Counter(source for u in (*nodes, root, *(root.src if root.op is Ops.GROUP else ())) for source in u.src)
+        before_any_store = {value for store in root.src for value in store.src[1:]} if root.op is Ops.GROUP else set()
         for u in nodes:
             self.r[u] = text = self._text(u)
-            if uses[u] > 1 and u.op not in _FREE and not (u.op is Ops.LOAD and _in_registers(u.src[0])):
+            reads_register = u.op is Ops.LOAD and _in_registers(u.src[0])
+            if u.op not in _FREE and (u in before_any_store or (uses[u] > 1 and not reads_register)):
                 yield f"const {self.render_type(u)} {self._name(u, 't')} = {text};"
 
     def _access(self, pointer: UOp, dtype: DType, count: int) -> str:

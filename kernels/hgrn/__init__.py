@@ -1,0 +1,3 @@
+from .op import hgrn
+
+__all__ = ["hgrn"]

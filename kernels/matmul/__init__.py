@@ -1,0 +1,3 @@
+from .op import matmul
+
+__all__ = ["matmul"]

@@ -1,0 +1,63 @@
+"""matmul: one kernel, whose gradients are itself on transposed views."""
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from tinygrad import Tensor, dtypes
+from tinygrad.dtype import DType
+
+import tinytk as tk
+
+from ..checks import check_tensors, concrete, shape_of
+from .tiles import matmul_tiles
+
+_BAND = 16  # jobs go down this many rows of tiles before moving right, so that those running together share operands in the cache
+
+
+@tk.kernel
+def product(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, *, dtype: DType) -> None:
+    *batches, m, n = c.shape
+    tile = ker.choose(*matmul_tiles(ker.target, math.prod(batches), m, n))
+    band = math.gcd(-(-m // tile.rows), _BAND)
+    ker.launch(tile.warps)
+    for *batch, top, cols, level in ker.work(*batches, tk.blocks(m, band * tile.rows), tk.blocks(n, tile.cols), band):
+        rows, total = tk.Span(top.start + level * tile.rows, tile.rows), ker.zeros(tile.rows, tile.cols)
+        for _, (left, right) in ker.pipeline(tk.blocks(a.shape[-1], tile.depth), a[*batch, rows].cast(dtype).T,
+                                             b[*batch, :, cols].cast(dtype), stages=tile.stages):
+            ker.mma(left.T, right, into=total)
+        c[*batch, rows, cols] = total
+
+
+@product.gradient
+def _gradients(grads: Mapping[str, Tensor], c: Tensor, a: Tensor, b: Tensor, *, dtype: DType) -> dict[str, Tensor]:
+    grad = grads["c"].cast(c.dtype)
+    return {"a": _product_like(a, grad, b.transpose(-1, -2), grad), "b": _product_like(b, a.transpose(-1, -2), grad, grad)}
+
+
+def _product_like(like: Tensor, left: Tensor, right: Tensor, grad: Tensor) -> Tensor:
+    # A float32 gradient may be of any size, so it must not be rounded to float16.
+    dtype = tk.target_for(grad.device).operand_dtype(left.dtype, right.dtype, dtypes.bfloat16 if grad.dtype == dtypes.float32 else grad.dtype)
+    if tk.Output.like(like).order[-1] == like.ndim - 1:  # type: ignore[index]
+        return product(tk.Output.like(like), left, right, dtype=dtype)[0]
+    # A weight that came transposed gets its gradient the way it is stored.
+    return product(tk.Output.like(like.transpose(-1, -2)), right.transpose(-1, -2), left.transpose(-1, -2), dtype=dtype)[0].transpose(-1, -2)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, summed in float32, in a's dtype. a is [..., M, K] and b is [K, N] or [..., K, N]. A transposed view costs no copy."""
+    check_tensors(a=a, b=b)
+    if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"a must be [..., M, K] and b must be [K, N] or [..., K, N], got a {a.shape} and b {b.shape}")
+    try:
+        batches = np.broadcast_shapes(shape_of(a)[:-2], shape_of(b)[:-2])
+    except ValueError:
+        raise ValueError(f"the leading axes of a and b must broadcast, got a {a.shape} and b {b.shape}") from None
+    shape, a, b = (*batches, a.shape[-2], b.shape[-1]), concrete(a), concrete(b)
+    if b.ndim == 2:  # one tall product, so that b's gradient is one product too
+        a = a.reshape(math.prod(shape_of(a)[:-1]), a.shape[-1])
+    else:
+        a, b = a.expand(*batches, *a.shape[-2:]), b.expand(*batches, *b.shape[-2:])
+    out = tk.Output((*shape_of(a)[:-1], shape_of(b)[-1]), a.dtype)
+    return product(out, a, b, dtype=tk.target_for(a.device or b.device).operand_dtype(a.dtype, b.dtype))[0].reshape(shape)

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+import tinytk as tk
+from tinytk.kernels import matmul
+from tinytk.kernels.matmul import reference
+
+from .support import BF16, F16, F32, array, check_op, error, kernels_run, randn, tensor
+
+# isort: split
+from tinygrad import Tensor
+
+
+@pytest.mark.parametrize("a, b, dtype", [((256, 64), (64, 272), BF16), ((2, 35, 50), (50, 67), F16), ((2, 1, 20, 24), (3, 24, 8), F32)], ids=str)
+def test_shapes(target, a, b, dtype):
+    check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)}, dtype)
+
+
+@pytest.mark.parametrize("a, b", [((1, 1), (1, 1)), ((384, 72), (72, 96)), ((130, 8), (8, 570))], ids=str)
+def test_other_tiles(main_target, a, b):
+    check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
+
+
+def test_tiny_float32_gradients_survive_a_float16_weight(main_target):
+    a, b, grad = tensor(randn(20, 30)), tensor(randn(30, 10), F16), randn(20, 10)
+    assert error(array(matmul(a, b).gradient(a, gradient=tensor(grad * 2**-30))[0]) * 2**30, grad @ array(b).T) < 1e-2
+
+
+def test_a_linear_layer_costs_three_products_and_no_copy(main_target):
+    x, weight, grad = (tensor(randn(*shape), BF16) for shape in ((2, 24, 32), (40, 32), (2, 24, 40)))
+    y = matmul(x, weight.T)
+    dx, dweight = y.gradient(x, weight, gradient=grad)
+    assert kernels_run(y, dx, dweight) == ["tk_product"] * 3 and tk.Output.like(dweight).order == (0, 1)
+    assert error(dweight, np.einsum("btn,btk->nk", array(grad), array(x))) < 1e-2 and error(dx, array(grad) @ array(weight)) < 1e-2
+
+
+@pytest.mark.parametrize("a, b", [((0, 4), (4, 3)), ((3, 0), (0, 5))], ids=str)
+def test_empty(main_target, a, b):
+    left, right = tensor(np.ones(a)), tensor(np.ones(b))
+    assert np.array_equal(array(matmul(left, right)), np.zeros((a[0], b[1])))
+    assert np.array_equal(array(matmul(left, right).sum().gradient(right)[0]), np.zeros(b))
+
+
+def test_a_batch_of_65536(native):
+    a, b = randn(65536, 1, 2), randn(65536, 2, 1)
+    assert error(matmul(tensor(a), tensor(b)), a @ b) < 1e-2
+
+
+@pytest.mark.parametrize("a, b, words", [((3, 4), (5, 6), r"got a \(3, 4\) and b \(5, 6\)"), ((4,), (4, 4), r"a must be \[..., M, K\]"),
+                                         ((2, 3, 4), (3, 4, 5), "must broadcast")])
+def test_wrong_calls(cpu, a, b, words):
+    with pytest.raises(ValueError, match=words):
+        matmul(Tensor.empty(a), Tensor.empty(b))
