@@ -2,10 +2,11 @@
 from . import _environment  # noqa: F401  (it must run before anything else imports tinygrad's compilers)
 
 # isort: split
-from .bridge.kernel import Kernel, Output, kernel
+from .bridge.kernel import Kernel, kernel
+from .bridge.output import Output
 from .errors import KernelError, SimulationError, TargetError
 from .language.block import Block
-from .language.functions import apply, exp, exp2, log, log2, maximum, minimum, sigmoid, sqrt, tanh, where
+from .language.functions import apply, exp, exp2, log, log2, maximum, minimum, sigmoid, sqrt, tanh, uniform, where
 from .language.global_memory import Global
 from .language.registers import RegisterTile
 from .language.scalar import Scalar
@@ -21,5 +22,5 @@ from .targets.choose import target_for, use_target
 __all__ = [
     "Block", "Blocks", "Global", "Kernel", "KernelError", "Output", "RegisterTile", "Scalar", "Scope", "SharedTile", "SimulationError",
     "Span", "Stream", "Target", "TargetError", "Tile", "apply", "blocks", "exp", "exp2", "kernel", "log", "log2", "maximum", "minimum",
-    "scan", "sigmoid", "sqrt", "tanh", "target_for", "use_target", "where",
+    "scan", "sigmoid", "sqrt", "tanh", "target_for", "uniform", "use_target", "where",
 ]

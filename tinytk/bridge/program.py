@@ -3,25 +3,27 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tinygrad import dtypes
 from tinygrad.dtype import AddrSpace
 from tinygrad.engine.realize import runtime_cache
-from tinygrad.helpers import DEBUG
+from tinygrad.helpers import DEBUG, to_tuple
 from tinygrad.renderer import Estimates
 from tinygrad.uop.ops import KernelInfo, Ops, ProgramInfo, UOp
 
 from .. import ir
 from ..errors import KernelError, Location
 from ..language.global_memory import Global, Window
+from ..language.scalar import Scalar, assume
 from ..sim.machine import Simulation
 from ..targets.base import Plan, Replan, Target
 from ..trace import Program, active_backend
-from .views import Strided
+from .views import Devices, Strided
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Argument:
     view: Strided
     written: bool = False
     initialised: bool = True
+    lengths: tuple[int | None, ...] = ()  # for each symbolic axis, which of the kernel's run-time sizes is its length
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Specialisation:
     arguments: tuple[Argument | None, ...]
     options: tuple[tuple[str, type, Any], ...]  # with their types, since 1 == 1.0 == True
     target: Target
+    sizes: int = 0  # one-element tensors, passed after the arguments
 
     @property
     def tensors(self) -> list[Argument]:
@@ -63,18 +67,27 @@ def _identifier(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_{ord(match[0]):x}", name)
 
 
+def _window(argument: Argument, memory: UOp, lengths: list[Scalar]) -> Global:
+    view, axes = argument.view, []
+    for size, stride, length in itertools.zip_longest(view.shape, view.strides, argument.lengths):
+        axis = Window.whole(size, stride)
+        axes.append(axis if length is None else replace(axis, high=assume(lengths[length], 0, size)))
+    return Global(memory, view.dtype, view.offset, tuple(axes))
+
+
 def _trace(kernel: Specialisation, plan: Plan) -> Program:
     params = {argument: ir.buffer(_identifier(argument.name), max(argument.view.size, 1) * argument.view.dtype.itemsize, dtypes.uint8, slot,
                                   AddrSpace.GLOBAL) for slot, argument in enumerate(kernel.tensors)}
     backend = kernel.target._backend(kernel.target, plan, frozenset(memory for argument, memory in params.items() if argument.written))
-    windows = [a and Global(params[a], a.view.dtype, a.view.offset, tuple(map(Window.whole, a.view.shape, a.view.strides)))
-               for a in kernel.arguments]
+    sizes = [ir.buffer(f"tinytk_size{i}", 4, dtypes.uint8, len(params) + i, AddrSpace.GLOBAL) for i in range(kernel.sizes)]
     token = active_backend.set(backend)
     try:
+        lengths = [Global(memory, dtypes.int32, 0, ()).item() for memory in sizes]
+        windows = [argument and _window(argument, params[argument], lengths) for argument in kernel.arguments]
         if kernel.function(backend.block, *windows, **kernel.keywords) is not None:  # type: ignore[func-returns-value]
             code = kernel.function.__code__
             raise KernelError("a kernel returns nothing: it stores into its outputs", Location(code.co_filename, code.co_firstlineno))
-        return backend.finish(f"tk_{_identifier(kernel.function.__name__).strip('_')}", tuple(params.values()))
+        return backend.finish(f"tk_{_identifier(kernel.function.__name__).strip('_')}", (*params.values(), *sizes))
     finally:
         active_backend.reset(token)
 
@@ -84,7 +97,7 @@ def render(kernel: Specialisation) -> str:
 
 
 @functools.cache
-def build(kernel: Specialisation, device: str) -> tuple[UOp, int]:
+def build(kernel: Specialisation, device: Devices) -> tuple[UOp, int]:
     """The PROGRAM, and the bytes of scratch memory that it wants as one more argument."""
     program, source, target = trace(kernel), render(kernel), kernel.target
     if DEBUG >= 4:
@@ -92,7 +105,7 @@ def build(kernel: Specialisation, device: str) -> tuple[UOp, int]:
     # The simulator also depends on what the source does not show: the buffers' sizes, and the author's full paths.
     binary = hashlib.sha256(repr(kernel).encode()).digest() if target.simulated else target._backend.compile(source, target)
     slots = tuple(range(len(program.params)))
-    fresh = [slot for slot, argument in enumerate(kernel.tensors) if not argument.initialised] + [*slots[len(kernel.tensors):]]
+    fresh = [slot for slot, argument in enumerate(kernel.tensors) if not argument.initialised] + [*slots[len(kernel.tensors) + kernel.sizes:]]
     # Without outs and ins, a captured graph would run the kernel out of order.
     info = ProgramInfo(program.name, (program.blocks, 1, 1), (program.threads, 1, 1), globals=slots,
                        outs=tuple(slot for slot in slots if program.params[slot] in program.written),
@@ -101,8 +114,9 @@ def build(kernel: Specialisation, device: str) -> tuple[UOp, int]:
     # It holds no PARAMs, which @function would count as its own.
     sink = UOp.sink(arg=KernelInfo(program.name, estimates=Estimates(lds=moved, mem=moved)))
     built = UOp(Ops.PROGRAM, src=(sink, UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=source), UOp(Ops.BINARY, arg=binary)), arg=info)
-    if target.simulated:  # as the device's loaded program it is lazy and JIT-able, and its exceptions reach the caller
-        runtime_cache[built.key, device] = Simulation(program, target, fresh)
-    elif (loaded := target._backend.load(program, target, built, device)) is not None:
-        runtime_cache[built.key, device] = loaded
+    for each in to_tuple(device):
+        # As the device's loaded program, a simulation is lazy and JIT-able, and its exceptions reach the caller.
+        loaded = Simulation(program, target, fresh) if target.simulated else target._backend.load(program, target, built, each)
+        if loaded is not None:
+            runtime_cache[built.key, each] = loaded
     return built, program.scratch_bytes

@@ -2,14 +2,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import cast
+from types import MappingProxyType
+from typing import TypeAlias, cast
 
 from tinygrad.dtype import DType
-from tinygrad.helpers import strides_for_shape
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad.function import _function
+from tinygrad.helpers import all_int, strides_for_shape
+from tinygrad.uop.ops import GroupOp, Ops, UOp, sint
 
-_IN_MEMORY = (Ops.BUFFER, Ops.PARAM, Ops.AFTER, Ops.CONTIGUOUS, Ops.COPY)
+Devices: TypeAlias = str | tuple[str, ...]
 _WASTE = 16  # a lazy tensor is computed whole for the sake of a slice, unless it is this many times larger
 
 
@@ -51,48 +55,99 @@ class Strided:
         return replace(self, shape=shape, strides=tuple(strides))
 
 
-def locate(tensor: UOp, device: str) -> tuple[UOp, Strided]:
+Place: TypeAlias = tuple[UOp, Strided]
+
+
+def local_shape(u: UOp) -> tuple[int, ...]:
+    """One device's part, with each symbolic size at its largest."""
+    return u.max_shard_shape if isinstance(u.device, tuple) else u.max_shape
+
+
+# In backward, forward's inputs are found where forward found them: @function has by then hidden their buffers behind parameters.
+known_places: ContextVar[Mapping[UOp, Place]] = ContextVar("tinytk_known_places", default=MappingProxyType({}))
+
+
+def locate(tensor: UOp, device: Devices) -> Place:
     """A value that tinygrad will hand to a kernel as the start of a buffer, and the tensor's place in that buffer."""
-    shape = cast(tuple[int, ...], tensor.shape)
+    shape = local_shape(tensor)
     if 0 in shape:
         return allocate((1, 1), tensor.dtype, device), Strided(tensor.dtype, 0, shape, (0,) * len(shape))
     base, view = _locate(tensor, device)
-    if tensor.base.op not in _IN_MEMORY and view.size > _WASTE * math.prod(shape):
+    if not _in_memory(tensor.base) and view.size > _WASTE * math.prod(shape):
         return _computed(tensor, device)
     return base, view
 
 
-def allocate(shape: tuple[int, ...], dtype: DType, device: str) -> UOp:
-    """Fresh memory, of rank 2 or more. Under CONTIGUOUS, @function does not take it for a buffer that the user forgot to pass."""
-    return UOp(Ops.CONTIGUOUS, src=(UOp.new_buffer(device, math.prod(shape), dtype).reshape(shape),))
+def allocate(shape: tuple[int, ...], dtype: DType, device: Devices) -> UOp:
+    """Fresh memory, of rank 2 or more."""
+    return _as_argument(UOp.new_buffer(device, math.prod(shape), dtype).reshape(shape))
 
 
-def _computed(u: UOp, device: str) -> tuple[UOp, Strided]:
+def _as_argument(buffer: UOp) -> UOp:
+    """Under CONTIGUOUS, @function does not take a buffer for one that the user forgot to pass. It costs no copy."""
+    return UOp(Ops.CONTIGUOUS, src=(buffer,))
+
+
+def _in_memory(u: UOp) -> bool:
+    while u.op in (Ops.AFTER, Ops.RESHAPE, Ops.UNSHARD):
+        u = u.src[0]
+    return u.op in (Ops.BUFFER, Ops.PARAM, Ops.CONTIGUOUS)
+
+
+def _computed(u: UOp, device: Devices) -> Place:
+    view = Strided.dense(u.dtype, local_shape(u))
+    if not all_int(u.shape):
+        u = u.pad_to(u.max_shape)
     if u.device is None:  # a constant expression lives nowhere yet
-        u = u.clone(device)
-    return u if u.op in _IN_MEMORY[:-1] else u.contiguous(), Strided.dense(u.dtype, cast(tuple[int, ...], u.shape))
+        return u.clone(device), view
+    if _function.depth and u.op in (Ops.BUFFER, Ops.UNSHARD) and u.has_buffer_identity():
+        return _as_argument(u.reshape(1, 1, *u.shape)), view
+    return u if _in_memory(u) and u.op is not Ops.RESHAPE else UOp(Ops.CONTIGUOUS, src=(u,)), view
 
 
-def _locate(u: UOp, device: str) -> tuple[UOp, Strided]:
+def _symbolic_axes(shape: tuple[sint, ...], largest: tuple[int, ...]) -> list[tuple[int, sint]]:
+    return [(math.prod(largest[:axis]), size) for axis, size in enumerate(shape) if not isinstance(size, int)]
+
+
+def _locate(u: UOp, device: Devices) -> Place:
+    if (known := known_places.get().get(u)) is not None:
+        return known
     if u.op is Ops.RESHAPE:
         source = u.src[0]
-        while source.op is Ops.RESHAPE:
+        while source.op is Ops.RESHAPE and source not in known_places.get():
             source = source.src[0]
-        base, view = _locate(source, device)
-        return (base, reshaped) if (reshaped := view.reshaped(u.marg)) is not None else _computed(u, device)
-    if u.op in (Ops.PERMUTE, Ops.EXPAND, Ops.SHRINK, Ops.DETACH, Ops.CONTIGUOUS_BACKWARD) and all(isinstance(n, int) for n in u.src[0].shape):
+        if [(n, id(size)) for n, size in _symbolic_axes(source.shape, source.max_shape)] == \
+                [(n, id(size)) for n, size in _symbolic_axes(u.shape, u.max_shape)]:
+            base, view = _locate(source, device)
+            if (reshaped := view.reshaped(local_shape(u))) is not None:
+                return base, reshaped
+        return _computed(u, device)
+    if u.op in (Ops.PERMUTE, Ops.EXPAND, Ops.DETACH, Ops.CONTIGUOUS_BACKWARD) or (u.op is Ops.SHRINK and _is_window(u)):
         base, view = _locate(u.src[0], device)
         if u.op is Ops.PERMUTE:
             return base, view.permuted(u.marg)
         if u.op is Ops.EXPAND:
-            return base, replace(view, shape=(*u.marg, *view.shape), strides=(0,) * len(u.marg) + view.strides)
-        if u.op is not Ops.SHRINK:
-            return base, view
-        if all(isinstance(start, int) for start, _ in u.marg):
+            return base, replace(view, shape=local_shape(u), strides=(0,) * len(u.marg) + view.strides)
+        if u.op is Ops.SHRINK:
             offset = view.offset + sum(start * stride for (start, _), stride in zip(u.marg, view.strides, strict=True))
-            return base, replace(view, shape=tuple(size for _, size in u.marg), offset=offset)
+            return base, replace(view, shape=tuple(map(min, local_shape(u), view.shape)), offset=offset)
+        return base, view
     # tinygrad turns a contiguous slice into a pointer inside its buffer, and that pointer may be unaligned.
     sliced = u.src[0] if u.op is Ops.CONTIGUOUS else u
-    if sliced.base.op in (Ops.BUFFER, Ops.BITCAST) and (found := sliced.contiguous_view()) is not None and found[1] != 0:
-        return _locate(sliced, device) if u.op is Ops.CONTIGUOUS and sliced.base.op is Ops.BUFFER else _computed(u.clone(), device)
+    if sliced.op in GroupOp.Movement | {Ops.BITCAST} and sliced.base.op in (Ops.BUFFER, Ops.BITCAST, Ops.UNSHARD) and all_int(sliced.shape):
+        if u.op is Ops.CONTIGUOUS and sliced.base.op is not Ops.BITCAST and _may_become_pointer(sliced):
+            return _locate(sliced, device)
+        if _may_become_pointer(sliced):
+            return _computed(u.clone(), device)
     return _computed(u, device)
+
+
+def _may_become_pointer(view: UOp) -> bool:
+    if isinstance(view.device, tuple):
+        return view.base.op is not Ops.UNSHARD and view.op is Ops.SHRINK and _is_window(view)
+    return (found := view.contiguous_view()) is not None and found[1] != 0
+
+
+def _is_window(shrink: UOp) -> bool:
+    """A slice that starts at a fixed place, and leaves any sharded axis whole."""
+    return all(isinstance(start, int) for start, _ in shrink.marg) and (not isinstance(shrink.device, tuple) or shrink.axis == shrink.src[0].axis)

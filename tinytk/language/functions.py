@@ -5,11 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tinygrad.uop.ops import Ops
+from tinygrad import dtypes
+from tinygrad.uop.ops import Ops, UOp
 
+from .. import ir
 from ..trace import backend
 from . import scalar as scalars
-from .scalar import Scalar, float_op
+from .scalar import Scalar, float_op, uop
 from .tile import elementwise
 
 LOG2_E = math.log2(math.e)
@@ -55,6 +57,21 @@ def log(x: Any) -> Any:
 
 def sigmoid(x: Any) -> Any:
     return elementwise(lambda x: float_op(Ops.RECIPROCAL, 1 + exp2(x * -LOG2_E)), x)
+
+
+def uniform(seed: Any, row: Any, col: Any) -> Any:
+    """A random number in [0, 1) that depends only on the float `seed` and two integers, so that a kernel can draw the same one again."""
+    def mixed(bits: UOp) -> UOp:
+        for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+            bits = (bits ^ bits >> uop(shift, dtypes.uint32)) * uop(factor, dtypes.uint32)
+        return bits
+
+    def of_scalars(seed: Scalar, row: Scalar, col: Scalar) -> Scalar:
+        of_row = mixed(mixed(ir.bitcast(uop(seed, dtypes.float32), dtypes.uint32)) ^ uop(row, dtypes.uint32))
+        bits = mixed(of_row + uop(col, dtypes.uint32) * uop(0x61C88647, dtypes.uint32))
+        return Scalar(ir.bitcast(bits >> uop(9, dtypes.uint32) | uop(0x3F800000, dtypes.uint32), dtypes.float32)) - 1
+
+    return elementwise(of_scalars, seed, row, col)
 
 
 def tanh(x: Any) -> Any:

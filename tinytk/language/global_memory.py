@@ -67,6 +67,12 @@ class Global(MemoryTile):
     def shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self._axes)
 
+    def length(self, axis: int) -> Int:
+        """How far the window really reaches along `axis`. `shape` has the most that it can, for a symbolic size or a run-time slice."""
+        window = self._axes[axis]
+        found = maximum(minimum(window.high - window.start, window.size), 0)
+        return found if (static := known(found)) is None else static
+
     @property
     def dtype(self) -> DType:
         return self._read_as or self._stored

@@ -4,11 +4,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tinygrad import dtypes
-from tinygrad.uop.ops import AxisType, Ops
+from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from ..language import transfer
 from ..language.flow import only_if
-from ..language.global_memory import Global
+from ..language.global_memory import Global, Window
 from ..language.layout import FRAGMENT
 from ..language.registers import RegisterTile
 from ..language.scalar import known, scalar
@@ -34,8 +34,7 @@ def store(back: Hopper, target: Global, tile: RegisterTile, add: bool) -> bool:
     arrangement = Arrangement(FRAGMENT, cols, dtype)
     if target._matrix[1].extent * dtype.itemsize % 16 or (found := boxes(target, arrangement)) is None:
         return False
-    # A place may be stored twice by an inner loop, and then the first store must have landed, not only been read.
-    overwrites = not add and sum(s.uop.op is Ops.RANGE and s.uop.arg[-1] is AxisType.LOOP for s in back.trace.open) > 1
+    overwrites = not add and _may_repeat(back, target)  # then the earlier store must have landed, not only been read
     with only_if(found.usable):
         _stage(back, found, arrangement, tile, add, overwrites)
     if known(found.usable):
@@ -44,6 +43,18 @@ def store(back: Hopper, target: Global, tile: RegisterTile, add: bool) -> bool:
         with only_if(~found.usable):
             transfer.store(target, tile, add)
     return True
+
+
+def _may_repeat(back: Hopper, target: Global) -> bool:
+    """Whether a loop inside a job may store to one place twice. It does not if the window is at that loop's own span, and no larger."""
+    inner = [s.uop for s in back.trace.open if s.uop.op is Ops.RANGE and s.uop.arg[-1] is AxisType.LOOP][1:]
+
+    def moves_with(index: UOp, axis: Window) -> bool:
+        users = [u for u in axis.start._uop.toposort() if index in u.src]
+        is_sum = all(u.op in (Ops.ADD, Ops.CAST) for u in axis.start._uop.toposort() if index in u.backward_slice and u not in users)
+        return len(users) == 1 and is_sum and users[0].op is Ops.MUL and users[0].src[1].op is Ops.CONST and abs(users[0].src[1].val) >= axis.size
+
+    return len(inner) > 1 or not all(any(moves_with(index, axis) for axis in (*target._matrix, *target._picked)) for index in inner)
 
 
 def _stage(back: Hopper, found: Boxes, arrangement: Arrangement, tile: RegisterTile, add: bool, overwrites: bool) -> None:
