@@ -15,13 +15,13 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return cast(tuple[int, ...], tensor.shape)
 
 
-def check_tensors(*, bool_allowed: bool = False, **tensors: Any) -> None:
+def check_tensors(*, bool_allowed: bool = False, symbolic_allowed: bool = False, **tensors: Any) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tinygrad Tensor, got {type(tensor).__name__}")
         if tensor.dtype not in (*FLOATS, dtypes.weakfloat) and not (bool_allowed and tensor.dtype == dtypes.bool):
             raise TypeError(f"{name} must be {'bool, ' * bool_allowed}bfloat16, float16 or float32, got {tensor.dtype}")
-        if not all(isinstance(size, int) for size in tensor.shape):
+        if not symbolic_allowed and not all(isinstance(size, int) for size in tensor.shape):
             raise ValueError(f"{name} must have a shape of plain integers, got {tensor.shape}")
 
 

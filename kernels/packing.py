@@ -46,9 +46,10 @@ class Sequence(NamedTuple):
 class Sequences:
     """A kernel's sequences: the rows of the batch, or with `cu_seqlens`, the parts of its one row."""
 
-    def __init__(self, ker: tk.Block, cu_seqlens: tk.Global | None, batch: int, length: int):
-        self._ker, self._bounds, self._length = ker, cu_seqlens, length
-        self.count = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    def __init__(self, ker: tk.Block, cu_seqlens: tk.Global | None, batch: int, length: int, *, shift: Any = 0, with_padding: bool = False):
+        """`shift` is the first token's position among those that `cu_seqlens` divides. `with_padding` makes the padding one more sequence."""
+        self._ker, self._bounds, self._length, self._shift = ker, cu_seqlens, length, shift
+        self.count = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1 + with_padding
 
     def __getitem__(self, number: Any) -> Sequence:
         if self._bounds is None:
@@ -75,4 +76,5 @@ class Sequences:
 
     def _bound(self, index: Any) -> tk.Scalar:
         assert self._bounds is not None
-        return self._ker.let(tk.minimum(tk.maximum(self._bounds[index].item(), 0), self._length))
+        bound = tk.where(index == 0, 0, tk.where(index < self._bounds.shape[0], self._bounds[index].item() - self._shift, self._length))
+        return self._ker.let(tk.minimum(tk.maximum(bound, 0), self._length))

@@ -1,33 +1,52 @@
 """Attention's forward pass: for each block of queries, one sweep over the keys with a running softmax."""
 from __future__ import annotations
 
-import functools
+import math
+from functools import partial
+from typing import Any
 
 import tinytk as tk
 
+from .jobs import Jobs
 from .scores import Scores, Scoring
 from .sweeps import LOG2_E, OnlineSoftmax, sweep_keys
-from .tiles import forward_tiles, head_span
+from .tiles import Tiles, forward_tiles, head_span, widest_head
 
 
-@tk.kernel
-def attention_forward(ker: tk.Block, o: tk.Global, lse: tk.Global, lse_residue: tk.Global | None,
-                      q: tk.Global, k: tk.Global, v: tk.Global, mask: tk.Global | None, *, scoring: Scoring) -> None:
+@tk.kernel(independent=2, whole=["cu_seqlens"])
+def attention_forward(ker: tk.Block, o: tk.Global, lse: tk.Global, lse_residue: tk.Global | None, q: tk.Global, k: tk.Global, v: tk.Global,
+                      mask: tk.Global | None, sinks: tk.Global | None, q_offset: tk.Global | None, cu_seqlens: tk.Global | None,
+                      seeds: tk.Global | None, *, scoring: Scoring) -> None:
     """o = softmax(logits) @ v, and lse = log(sum(exp(logits))). `lse_residue` is what rounding takes from lse under a huge bias."""
-    (batches, heads, length, _), key_dims, value_dims = q.shape, head_span(k), head_span(v)
-    tile = ker.choose(*forward_tiles(ker.target, max(key_dims.size, value_dims.size), mask is not None))
-    key_dtype, value_dtype = ker.target.operand_dtype(q.dtype, k.dtype), ker.target.operand_dtype(v.dtype)
+    tile = ker.choose(*forward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(mask)))
     ker.launch(tile.warps)
+    jobs = Jobs(ker, scoring, q, k, mask, q_offset, cu_seqlens, seeds)
+    for number, head, rows in jobs.by_queries(tile.rows):
+        scores = jobs.scores(number, head)
+        out, peak, total = attend(ker, tile, scores, rows, q, k, v)
+        results = (None if x is None else scores.of_queries(x)[rows] for x in (o, lse, lse_residue))
+        normalise(*results, out, peak, total, None if sinks is None else sinks[0, head])
 
-    for batch, head, rows in ker.work(batches, heads, tk.blocks(length, tile.rows), costs="rising" if scoring.causal else None):
-        key_head, scores = head // max(heads // k.shape[1], 1), Scores(ker, scoring, q, k, mask, batch, head)
-        out, softmax = ker.zeros(tile.rows, value_dims.size), OnlineSoftmax(ker, tile, scores.factor)
-        sweep_keys(ker, tile, out, softmax, q[batch, head, rows, key_dims].cast(key_dtype), k[batch, key_head, :, key_dims].cast(key_dtype),
-                   v[batch, key_head, :, value_dims].cast(value_dtype), scores.key_blocks(rows, tile.cols).reversed(),
-                   functools.partial(scores.logits, rows=rows))
-        total = softmax.total.sum(1)
-        peak = softmax.peak * (scores.factor / LOG2_E)
-        lse[batch, head, rows] = logsumexp = peak + tk.log(total)
-        if lse_residue is not None:
-            lse_residue[batch, head, rows] = tk.where(total == 0, 0, peak - logsumexp + tk.log(total))
-        o[batch, head, rows, value_dims] = out * tk.where(total == 0, 0, 1 / total)
+
+def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span, q: tk.Global, k: tk.Global, v: tk.Global) -> tuple[Any, Any, Any]:
+    """The weighted values, the largest logit and the sum of the weights, with weights relative to that logit."""
+    key_dtype, value_dtype = ker.target.operand_dtype(q.dtype, k.dtype), ker.target.operand_dtype(v.dtype)
+    out, softmax = ker.zeros(tile.rows, head_span(v).size), OnlineSoftmax(ker, tile, scores.factor)
+    sweep_keys(ker, tile, out, softmax, scores.of_queries(q)[rows, head_span(k)].cast(key_dtype),
+               scores.of_seen_keys(k)[:, head_span(k)].cast(key_dtype), scores.of_seen_keys(v)[:, head_span(v)].cast(value_dtype),
+               scores.key_blocks(rows, tile.cols).reversed(), partial(scores.logits, rows=rows), partial(scores.dropped, rows=rows))
+    return out, softmax.peak * (scores.factor / LOG2_E), softmax.total.sum(1)
+
+
+def normalise(o: Any, lse: Any, lse_residue: Any, out: Any, peak: Any, total: Any, sink: tk.Global | None) -> None:
+    """A sink is one more logit, of a key with no value. A row with nothing to weigh gives zeros."""
+    shrink: Any = 1
+    if sink is not None:
+        before, peak = peak, tk.maximum(peak, sink.item())
+        shift = tk.where(peak == -math.inf, 0, peak)
+        shrink = tk.exp(before - shift)
+        total = total * shrink + tk.exp(sink.item() - shift)
+    lse.store(logsumexp := peak + tk.log(total))
+    if lse_residue is not None:
+        lse_residue.store(tk.where(total == 0, 0, peak - logsumexp + tk.log(total)))
+    o[:, :out.shape[1]] = out * tk.where(total == 0, 0, shrink / total)

@@ -1,66 +1,55 @@
-"""flash_attention's entry point: its checks, and the layouts it takes."""
+"""flash_attention's entry point."""
 from __future__ import annotations
 
-from tinygrad import Tensor, dtypes
+from collections.abc import Sequence
+from typing import Any
+
+from tinygrad import Tensor, UOp, dtypes
+from tinygrad.helpers import TRAINING
 
 import tinytk as tk
 
-from ..checks import check_flags, check_head_dim, check_tensors, concrete, scale_or_default, shape_of, warn_if_swapped
-from .backward import gradients
+from ..checks import check_flags, scale_or_default, warn_if_swapped
+from ..packing import check_cu_seqlens
+from . import arguments, decode
 from .forward import attention_forward
-from .scores import Scoring
+from .gradients import gradients
+from .scores import Scoring, is_bias
 
 attention_forward.gradient(gradients)
+decode.attention_merge.gradient(gradients)
 
 
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, *,
-                    scale: float | None = None, head_first: bool = True) -> Tensor:
-    """softmax(scale * q @ k.T + attn_mask) @ v, without ever holding the scores.
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, *, scale: float | None = None,
+                    q_offset: int | UOp | Tensor = 0, window: tuple[int | None, int | None] | None = None, softcap: float | None = None,
+                    sinks: Tensor | None = None, cu_seqlens: Tensor | Sequence[int] | None = None, dropout_p: float = 0.0,
+                    return_lse: bool = False, deterministic: bool = False, head_first: bool = True) -> Any:
+    """softmax(scale * q @ k.T + attn_mask) @ v, without ever holding the scores. With `return_lse`, also each row's log-sum-exp.
 
     q is [B, H, Tq, D], k is [B, Hk, Tk, D] and v is [B, Hk, Tk, Dv], where Hk divides H; the result is [B, H, Tq, Dv] in q's dtype.
-    B may be left out, and `head_first=False` swaps heads and time in all four. `attn_mask` broadcasts to [B, H, Tq, Tk], and is bool
-    (True attends) or a float bias. With `is_causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
+    B may be left out, and `head_first=False` swaps heads and time. `attn_mask` broadcasts to [B, H, Tq, Tk], and is bool (True attends)
+    or a float bias. Query i stands at position p = i + q_offset: `is_causal` shows it the keys up to p, and `window` those from
+    p - left to p + right. A query that sees no key gives zeros. docs/attention.md has the rest.
     """
-    check_tensors(q=q, k=k, v=v)
-    check_flags(is_causal=is_causal, head_first=head_first)
-    given = f"got q {q.shape}, k {k.shape} and v {v.shape}"
-    if q.ndim not in (3, 4) or k.ndim != q.ndim or v.ndim != q.ndim:
-        raise ValueError(f"q, k and v must all have 4 axes, or all 3 (no batch); {given}")
-    batched = q.ndim == 4
-    q, k, v = (concrete(x if batched else x.unsqueeze(0)) for x in (q, k, v))
-    if not head_first:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    _check_shapes(q, k, v, f"{given}, read as {'[batch, heads, time, dim]' if head_first else '[batch, time, heads, dim]'}")
-    batch, heads, length, dim = shape_of(q)
-    if length == k.shape[2]:
+    check_flags(is_causal=is_causal, return_lse=return_lse, deterministic=deterministic, head_first=head_first)
+    batched = getattr(q, "ndim", 4) == 4
+    q, k, v = arguments.heads_first(q, k, v, head_first)
+    batch, heads, length, dim = q.max_shape
+    if length == k.max_shape[2]:
         warn_if_swapped(heads, length, head_first)
-    mask = None if attn_mask is None else _mask(attn_mask, (batch, heads, length, shape_of(k)[2]))
+    left, right = arguments.window(window)
+    dropout = arguments.dropout(dropout_p)
+    scoring = Scoring(scale_or_default(scale, dim), left, 0 if is_causal else right, arguments.softcap(softcap), dropout if TRAINING else 0.0,
+                      deterministic)
+    mask, offset = arguments.mask(attn_mask, q, k), arguments.q_offset(q_offset, q)
+    bounds = check_cu_seqlens(cu_seqlens, batch, k.max_shape[2], q)
+    seeds = arguments.seeds(q) if scoring.dropout else None
 
-    has_bias = mask is not None and mask.dtype != dtypes.bool
-    per_query = tk.Output((batch, heads, length), dtypes.float32)
-    o = attention_forward(tk.Output.like(q, shape=(batch, heads, length, v.shape[3])), per_query, per_query if has_bias else None,
-                          q, k, v, mask, scoring=Scoring(scale_or_default(scale, dim), is_causal))[0]
-    o = o if head_first else o.transpose(1, 2)
-    return o if batched else o.squeeze(0)
-
-
-def _check_shapes(q: Tensor, k: Tensor, v: Tensor, given: str) -> None:
-    (batch, heads, _, dim), (key_batch, key_heads, _, key_dim) = shape_of(q), shape_of(k)
-    if key_batch != batch:
-        raise ValueError(f"k must have q's batch size; {given}")
-    if v.shape[:3] != k.shape[:3]:
-        raise ValueError(f"v must have k's batch size, heads and length; {given}")
-    if key_dim != dim:
-        raise ValueError(f"k must have q's head dim; {given}")
-    if key_heads == 0 or heads % key_heads:
-        raise ValueError(f"k's heads must divide q's; {given}")
-    check_head_dim("q", dim)
-    check_head_dim("v", shape_of(v)[3])
-
-
-def _mask(mask: Tensor, scores: tuple[int, ...]) -> Tensor:
-    check_tensors(attn_mask=mask, bool_allowed=True)
-    shape = (1,) * (4 - mask.ndim) + shape_of(mask)
-    if mask.ndim > 4 or any(size not in (1, full) for size, full in zip(shape, scores, strict=True)):
-        raise ValueError(f"attn_mask must broadcast to [batch, heads, queries, keys] = {scores}, got {mask.shape}")
-    return concrete(mask).reshape(shape)
+    per_query = tk.Output(q.shape[:3], dtypes.float32)
+    call = (tk.Output.like(q, shape=(*q.shape[:3], v.shape[3])), per_query, per_query if is_bias(mask) else None,
+            q, k, v, mask, arguments.sinks(sinks, heads), offset, bounds, seeds)
+    parts = decode.in_parts(q, k, v, mask, offset, scoring) if bounds is None and seeds is None else None
+    results = attention_forward(*call, scoring=scoring) if parts is None else decode.attention_merge(*call, *parts, scoring=scoring)
+    o, lse = (x if head_first else x.transpose(1, 2) for x in results[:2])
+    o, lse = (x if batched else x.squeeze(0) for x in (o, lse))
+    return (o, lse) if return_lse else o

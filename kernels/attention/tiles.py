@@ -22,23 +22,44 @@ def head_span(x: tk.Global) -> tk.Span:
     return tk.Span(0, round_up(x.shape[-1], 32))
 
 
-def forward_tiles(target: tk.Target, dim: int, masked: bool) -> list[Tiles]:
+def widest_head(*tensors: tk.Global) -> int:
+    return max(head_span(x).size for x in tensors)
+
+
+def forward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     """From the fastest to the smallest, for `ker.choose`."""
     if not target.is_gpu:
         return [Tiles(64, 64, 1, 1)]
-    small = [Tiles(64, 64 if dim <= 128 and not masked else 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 16, 2, 1)]
+    small = [Tiles(64, 64 if dim <= 128 and not heavy else 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 16, 2, 1)]
     if target.overlaps_products:
-        cols = (128 if dim <= 128 else 64) // (1 + masked)
+        cols = (128 if dim <= 128 else 64) // (1 + heavy)
         return [Tiles(128, cols, 8, 2, held_stages, skewed=True) for held_stages in (2, 1)] + small
-    if target.name.startswith("sm") and dim <= 128 and not masked:
+    if target.name.startswith("sm") and dim <= 128 and not heavy:
         return [Tiles(128, 64, 4, 1), *small]
     return small
 
 
-def backward_tiles(target: tk.Target, dim: int, masked: bool) -> list[Tiles]:
+def backward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     if not target.is_gpu:
         return [Tiles(64, 64, 1, 1)]
     small = [Tiles(64, 64, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 8 if dim > 128 else 4, 1), Tiles(16, 16, 4, 1)]
-    if dim > 128 or (masked and dim > 64):
+    if dim > 128 or (heavy and dim > 64):
         return [Tiles(64, 64, 8, 2), *small]
-    return [Tiles(128 if dim <= 64 and not masked and target.overlaps_products else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
+    return [Tiles(128 if dim <= 64 and not heavy and target.overlaps_products else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
+
+
+def query_backward_tiles(target: tk.Target, dim: int) -> list[Tiles]:
+    small = [Tiles(64, 32, 4 if dim <= 128 else 8, 1), Tiles(32, 16, 4, 1), Tiles(16, 16, 4, 1)]
+    return [Tiles(128, 64 if dim <= 128 else 32, 8, 2), *small] if target.overlaps_products else small
+
+
+def decode_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
+    if target.overlaps_products:
+        return [Tiles(64, 128 if dim <= 128 and not heavy else 64, 4, stages) for stages in (3, 2)]
+    return [Tiles(16, 64, 4, stages) for stages in ((2, 1) if target.name.startswith("sm") else (1,))] + [Tiles(16, 32, 2, 1)]
+
+
+def decode_splits(target: tk.Target, jobs: int, keys: int) -> int:
+    """The number of parts that leaves the fewest blocks idle, counting each part's start-up as a few hundred keys."""
+    blocks = target.multiprocessors * (4 if target.is_gpu and not target.overlaps_products else 1)
+    return min(range(1, 65), key=lambda splits: -(-jobs * splits // blocks) * (-(-keys // (128 * splits)) + 3))

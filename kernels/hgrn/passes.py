@@ -6,7 +6,7 @@ import tinytk as tk
 from .segments import DECAY, RUN, SUM, Tiles, compose, segments
 
 
-@tk.kernel
+@tk.kernel(independent=1, whole=["cu_seqlens"])
 def hgrn_maps(ker: tk.Block, maps: tk.Global, x: tk.Global, g: tk.Global, cu_seqlens: tk.Global | None, *, tile: Tiles, reverse: bool) -> None:
     """Each segment's effect on the state that enters it. With `reverse`, x is the output's gradient."""
     stages = ker.choose(4, 2, 1)
@@ -21,7 +21,7 @@ def hgrn_maps(ker: tk.Block, maps: tk.Global, x: tk.Global, g: tk.Global, cu_seq
         maps[*segment.slot, DECAY, None, segment.cols], maps[*segment.slot, SUM, None, segment.cols] = whole
 
 
-@tk.kernel
+@tk.kernel(independent=1, whole=["cu_seqlens"])
 def hgrn_forward(ker: tk.Block, o: tk.Global, final: tk.Global | None, x: tk.Global, g: tk.Global, initial: tk.Global | None,
                  cu_seqlens: tk.Global | None, maps: tk.Global | None, *, tile: Tiles) -> None:
     stages = ker.choose(4, 2, 1)
@@ -36,7 +36,7 @@ def hgrn_forward(ker: tk.Block, o: tk.Global, final: tk.Global | None, x: tk.Glo
                 final[segment.sequence.number, None, segment.cols] = state
 
 
-@tk.kernel
+@tk.kernel(independent=1, whole=["cu_seqlens"])
 def hgrn_backward(ker: tk.Block, dx: tk.Global, dg: tk.Global, initial_grad: tk.Global | None, do: tk.Global, g: tk.Global, o: tk.Global,
                   initial: tk.Global | None, final_grad: tk.Global | None, cu_seqlens: tk.Global | None, maps: tk.Global | None, *,
                   tile: Tiles) -> None:

@@ -21,14 +21,14 @@ def _halves(x: tk.Global, y: tk.Global | None) -> tuple[tk.Global, tk.Global]:
     return (x[:, :x.shape[1] // 2], x[:, x.shape[1] // 2:]) if y is None else (x, y)
 
 
-@tk.kernel
+@tk.kernel(independent=1)
 def swiglu_forward(ker: tk.Block, out: tk.Global, x: tk.Global, y: tk.Global | None) -> None:
     for here in _tiles(ker, out):
         gate, value = (ker.load(half[here], wide=True) for half in _halves(x, y))
         out[here] = gate * tk.sigmoid(gate) * value
 
 
-@tk.kernel
+@tk.kernel(independent=1)
 def swiglu_gradients(ker: tk.Block, dx: tk.Global, dy: tk.Global | None, out: tk.Global | None,
                      grad: tk.Global, x: tk.Global, y: tk.Global | None) -> None:
     gate_grad, value_grad = _halves(dx, dy)

@@ -64,6 +64,10 @@ class RegisterTile(Tile):
         """A copy, rounded to `dtype`."""
         return RegisterTile(self._scope, self._layout, dtype).assign(self)
 
+    def like(self, value: Any) -> RegisterTile:
+        """A new float32 tile of this shape and layout, holding a number or a tile. The two then combine without moving."""
+        return RegisterTile(self._scope, self._layout, dtypes.float32).assign(value)
+
     def assign(self, value: Any) -> RegisterTile:
         """Overwrites this tile with a number or a tile. This and the in-place operators carry values through loops and branches."""
         if isinstance(value, RegisterTile) and value._matches(self) and (value.dtype, value._packed) == (self.dtype, self._packed):
