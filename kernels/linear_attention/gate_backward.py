@@ -32,10 +32,9 @@ def linear_gate_backward(ker: tk.Block, dg: tk.Global, q: tk.Global, k: tk.Globa
             return x[sequence.batch, head, sequence.tokens][chunk]
 
         def pair_products(a: tk.Global, b: tk.Global) -> tk.RegisterTile:
-            total = ker.zeros(PERIOD, PERIOD)
-            for _, (left, right) in ker.pipeline(tk.blocks(a.shape[3], width), lambda dims: (own(a)[:, dims].cast(dtype), own(b)[:, dims].cast(dtype)),
-                                                 stages=stages):
-                ker.mma(left, right.T, into=total)
+            total, transposed = ker.zeros(PERIOD, PERIOD), (own(x).T.cast(dtype) for x in (a, b))
+            for _, (left, right) in ker.pipeline(tk.blocks(a.shape[3], width), *transposed, stages=stages):
+                ker.mma(left.T, right, into=total)
             return total
 
         def windows(index: Any) -> tuple[tk.Global, ...]:
@@ -52,7 +51,8 @@ def linear_gate_backward(ker: tk.Block, dg: tk.Global, q: tk.Global, k: tk.Globa
                 product = narrowed.restored(ker.mma(left, narrowed.tile))
             if offsets is None:
                 return (product * right).sum(1)
-            return (product * tk.where(columns[index % columns.count].indices.T == value_dim, last_column, right)).sum(1)
+            column = columns[index % columns.count].indices.T
+            return (product * tk.where(column == value_dim, last_column, right)).sum(1)
 
         with ker.when(chunk.start < sequence.length):
             decay = Decay(ker, PERIOD)

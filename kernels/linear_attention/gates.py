@@ -13,7 +13,7 @@ ERASING = -104.0  # exp of this is 0 in float32. Lower gates are raised to it, s
 class Decay:
     """What the gates do within a chunk. Each attribute is a row, valid from the `sync` after `update`."""
 
-    def __init__(self, ker: tk.Block, chunk: int):
+    def __init__(self, ker: tk.Block, chunk: int) -> None:
         self._sums = ker.shared(1, chunk)
         self.from_start, self.to_end = ker.shared(1, chunk), ker.shared(1, chunk)
         self.whole = self.from_start[:, chunk - 1:]
@@ -35,7 +35,7 @@ class Decay:
 class Prefetched:
     """A vector over time, loaded a chunk ahead into registers. It is too small, and often too strided, for a stream."""
 
-    def __init__(self, ker: tk.Block, source: tk.Global, first: tk.Span, step: int, *, as_row: bool = False):
+    def __init__(self, ker: tk.Block, source: tk.Global, first: tk.Span, step: int, *, as_row: bool = False) -> None:
         self._ker, self._source, self._step, self._as_row = ker, source, step, as_row
         self.values = self._load(first)
 

@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tinygrad import Tensor, dtypes
 
@@ -29,7 +30,8 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
     `normalize` divides o by scale * q . (sum of keys) + 1e-10, and the state is then [B, H, K, V + 1] with that sum last.
     `cu_seqlens`, [0, ..., total], packs sequences end to end in a batch of 1; the state's first axis then counts sequences.
     """
-    check_tensors(q=q, k=k, v=v, **{name: x for name, x in (("g", g), ("initial_state", initial_state)) if x is not None})
+    optional: dict[str, Any] = {name: x for name, x in (("g", g), ("initial_state", initial_state)) if x is not None}
+    check_tensors(q=q, k=k, v=v, **optional)
     check_flags(output_final_state=output_final_state, normalize=normalize, head_first=head_first)
     _check_shapes(q, k, v, g, head_first)
     q, k, v = (concrete(x if head_first else x.transpose(1, 2)) for x in (q, k, v))

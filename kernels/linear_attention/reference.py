@@ -21,7 +21,7 @@ def linear_attention(xp: Any, q: Any, k: Any, v: Any, scale: float | None = None
         if initial_state is not None:
             state = initial_state if cu_seqlens is None else initial_state[number:number + 1]
         for first in range(start, stop, _PIECE):
-            o, state = _piece(xp, *(x[:, :, first:min(first + _PIECE, stop)] for x in (q, k, v, g)), state)
+            o, state = _piece(xp, state, *(x[:, :, first:min(first + _PIECE, stop)] for x in (q, k, v, g)))
             outputs.append(o)
         states.append(state)
     o = xp.concatenate([*outputs, xp.zeros_like(v[:, :, bounds[-1]:])], axis=2)
@@ -29,7 +29,7 @@ def linear_attention(xp: Any, q: Any, k: Any, v: Any, scale: float | None = None
     return o if head_first else xp.swapaxes(o, 1, 2), xp.concatenate(states, axis=0) if output_final_state else None
 
 
-def _piece(xp: Any, q: Any, k: Any, v: Any, g: Any, state: Any) -> tuple[Any, Any]:
+def _piece(xp: Any, state: Any, q: Any, k: Any, v: Any, g: Any) -> tuple[Any, Any]:
     position, sums = xp.arange(q.shape[2]), xp.cumsum(g, 2)[..., None]
     decay = xp.exp(xp.where(position <= position[:, None], sums - xp.swapaxes(sums, -1, -2), -1000.0))
     o = (q @ xp.swapaxes(k, -1, -2) * decay) @ v + q @ state * xp.exp(sums)

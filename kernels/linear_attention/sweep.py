@@ -67,7 +67,7 @@ def sweep(ker: tk.Block, recurrence: Recurrence, tokens: Tokens, states: States,
     (batches, heads, length, key_dim), value_dim = tokens.k.shape, tokens.v.shape[3]
     slices_values = not reads or reads[0].by_key
     whole_dim, sliced_dim = (key_dim, value_dim) if slices_values else (value_dim, key_dim)
-    tile = ker.choose(*sweep_tiles(ker.target, whole_dim, sliced_dim, len(reads)))
+    tile = ker.choose(*sweep_tiles(ker.target, whole_dim, sliced_dim, len(reads), recurrence.normalize or recurrence.dtype == dtypes.float16))
     ker.launch(tile.warps, occupancy=tile.occupancy)
     sequences, whole = Sequences(ker, tokens.cu_seqlens, batches, length), tk.Span(0, padded(whole_dim))
     rows, slots = (sequences.count, 1) if recurrence.segment is None else sequences.slots(recurrence.segment)
@@ -93,7 +93,7 @@ def sweep(ker: tk.Block, recurrence: Recurrence, tokens: Tokens, states: States,
 
 class _Job:
     def __init__(self, ker: tk.Block, recurrence: Recurrence, tile: Tiles, tokens: Tokens, segment: Segment, head: Any,
-                 key_dims: tk.Span, value_dims: tk.Span):
+                 key_dims: tk.Span, value_dims: tk.Span) -> None:
         self._ker, self._recurrence, self._tile, self._tokens, self._segment = ker, recurrence, tile, tokens, segment
         self._head, self._key_dims, self._value_dims = head, key_dims, value_dims
         self._state, self._last_column = ker.zeros(key_dims.size, value_dims.size), ker.zeros(key_dims.size, 1)
@@ -127,6 +127,8 @@ class _Job:
         shares = bool(reads or vectors or gates)
 
         for chunk, (keys, values, *queries) in ker.pipeline(chunks, *sources, stages=self._tile.stages):
+            if reads:  # before any product starts, or ptxas makes this wait for it
+                self._narrowed = narrow(self._state, recurrence.dtype, by_row=False)
             if shares:
                 ker.sync()  # every warp is done with what the last chunk shared
             scores = [ker.mma(x, (keys if read.by_key else values).T) for read, x in zip(reads, queries, strict=True)]
@@ -144,10 +146,10 @@ class _Job:
                 self._record(history, chunk)
             # The products are ordered so that masking, and then storing, overlap those that run in the background.
             outs = [ker.mma(x, self._shared_state if read.by_key else self._shared_state.T) for read, x in zip(reads, queries, strict=True)]
-            factors = [self._read(out, x, pairs, values if read.by_key else keys, read.by_key)
+            inverses_due = [self._read(out, x, pairs, values if read.by_key else keys, read.by_key)
                        for read, out, x, pairs in zip(reads, outs, queries, scores, strict=True)]
             self._write(keys, values)
-            for read, out, inverses in zip(reads, outs, factors, strict=True):
+            for read, out, inverses in zip(reads, outs, inverses_due, strict=True):
                 if inverses_out is not None:
                     with ker.when(self._value_dims.start == 0):
                         self._own(inverses_out)[chunk] = inverses
@@ -159,7 +161,6 @@ class _Job:
 
     def _share_state(self) -> None:
         dtype = self._recurrence.dtype
-        self._narrowed = narrow(self._state, dtype, by_row=False)
         self._shared_state = self._ker.shared(*self._state.shape, dtype)
         self._shared_state.store(self._narrowed.tile)
         if self._recurrence.normalize:  # rounded as the state is, so that the error cancels where the values are all alike
