@@ -183,7 +183,7 @@ def test_nan_after_the_tensors_never_reaches_a_result(gpu_like):
     inputs = make(1, 1, 65, 60, gate=True, states=1)
     own = {name: tuple(map(slice, x.shape)) for name, x in inputs.items()}
     padded = {name: np.pad(x, [(0, 0), (0, 0), *((0, 128 - n) for n in x.shape[2:])], constant_values=np.nan) for name, x in inputs.items()}
-    check_op(on_views, reference_on_views, padded, dtypes_of=ALWAYS_F32)
+    check_op(on_views, reference_on_views, padded, F16, dtypes_of=ALWAYS_F32)
 
 
 def test_wrong_cu_seqlens_stay_in_bounds(gpu_like):
