@@ -203,16 +203,16 @@ def test_no_tokens_pass_the_state_through(main_target):
 def test_jit_and_function_replay_with_new_packing(cpu):
     @function
     def attend(q, k, v, cu_seqlens):
-        return linear_attention(q, k, v, cu_seqlens=cu_seqlens)[0]
+        return linear_attention(*(x.reshape(1, 1, 70, 8) for x in (q, k, v)), cu_seqlens=cu_seqlens)[0]
 
     @TinyJit
     def step(q, k, v, cu_seqlens):
         o = attend(q, k, v, cu_seqlens)
-        return o, o.gradient(q, gradient=v)[0]
+        return o, o.gradient(q, gradient=v.reshape(o.shape))[0].reshape(o.shape)
 
     for bounds in ([0, 10, 70], [0, 0, 66], [0, 65, 70], [0, 3, 4]):
-        q, k, v = (inputs := make(1, 1, 70, 8)).values()
-        o, dq = step(*upload(inputs, F32).values(), tensor(bounds))
+        q, k, v = make(1, 1, 70, 8).values()
+        o, dq = step(*(tensor(x.ravel()) for x in (q, k, v)), tensor(bounds))
         assert error(o, reference.linear_attention(np, q, k, v, cu_seqlens=bounds)[0]) < 1e-5
         assert error(dq, reference.linear_attention(np, v, v, k, cu_seqlens=bounds)[0]) < 1e-5
 
