@@ -25,6 +25,6 @@ setup(
         "cpu": CPU,
         "cuda": CUDA,
         "test": [*CPU, *CUDA, "autograd", "pytest", "pytest-xdist", "ruff", "mypy", "build"],
-        "bench": ["torch>=2.5", "matplotlib"],
+        "bench": ["torch>=2.5", "fla-core==0.6.0", "liger-kernel", "matplotlib"],
     },
 )

@@ -1,7 +1,6 @@
 """What is timed: each op's shapes, and inputs that both frameworks can make alike from a seed."""
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import zlib
@@ -22,20 +21,22 @@ class Input:
     kind: str = "normal"
 
     @property
+    def is_float32(self) -> bool:
+        return self.kind in ("unit rows", "beta")
+
+    @property
     def bytes(self) -> int:
-        return 2 * math.prod(self.shape)
+        return (4 if self.is_float32 else 2) * math.prod(self.shape)
 
-    def bits(self, seed: str) -> NDArray[np.int16]:
-        """bfloat16 values, as their bit patterns."""
-        return np.resize(_pool(seed, self.kind), self.shape)
-
-
-@functools.cache
-def _pool(seed: str, kind: str) -> NDArray[np.int16]:
-    values = np.random.default_rng(zlib.crc32(seed.encode())).standard_normal(_POOL, np.float32)
-    if kind == "log gate":
-        values = -np.logaddexp(0, -values - 2)
-    return (values.view(np.int32) >> 16).astype(np.int16)
+    def values(self, seed: str) -> NDArray[Any]:
+        """float32, or bfloat16 as bit patterns."""
+        pool = np.random.default_rng(zlib.crc32(seed.encode())).standard_normal(_POOL, np.float32)
+        if self.kind == "log gate":
+            pool = -np.logaddexp(0, -pool - 2)
+        elif self.kind == "beta":
+            pool = 1 + np.tanh(pool / 2)
+        values = np.resize(pool if self.is_float32 else (pool.view(np.int32) >> 16).astype(np.int16), self.shape)
+        return values / np.linalg.norm(values, axis=-1, keepdims=True) if self.kind == "unit rows" else values
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Case:
     output: Input
     flops: tuple[float, float] = (0, 0)  # forward, and forward plus backward
     options: dict[str, Any] = field(default_factory=dict)
+    passes: tuple[str, ...] = ("forward", "both")
+    target: str | None = None  # forced
+    against: str | None = None  # another of our own cases, where that is the comparison
 
     @property
     def name(self) -> str:
@@ -67,6 +71,29 @@ def attention(batch: int, heads: int, key_heads: int, length: int, dim: int, cau
                 {"q": queries, "k": keys, "v": keys}, queries, (flops, 3.5 * flops), {"is_causal": causal})
 
 
+def forced(case: Case) -> Case:
+    return replace(case, group="sm_80", target="sm_80")
+
+
+def decode(batch: int, heads: int, key_heads: int, length: int, dim: int) -> Case:
+    whole = attention(batch, heads, key_heads, length, dim, causal=False)
+    query = replace(whole.output, shape=(batch, heads, 1, dim))
+    return replace(whole, group="decode", inputs=whole.inputs | {"q": query}, output=query, flops=(whole.flops[0] / length, 0),
+                   options={"is_causal": True, "q_offset": length - 1}, passes=("forward",))
+
+
+def sparse_attention() -> Iterator[Case]:
+    dense = replace(attention(1, 16, 16, 16384, 128, causal=True), group="sparse", shape="causal 16k")
+    yield dense
+    for name, share, options in ("window 1024", 8, {"window": (1023, 0)}), ("16 packed", 16, {"cu_seqlens": list(range(0, 16385, 1024))}):
+        yield replace(dense, shape=name, options=dense.options | options, against=dense.name, flops=(dense.flops[0] / share, dense.flops[1] / share))
+
+
+def linear(batch: int, length: int, heads: int, dim: int) -> Case:
+    x, flops = Input((batch, length, heads, dim), np.s_[-1:, :, -1:]), 4 * batch * length * heads * dim * dim
+    return Case("linear", f"{batch},{length},{heads},{dim}", "linear_attention", dict.fromkeys("qkv", x), x, (flops, 3 * flops), {"head_first": False})
+
+
 def hgrn(batch: int, length: int, width: int) -> Case:
     x = Input((batch, length, width), np.s_[-1:, :, -8:])
     return Case("hgrn", f"{batch},{length},{width}", "hgrn", {"x": x, "g": replace(x, kind="log gate")}, x)
@@ -82,10 +109,13 @@ def matmul(m: int, n: int, k: int) -> Case:
 
 
 def all_cases() -> Iterator[Case]:
-    for shape in (16, 16, 16, 1024, 128), (4, 16, 16, 4096, 128), (1, 16, 16, 16384, 128):
-        yield attention(*shape, causal=False)
-    for shape in (4, 16, 16, 4096, 128), (2, 32, 8, 8192, 128), (4, 32, 32, 4096, 64), (16, 12, 12, 1024, 64):
-        yield attention(*shape, causal=True)
+    dense = [attention(*shape, causal=False) for shape in ((16, 16, 16, 1024, 128), (4, 16, 16, 4096, 128), (1, 16, 16, 16384, 128))]
+    dense += [attention(*shape, causal=True) for shape in ((4, 16, 16, 4096, 128), (2, 32, 8, 8192, 128), (4, 32, 32, 4096, 64), (16, 12, 12, 1024, 64))]
+    yield from dense
+    yield from map(forced, dense)
+    yield from itertools.starmap(decode, [(16, 32, 8, 8192, 128), (1, 32, 8, 131072, 128)])
+    yield from sparse_attention()
+    yield from itertools.starmap(linear, [(8, 4096, 16, 128), (8, 4096, 32, 64), (1, 32768, 8, 128)])
     yield from itertools.starmap(hgrn, [(4, 2048, 512), (8, 4096, 2048), (1, 32768, 1024)])
     yield from itertools.starmap(swiglu, [(16384, 14336), (8192, 2816)])
     yield from itertools.starmap(matmul, [(8192, 8192, 8192), (16384, 3072, 768), (16384, 768, 3072)])

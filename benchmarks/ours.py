@@ -1,19 +1,22 @@
 """Times tinytk, in a process of its own. It leaves samples of the timed results for the PyTorch process to check."""
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import pickle
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import tinytk.kernels
 
 # isort: split
-from tinygrad import Device, Tensor, TinyJit, dtypes
+from tinygrad import Device, GlobalCounters, Tensor, TinyJit, dtypes
+from tinygrad.device import Buffer
 from tinygrad.runtime.autogen import cuda
 from tinygrad.runtime.ops_cuda import check, cu_time_execution
 
@@ -36,35 +39,56 @@ def time_replays(replay: Callable[[], object]) -> dict[str, float]:
 
 
 def upload(name: str, described: Input) -> Tensor:
-    tensor = Tensor.empty(described.shape, dtype=dtypes.bfloat16)
+    tensor = Tensor.empty(described.shape, dtype=dtypes.float32 if described.is_float32 else dtypes.bfloat16)
     buffer: Any = tensor.uop.base.buffer
-    buffer.ensure_allocated().allocator._copyin(buffer._buf, described.bits(name).data.cast("B"))
+    buffer.ensure_allocated().allocator._copyin(buffer._buf, described.values(name).data.cast("B"))
     return tensor
 
 
 def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Tensor]]]:
+    # A position or a packing lives on the GPU, as it would in a model.
+    options = case.options | {name: Tensor(case.options[name], dtype=dtypes.int32).reshape(-1).contiguous().realize()
+                              for name in ("q_offset", "cu_seqlens") if name in case.options}
+
     def forward(_: Tensor, *inputs: Tensor) -> list[Tensor]:
-        result = op(*inputs, **case.options)
+        with tinytk.use_target(case.target) if case.target else contextlib.nullcontext():
+            result = op(*inputs, **options)
         return [result[0] if isinstance(result, tuple) else result]
 
     def both(gradient: Tensor, *inputs: Tensor) -> list[Tensor]:
         (output,) = forward(gradient, *inputs)
         return [output, *output.gradient(*inputs, gradient=gradient)]
 
-    return {"forward": forward, "both": both}
+    return {name: step for name, step in (("forward", forward), ("both", both)) if name in case.passes}
+
+
+@contextlib.contextmanager
+def _peak_memory() -> Iterator[list[int]]:
+    allocate, peaks = Buffer.allocate, [GlobalCounters.mem_used]
+
+    def watched(*args: Any, **options: Any) -> Buffer:
+        buffer = allocate(*args, **options)
+        peaks.append(GlobalCounters.mem_used)
+        return buffer
+
+    with mock.patch.object(Buffer, "allocate", watched):
+        yield peaks
 
 
 def run(case: Case, who: str, op: Callable[..., Any]) -> dict[str, Any]:
     tensors = [upload("gradient", case.output), *(upload(name, described) for name, described in case.inputs.items())]
     row: dict[str, Any] = {"case": case.name, "who": who, "first_call_s": 0.0}
     for name, step in steps(case, op).items():
-        jitted, start = TinyJit(step), time.perf_counter()
-        jitted(*tensors)
+        jitted, results, start = TinyJit(step), [], time.perf_counter()
+        before = GlobalCounters.mem_used
+        with _peak_memory() as peaks:
+            jitted(*tensors)
+        row["peak_bytes"] = max(peaks) - before
         Device.default.synchronize()
         row["first_call_s"] += time.perf_counter() - start
         results = jitted(*tensors)
         row[name] = time_replays(functools.partial(jitted, *tensors))
-    row["samples"] = [x[described.checked].float().numpy() for x, described in zip(results, (case.output, *case.inputs.values()), strict=True)]
+    row["samples"] = [x[described.checked].float().numpy() for x, described in zip(results, (case.output, *case.inputs.values()), strict=False)]
     return row
 
 
@@ -72,6 +96,8 @@ def main(out: str, *patterns: str) -> None:
     rows = []
     for case in chosen(list(patterns)):
         rows.append(run(case, "tinytk", getattr(tinytk.kernels, case.op)))
+        if case.op == "swiglu":
+            rows.append(run(case, "tinygrad", lambda x, y: x.silu() * y))
         Device.default.allocator.free_cache()  # type: ignore[attr-defined]
         print(f"timed tinytk on {case.name}", file=sys.stderr, flush=True)
     Path(out).write_bytes(pickle.dumps(rows))

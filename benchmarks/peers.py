@@ -4,6 +4,9 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+import multiprocessing
+import operator
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -16,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .cases import Case, Input, chosen
 from .method import COPY_BYTES, HOLD_CYCLES, measure
 
-_FOLDERS = {"flash_attention": "attention"}
+_FOLDERS = {"flash_attention": "attention", "path_attention": "path"}
 
 
 def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
@@ -24,8 +27,19 @@ def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1])
 
 
+def _imported(module: str, name: str, **fixed: Any) -> Callable[..., Any]:
+    """These take [batch, time, heads, dim] only."""
+    return lambda *inputs, head_first=False: operator.attrgetter(name)(importlib.import_module(module))(*inputs, **fixed)
+
+
 PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     "attention": {"cuDNN": functools.partial(_attention, SDPBackend.CUDNN_ATTENTION)},
+    "sm_80": {"FlashAttention-2": functools.partial(_attention, SDPBackend.FLASH_ATTENTION)},
+    "hgrn": {f"FLA {kind}": _imported("fla.ops.hgrn", f"{kind}_hgrn") for kind in ("chunk", "fused_recurrent")},
+    "linear": {f"FLA {kind}": _imported("fla.ops.linear_attn", f"{kind}_linear_attn", normalize=False) for kind in ("chunk", "fused_chunk")},
+    "path": {"FLA": _imported("fla.ops.path_attn", "parallel_path_attn")},
+    "swiglu": {"Liger": _imported("liger_kernel.ops.swiglu", "LigerSiLUMulFunction.apply")},
+    "matmul": {"cuBLAS": torch.matmul},
 }
 
 
@@ -52,11 +66,11 @@ def time_graph(step: Callable[[], Any]) -> tuple[dict[str, float], Any]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         results = step()
-    return measure(graph.replay, _hold, _timed), results
+    return measure(graph.replay, _hold, _timed), (results, graph)
 
 
 def upload(name: str, described: Input) -> Any:
-    return torch.from_numpy(described.bits(name)).cuda().view(torch.bfloat16)
+    return torch.from_numpy(described.values(name)).cuda().view(torch.float32 if described.is_float32 else torch.bfloat16)
 
 
 def with_gradients(op: Callable[..., Any], case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
@@ -74,22 +88,49 @@ def exact(case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
 
 
 def worst_error(samples: list[Any], wanted: list[Any]) -> float:
-    errors = [(torch.as_tensor(got).cuda().double() - want).norm() / want.norm() for got, want in zip(samples, wanted, strict=True)]
+    errors = [(torch.as_tensor(got).cuda().double() - want).norm() / want.norm() for got, want in zip(samples, wanted, strict=False)]
     return float(torch.stack(errors).nan_to_num(nan=1e9).max())
 
 
+def run_peer(case: Case, who: str, gradient: Any, inputs: list[Any]) -> dict[str, Any]:
+    op, inputs = PEERS[case.group][who], [x.clone() for x in inputs]  # Liger's backward overwrites its inputs
+    fresh = [x.clone() for x in inputs]
+    forward, _ = time_graph(functools.partial(op, *inputs, **case.options))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with_gradients(op, case, gradient, [x.clone() for x in inputs])
+    peak = torch.cuda.max_memory_allocated() - before - sum(x.bytes for x in case.inputs.values())
+    both, (results, graph) = time_graph(functools.partial(with_gradients, op, case, gradient, inputs))
+    for x, original in zip(inputs, fresh, strict=True):
+        x.copy_(original)
+    graph.replay()
+    samples = [x[described.checked].clone() for x, described in zip(results, (case.output, *case.inputs.values()), strict=True)]
+    return {"case": case.name, "who": who, "forward": forward, "both": both, "peak_bytes": peak, "samples": samples}
+
+
+def uploaded(case: Case) -> tuple[Any, list[Any]]:
+    return upload("gradient", case.output), [upload(name, described) for name, described in case.inputs.items()]
+
+
 def run(case: Case, ours: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    gradient, inputs = upload("gradient", case.output), [upload(name, described) for name, described in case.inputs.items()]
-    rows = list(ours)
-    for who, op in PEERS[case.group].items():
-        forward, _ = time_graph(functools.partial(op, *inputs, **case.options))
-        both, results = time_graph(functools.partial(with_gradients, op, case, gradient, inputs))
-        samples = [x[described.checked] for x, described in zip(results, (case.output, *case.inputs.values()), strict=True)]
-        rows.append({"case": case.name, "who": who, "forward": forward, "both": both, "samples": samples})
+    gradient, inputs = uploaded(case)
+    rows = ours + [run_peer(case, who, gradient, inputs) for who in PEERS.get(case.group, ())]
     wanted = exact(case, gradient, inputs)
     for row in rows:
         row["error"] = worst_error(row.pop("samples"), wanted)
     return rows
+
+
+def _compile(case: Case, who: str) -> None:
+    with_gradients(PEERS[case.group][who], case, *uploaded(case))
+    torch.cuda.synchronize()
+
+
+def compile_all(cases: list[Case]) -> None:
+    """Triton's kernels take minutes, so they go into its cache from many processes first."""
+    if jobs := [(case, who) for case in reversed(cases) for who in PEERS.get(case.group, ()) if who.startswith("FLA")]:
+        with multiprocessing.get_context("spawn").Pool(min(len(jobs), os.cpu_count() or 1)) as pool:
+            pool.starmap(_compile, jobs, chunksize=1)
 
 
 def copy_bandwidth() -> float:
@@ -100,6 +141,8 @@ def copy_bandwidth() -> float:
 
 def main(out: str, ours_file: str, *patterns: str) -> None:
     ours, rows = pickle.loads(Path(ours_file).read_bytes()), []
+    if not os.environ.get("PEERS_ARE_COMPILED"):
+        compile_all(chosen(list(patterns)))
     for case in chosen(list(patterns)):
         rows += run(case, [row for row in ours if row["case"] == case.name])
         torch.cuda.empty_cache()

@@ -23,12 +23,23 @@ class Comparison(NamedTuple):
     def ratio(self, name: str) -> float:
         return float(self.fastest(name)[name]["ms"] / self.ours[name]["ms"])
 
+    def cells(self, bandwidth: float) -> list[list[str]]:
+        times, compared = [self.ours[name]["ms"] for name in self.case.passes], self.case.passes if self.peers else ()
+        both = [self.ours, *([self.fastest("both")] if self.peers else [])]
+        return [[self.case.name], [f"{ms:.3f}" for ms in times], [f"{self.fastest(name)[name]['ms']:.3f}" for name in compared],
+                list(dict.fromkeys(self.fastest(name)["who"] for name in compared)), [f"{self.ratio(name):.2f}" for name in compared],
+                [f"{flops / ms / 1e9:.0f}" for flops, ms in zip(self.case.flops, times, strict=False) if flops],
+                [f"{size / ms * 1e3 / bandwidth:.0%}" for size, ms in zip(self.case.bytes, times, strict=False)],
+                [", ".join(f"{row['error']:.1e}" for row in both)], [", ".join(f"{row['peak_bytes'] / 1e6:.0f}" for row in both)]]
+
 
 def comparisons(run: dict[str, Any]) -> list[Comparison]:
     found = []
     for case in all_cases():
         if rows := [row for row in run["rows"] if row["case"] == case.name]:
-            found.append(Comparison(case, *(row for row in rows if row["who"] == "tinytk"), [row for row in rows if row["who"] != "tinytk"]))
+            peers = [row for row in rows if row["who"] != "tinytk"]
+            peers += [row | {"who": "our causal 16k"} for row in run["rows"] if row["case"] == case.against]
+            found.append(Comparison(case, next(row for row in rows if row["who"] == "tinytk"), peers))
     return found
 
 
@@ -39,25 +50,19 @@ def wrong_results(run: dict[str, Any]) -> list[str]:
 def table(run: dict[str, Any]) -> str:
     bandwidth = run["machine"]["copy_bytes_per_s"]
     lines = [f"{run['machine']['gpu']}, copy {bandwidth / 1e12:.2f} TB/s. Each cell is forward / forward + backward.", "",
-             "| case | tinytk, ms | fastest peer, ms | peer | ratio | TFLOP/s | of copy | error: ours, peer |", "| --- " * 8 + "|"]
+             "| case | tinytk, ms | peer, ms | fastest peer | ratio | TFLOP/s | of copy | error: ours, peer | peak MB: ours, peer |", "| --- " * 9 + "|"]
     for group, members in itertools.groupby(comparisons(run), lambda comparison: comparison.case.group):
         rows = list(members)
-        for row in rows:
-            times = [row.ours[name]["ms"] for name in PASSES]
-            cells = [[row.case.name], [f"{ms:.3f}" for ms in times], [f"{row.fastest(name)[name]['ms']:.3f}" for name in PASSES],
-                     list(dict.fromkeys(row.fastest(name)["who"] for name in PASSES)), [f"{row.ratio(name):.2f}" for name in PASSES],
-                     [f"{flops / ms / 1e9:.0f}" for flops, ms in zip(row.case.flops, times, strict=True) if flops],
-                     [f"{size / ms * 1e3 / bandwidth:.0%}" for size, ms in zip(row.case.bytes, times, strict=True)],
-                     [f"{row.ours['error']:.1e}, {row.fastest('both')['error']:.1e}"]]
-            lines.append(f"| {' | '.join(' / '.join(cell) for cell in cells)} |")
-        means = " / ".join(f"{statistics.geometric_mean(row.ratio(name) for row in rows):.2f}" for name in PASSES)
-        lines.append(f"| **{group}, geometric mean** | | | | **{means}** | | | |")
+        lines += [f"| {' | '.join(' / '.join(cell) for cell in row.cells(bandwidth))} |" for row in rows]
+        if all(row.peers for row in rows):
+            means = " / ".join(f"{statistics.geometric_mean(row.ratio(name) for row in rows):.2f}" for name in PASSES)
+            lines.append(f"| **{group}, geometric mean** | | | | **{means}** | | | | |")
     return "\n".join(lines)
 
 
 def plot(run: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
-    rows = comparisons(run)
+    rows = [row for row in comparisons(run) if row.peers]
     figure = Figure(figsize=(9, 1.4 + 0.36 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for shift, (name, label) in zip((-0.2, 0.2), PASSES.items(), strict=True):

@@ -1,7 +1,8 @@
 """The ops. Each is written in the tile language, forward and backward."""
 from .attention import flash_attention, replace_tinygrad_attention
 from .hgrn import hgrn
+from .linear_attention import linear_attention
 from .matmul import matmul
 from .swiglu import swiglu, swiglu_backward
 
-__all__ = ["flash_attention", "hgrn", "matmul", "replace_tinygrad_attention", "swiglu", "swiglu_backward"]
+__all__ = ["flash_attention", "hgrn", "linear_attention", "matmul", "replace_tinygrad_attention", "swiglu", "swiglu_backward"]

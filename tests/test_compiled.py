@@ -14,7 +14,7 @@ from .support import traced
 FEW_BYTES = 32
 MATRIX_INSTRUCTIONS = {"sm_90": "wgmma.mma_async", "sm_": "mma.sync", "gfx9": "v_mfma_f32_16x16x16", "gfx1": "v_wmma_f32_16x16x16"}
 OTHER_TARGETS = ["sm_80", "sm_86", "sm_89-nv", "sm_100", "sm_120-nv", "gfx942", "gfx950", "gfx1100", "gfx1201"]
-CASES = list(all_cases())
+CASES = [case for case in all_cases() if case.target is None]
 # The first case of each op and head dim. Elsewhere than on Hopper, the other shapes change only constants.
 SAMPLE = list({(case.group, case.output.shape[-1] if len(case.output.shape) == 4 else 0): case for case in reversed(CASES)}.values())
 
@@ -27,7 +27,8 @@ def both_passes(op, *inputs, **options):
 
 def kernels_of(case, target):
     def call():
-        both_passes(getattr(kernels, case.op), *(Tensor.empty(x.shape, dtype=dtypes.bfloat16) for x in case.inputs.values()), **case.options)
+        both_passes(getattr(kernels, case.op), *(Tensor.empty(x.shape, dtype=dtypes.float32 if x.is_float32 else dtypes.bfloat16)
+                                                 for x in case.inputs.values()), **case.options)
     return traced(target, call)
 
 

@@ -53,7 +53,7 @@ def gradients(grads: Mapping[str, Tensor], o: Tensor, final: Tensor | None, inve
     return dict(found)
 
 
-@tk.kernel
+@tk.kernel(independent=2)
 def linear_offsets(ker: tk.Block, offsets: tk.Global, o: tk.Global, do: tk.Global) -> None:
     """The gradient of each denominator, times that denominator."""
     for batch, head, rows in ker.work(*o.shape[:2], tk.blocks(o.shape[2], _ROWS), persistent=False):
@@ -61,14 +61,14 @@ def linear_offsets(ker: tk.Block, offsets: tk.Global, o: tk.Global, do: tk.Globa
         offsets[batch, head, rows] = -(ker.load(o[here], wide=True) * do[here]).sum(1)
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def linear_query_backward(ker: tk.Block, dq: tk.Global, history: tk.Global | None, k: tk.Global, v: tk.Global, do: tk.Global,
                           g: tk.Global | None, initial: tk.Global | None, starts: tk.Global | None, cu_seqlens: tk.Global | None,
                           inverses: tk.Global | None, offsets: tk.Global | None, *, recurrence: Recurrence) -> None:
     sweep(ker, recurrence, Tokens(k, v, g, cu_seqlens, inverses, offsets), States(initial, starts, history=history), [Read(dq, do, by_key=False)])
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def linear_key_value_backward(ker: tk.Block, dk: tk.Global | None, dv: tk.Global | None, history: tk.Global | None,
                               initial_grad: tk.Global | None, q: tk.Global, k: tk.Global, v: tk.Global, do: tk.Global, g: tk.Global | None,
                               final_grad: tk.Global | None, ends: tk.Global | None, cu_seqlens: tk.Global | None,

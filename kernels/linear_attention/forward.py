@@ -10,14 +10,14 @@ from .segments import linear_carry, slot_count
 from .sweep import Read, Recurrence, States, Tokens, sweep
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def linear_forward(ker: tk.Block, o: tk.Global, final: tk.Global | None, inverses: tk.Global | None, q: tk.Global, k: tk.Global, v: tk.Global,
                    g: tk.Global | None, initial: tk.Global | None, starts: tk.Global | None, cu_seqlens: tk.Global | None, *,
                    recurrence: Recurrence) -> None:
     sweep(ker, recurrence, Tokens(k, v, g, cu_seqlens), States(initial, starts, final), [Read(o, q, by_key=True)], inverses)
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def linear_summarise(ker: tk.Block, summaries: tk.Global, decays: tk.Global | None, k: tk.Global, v: tk.Global, g: tk.Global | None,
                      cu_seqlens: tk.Global | None, inverses: tk.Global | None, offsets: tk.Global | None, *, recurrence: Recurrence) -> None:
     sweep(ker, recurrence, Tokens(k, v, g, cu_seqlens, inverses, offsets), States(summaries=summaries, decays=decays))

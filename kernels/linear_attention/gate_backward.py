@@ -17,7 +17,7 @@ from .operands import narrow
 from .tiles import PERIOD
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def linear_gate_backward(ker: tk.Block, dg: tk.Global, q: tk.Global, k: tk.Global, v: tk.Global, do: tk.Global, g: tk.Global,
                          states: tk.Global, state_grads: tk.Global, cu_seqlens: tk.Global | None, inverses: tk.Global | None,
                          offsets: tk.Global | None, *, scale: float, dtype: DType) -> None:

@@ -38,7 +38,7 @@ def segment_at(ker: tk.Block, sequences: Sequences, row: Any, slot: Any, size: i
                    exists & (span.stop >= sequence.length))
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def linear_carry(ker: tk.Block, starts: tk.Global, summaries: tk.Global, decays: tk.Global | None, initial: tk.Global | None,
                  cu_seqlens: tk.Global | None, *, length: int, size: int, reverse: bool) -> None:
     """The state on entering each segment, from what each adds to it and log2 of how much each decays it. States are flat here."""

@@ -7,7 +7,7 @@ from ..checks import round_up
 from .sweep import EPSILON, Recurrence
 
 
-@tk.kernel
+@tk.kernel(independent=2)
 def linear_step(ker: tk.Block, o: tk.Global, final: tk.Global | None, inverses: tk.Global | None, q: tk.Global, k: tk.Global, v: tk.Global,
                 g: tk.Global | None, initial: tk.Global | None, *, recurrence: Recurrence) -> None:
     (batches, heads, _, key_dim), value_dim = k.shape, v.shape[3]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
+from tinygrad.uop.ops import sint
 
 import tinytk as tk
 
@@ -16,7 +17,7 @@ from .tiles import matmul_tiles
 _BAND = 16  # jobs go down this many rows of tiles before moving right, so that those running together share operands in the cache
 
 
-@tk.kernel
+@tk.kernel(independent=1)
 def product(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, *, dtype: DType) -> None:
     *batches, m, n = c.shape
     tile = ker.choose(*matmul_tiles(ker.target, math.prod(batches), m, n))
@@ -55,9 +56,35 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     except ValueError:
         raise ValueError(f"the leading axes of a and b must broadcast, got a {a.shape} and b {b.shape}") from None
     shape, a, b = (*batches, a.shape[-2], b.shape[-1]), concrete(a), concrete(b)
+    if (axis := _sharded_axis(a, b, len(shape))) is not None:
+        return _sharded(a, b, shape, axis)
     if b.ndim == 2:  # one tall product, so that b's gradient is one product too
         a = a.reshape(math.prod(shape_of(a)[:-1]), a.shape[-1])
     else:
         a, b = a.expand(*batches, *a.shape[-2:]), b.expand(*batches, *b.shape[-2:])
-    out = tk.Output((*shape_of(a)[:-1], shape_of(b)[-1]), a.dtype)
-    return product(out, a, b, dtype=tk.target_for(a.device or b.device).operand_dtype(a.dtype, b.dtype))[0].reshape(shape)
+    return _product(a, b).reshape(shape)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    dtype = tk.target_for(a.device or b.device).operand_dtype(a.dtype, b.dtype)
+    return product(tk.Output((*a.shape[:-1], b.shape[-1]), a.dtype), a, b, dtype=dtype)[0]
+
+
+def _sharded_axis(a: Tensor, b: Tensor, rank: int) -> int | None:
+    """Of the result."""
+    found = {name: x.uop.axis + rank - x.ndim for name, x in (("a", a), ("b", b)) if isinstance(x.device, tuple) and x.uop.axis is not None}
+    if len(set(found.values())) > 1 or found.get("a", 0) > rank - 2 or found.get("b", -1) > rank - 3:
+        raise ValueError("a and b must be sharded along one batch axis, or a alone along its rows; "
+                         f"got a {a.shape} along {a.uop.axis} and b {b.shape} along {b.uop.axis}")
+    return next(iter(found.values()), None)
+
+
+def _sharded(a: Tensor, b: Tensor, shape: tuple[sint, ...], axis: int) -> Tensor:
+    """The sharded axis goes first. A weight is expanded along it, so that its gradient is summed over the devices."""
+    if b.ndim == 2 and math.prod(shape[:axis]) == 1:
+        devices = len(a.device or "")
+        return _product(a.reshape(devices, math.prod(shape[:-1]) // devices, a.shape[-1]), b.expand(devices, *b.shape)).reshape(shape)
+    if axis == len(shape) - 2:
+        raise ValueError(f"a may be sharded along its rows only if there are no batches; got a {a.shape} and b {b.shape}")
+    a, b = (x.expand(*shape[:-2], *x.shape[-2:]).transpose(0, axis) for x in (a, b))
+    return _product(a, b).transpose(0, axis)

@@ -15,6 +15,10 @@ from .passes import swiglu_forward, swiglu_gradients
 def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
     """silu(x) * y, in x's dtype. Without `y`, x is [..., 2N] with the gate first, and both halves are read in place."""
     shape = _output_shape(x, y)
+    if isinstance(x.device, tuple) and (axis := x.uop.axis):  # the kernel divides rows, so the sharded axis goes first
+        if axis == x.ndim - 1 and y is None:
+            raise ValueError(f"without y, x holds both halves in its last axis, so it must not be sharded there; got {x.shape} along {axis}")
+        return swiglu(x.transpose(0, axis), None if y is None else y.transpose(0, axis)).transpose(0, axis)
     gate, value = _as_matrix(x), None if y is None else _as_matrix(y)
     return swiglu_forward(tk.Output.like(gate, shape=(gate.shape[0], shape[-1])), gate, value)[0].reshape(shape)
 
