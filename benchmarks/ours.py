@@ -15,6 +15,7 @@ from unittest import mock
 import tinytk.kernels
 
 # isort: split
+import numpy as np
 from tinygrad import Device, GlobalCounters, Tensor, TinyJit, dtypes
 from tinygrad.device import Buffer
 from tinygrad.runtime.autogen import cuda
@@ -47,7 +48,7 @@ def upload(name: str, described: Input) -> Tensor:
 
 def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Tensor]]]:
     # A position or a packing lives on the GPU, as it would in a model.
-    options = case.options | {name: Tensor(case.options[name], dtype=dtypes.int32).reshape(-1).contiguous().realize()
+    options = case.options | {name: Tensor(np.array(case.options[name], np.int32, ndmin=1)).realize()
                               for name in ("q_offset", "cu_seqlens") if name in case.options}
 
     def forward(_: Tensor, *inputs: Tensor) -> list[Tensor]:

@@ -18,7 +18,7 @@ def attention_forward(ker: tk.Block, o: tk.Global, lse: tk.Global, lse_residue: 
                       mask: tk.Global | None, sinks: tk.Global | None, q_offset: tk.Global | None, cu_seqlens: tk.Global | None,
                       seeds: tk.Global | None, *, scoring: Scoring) -> None:
     """o = softmax(logits) @ v, and lse = log(sum(exp(logits))). `lse_residue` is what rounding takes from lse under a huge bias."""
-    tile = ker.choose(*forward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(mask)))
+    tile = ker.choose(*forward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(mask), q.shape[2]))
     ker.launch(tile.warps)
     jobs = Jobs(ker, scoring, q, k, mask, q_offset, cu_seqlens, seeds)
     for number, head, rows in jobs.by_queries(tile.rows):

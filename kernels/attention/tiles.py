@@ -26,16 +26,17 @@ def widest_head(*tensors: tk.Global) -> int:
     return max(head_span(x).size for x in tensors)
 
 
-def forward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
+def forward_tiles(target: tk.Target, dim: int, heavy: bool, length: int) -> list[Tiles]:
     """From the fastest to the smallest, for `ker.choose`."""
     if not target.is_gpu:
         return [Tiles(64, 64, 1, 1)]
     small = [Tiles(64, 64 if dim <= 128 and not heavy else 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 16, 2, 1)]
     if target.overlaps_products:
         cols = (128 if dim <= 128 else 64) // (1 + heavy)
-        return [Tiles(128, cols, 8, 2, held_stages, skewed=True) for held_stages in (2, 1)] + small
+        rows = 192 if dim <= 64 and not heavy and length >= 4096 else 128  # narrow heads wait on the softmax, which a third warpgroup hides
+        return [Tiles(rows, cols, rows // 16, 2, held_stages, skewed=True) for held_stages in (2, 1)] + small
     if target.name.startswith("sm") and dim <= 128 and not heavy:
-        return [Tiles(128, 64, 4, 1), *small]
+        return [Tiles(128, 128 if dim <= 64 else 64, 4, 1), Tiles(128, 64, 4, 1), *small]
     return small
 
 
@@ -45,6 +46,8 @@ def backward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     small = [Tiles(64, 64, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 8 if dim > 128 else 4, 1), Tiles(16, 16, 4, 1)]
     if dim > 128 or (heavy and dim > 64):
         return [Tiles(64, 64, 8, 2), *small]
+    if target.name.startswith("sm") and not target.overlaps_products and dim <= 64 and not heavy:
+        return [Tiles(32, 128, 4, 2), Tiles(32, 128, 4, 1), *small]
     return [Tiles(128 if dim <= 64 and not heavy and target.overlaps_products else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
 
 

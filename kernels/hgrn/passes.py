@@ -13,10 +13,11 @@ def hgrn_maps(ker: tk.Block, maps: tk.Global, x: tk.Global, g: tk.Global, cu_seq
     for segment in segments(ker, tile, x.shape, cu_seqlens):
         whole = [ker.zeros(tile.steps, tile.cols, wide=RUN).sum(0) + start for start in (1, 0)]
         chunks = segment.chunks(tile.steps, tk.where(segment.is_first if reverse else segment.is_last, 0, segment.sequence.length))
-        for _, (inputs, gates) in ker.pipeline(chunks, segment.of(x), segment.of(g), stages=stages):
+        # Against the direction of the scan, so that what the main kernel reads first is still in the cache.
+        for _, (inputs, gates) in ker.pipeline(chunks if reverse else chunks.reversed(), segment.of(x), segment.of(g), stages=stages):
             decay, inputs = tk.exp(ker.load(gates, wide=RUN)), ker.load(inputs, wide=RUN)
             _, chunk = tk.scan(compose, (decay, inputs * decay if reverse else inputs), (1, 0), 0, reverse=reverse)
-            for kept, new in zip(whole, compose(chunk, whole) if reverse else compose(whole, chunk), strict=True):
+            for kept, new in zip(whole, compose(chunk, whole), strict=True):
                 kept.assign(new)
         maps[*segment.slot, DECAY, None, segment.cols], maps[*segment.slot, SUM, None, segment.cols] = whole
 

@@ -25,8 +25,8 @@ class Tiles(NamedTuple):
 
 
 def hgrn_tiles(target: tk.Target, batch: int, length: int, width: int) -> Tiles:
-    cols = min(max(power_of_two_from(width), 16), 64)
-    steps = min(max(power_of_two_from(length), 16), 128 if target.overlaps_products else 64)
+    cols = min(max(power_of_two_from(width), 16), 128 if target.overlaps_products and batch * width >= 1024 * 8 else 64)
+    steps = min(max(power_of_two_from(length), 16), 8192 // max(cols, 64) if target.overlaps_products else 64)
     if not target.is_gpu:
         return Tiles(steps, cols, round_up(max(length, 1), steps))
     blocks = target.multiprocessors * (1 if target.overlaps_products else 4)

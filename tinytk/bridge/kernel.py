@@ -159,7 +159,7 @@ def _common_device(tensors: Mapping[str, UOp]) -> Devices:
 
 def _zero_fill(ker: Block, memory: Global) -> None:
     for span in ker.work(blocks(memory.shape[0], 4096), persistent=False):
-        memory[None, span] = ker.zeros(1, span.size, memory.dtype, wide=True)
+        memory[None, span] = ker.zeros(1, span.size, memory.dtype, wide=16 // memory.dtype.itemsize)
 
 
 def _zeroed(buffer: UOp, device: Devices) -> UOp:

@@ -4,10 +4,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from tinygrad import dtypes
 from tinygrad.uop.ops import AxisType
 
+from .. import ir
 from ..language.flow import Counter, loop, only_if
-from ..language.scalar import Scalar, minimum, uop
+from ..language.layout import Axis, Digit, Layout
+from ..language.registers import RegisterTile
+from ..language.scalar import Scalar, minimum, uop, where
 from ..trace import emit
 from . import ptx
 from .base import Target
@@ -15,6 +19,7 @@ from .carriers import Carrier
 from .nvidia import LANES, STATIC_SHARED_BYTES, Nvidia
 
 if TYPE_CHECKING:
+    from ..language.global_memory import Global
     from ..language.streams import Stream
 
 _WAIT = ptx.mbarrier_wait("test_wait")
@@ -23,6 +28,21 @@ _WAIT = ptx.mbarrier_wait("test_wait")
 class Ampere(Nvidia):
     def carrier(self, stream: Stream) -> Carrier:
         return CopyAhead(stream, self)
+
+    def store_global(self, target: Global, tile: RegisterTile, add: bool) -> None:
+        super().store_global(target, self._by_whole_sectors(tile) if add and self.tiles_fragments(tile._layout) else tile, add)
+
+    def _by_whole_sectors(self, tile: RegisterTile) -> RegisterTile:
+        """An atomic adds one float a lane, so a fragment would touch each 32-byte sector twice. Lanes of adjacent rows trade a column."""
+        (_, *rows), (_, *cols) = tile._layout.rows.digits, tile._layout.cols.digits
+        traded = RegisterTile(tile._scope, Layout(Axis.of(Digit(2), Digit(4, 8), *rows), Axis.of(Digit(2, 4), *cols)), dtypes.float32)
+        odd_row = self.lane // 4 % 2 == 1
+        for r, c in tile._each(2):
+            even, odd = tile._get(r, c), tile._get(r, c + 1)
+            received = Scalar(self.shuffle(uop(where(odd_row, even, odd), dtypes.float32), 4))
+            emit(ir.together([ir.store(traded._cell(r * 2 + i, c // 2), [uop(value, dtypes.float32)])
+                              for i, value in enumerate((where(odd_row, received, even), where(odd_row, odd, received)))]))
+        return traded
 
 
 class CopyAhead(Carrier):

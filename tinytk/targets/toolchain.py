@@ -10,8 +10,10 @@ import shlex
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
+from tinygrad import Device
 from tinygrad.helpers import cache_dir
 
 from ..errors import TargetError
@@ -68,6 +70,22 @@ def use_wheels() -> None:
     if "CC" not in os.environ and shutil.which("clang") is None and (clang := zig_as_clang()):
         os.environ["CC"] = clang
     _use_cuda_wheels()
+    if shutil.which(os.environ.get("CC", "clang")) is None:
+        _explain_missing_devices()
+
+
+def _explain_missing_devices() -> None:
+    """Without clang, tinygrad fails at the first Tensor, before any of our code runs, and says only "no usable devices"."""
+    find = Device.get_available_devices
+
+    def explained() -> Iterator[str]:
+        devices = find()
+        if (first := next(devices, None)) is None:
+            raise TargetError(f"no usable devices: the CPU needs clang, and an NVIDIA GPU needs NVRTC. {install_hint('cpu')} or its `cuda` extra")
+        yield first
+        yield from devices
+
+    Device.get_available_devices = explained  # type: ignore[method-assign]
 
 
 def require_clang() -> str:
