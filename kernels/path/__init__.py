@@ -1,0 +1,3 @@
+from .op import path_attention, path_attention_step
+
+__all__ = ["path_attention", "path_attention_step"]

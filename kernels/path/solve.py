@@ -1,0 +1,101 @@
+"""One block's reflections, solved as a triangular system.
+
+With T = (I + below(beta * w @ w.T))^-1, u = T @ (beta * w) and z = T @ (beta * below(w @ k.T)):
+a query reaches the block's start as q - tril(q @ w.T) @ u, a key reaches its end as k - z.T @ w,
+and the logits inside the block are q @ k.T - tril(q @ w.T) @ z.
+"""
+from __future__ import annotations
+
+from typing import Any
+
+from tinygrad.dtype import DType
+
+import tinytk as tk
+
+from .tiles import solve_launches
+from .tree import Plan, places
+
+
+def square_indices(size: int) -> tuple[Any, Any]:
+    indices = tk.Span(0, size).indices
+    return indices, indices.T
+
+
+def identity(ker: tk.Block, size: int) -> tk.RegisterTile:
+    row, col = square_indices(size)
+    return ker.load(tk.where(row == col, 1.0, 0.0))
+
+
+def _split(x: tk.RegisterTile, dtype: DType) -> tuple[tk.RegisterTile, tk.RegisterTile]:
+    """Two 16-bit tiles whose sum is x to 22 bits."""
+    high = x.cast(dtype)
+    return high, (x - high).cast(dtype)
+
+
+def _invert(ker: tk.Block, lower: tk.RegisterTile, dtype: DType) -> tk.RegisterTile:
+    """(I + lower)^-1, for a strictly lower triangle, to nearly float32's precision.
+
+    Each round doubles the diagonal blocks that are inverted. Repeated w makes these sums cancel, so Newton steps remove the rounding.
+    """
+    size = lower.shape[0]
+    (row, col), (high, low) = square_indices(size), (ker.share(part) for part in _split(lower, dtype))
+    inverse = tk.where(row == col, 1.0, tk.where(row // 2 == col // 2, -lower, 0.0))
+
+    def newton_step(width: int) -> None:
+        rounded = inverse.cast(dtype)
+        right = ker.share(rounded)
+        inverse.assign(rounded)
+        product = ker.mma(rounded, low, into=ker.mma(rounded, high))
+        residual = tk.where((row > col) & (row // width == col // width), -(product + inverse), 0.0)
+        ker.mma(residual.cast(dtype), right, into=inverse)
+
+    for width in (2**power for power in range(1, size.bit_length() - 1)):
+        if width == 16:
+            newton_step(width)
+        rounded = inverse.cast(dtype)
+        right = ker.share(rounded)
+        corner = tk.where(row // width == (col // width ^ 1), -ker.mma(rounded, high), 0.0)
+        ker.mma(corner.cast(dtype), right, into=inverse)
+    newton_step(size)
+    return inverse
+
+
+@tk.kernel
+def path_solve(ker: tk.Block, q_start: tk.Global, k_end: tk.Global, local: tk.Global, w_kept: tk.Global, u: tk.Global, z: tk.Global,
+               inverses: tk.Global, q: tk.Global, k: tk.Global, w: tk.Global, beta: tk.Global, cu_seqlens: tk.Global | None, *,
+               plan: Plan) -> None:
+    """`local` gets the logits inside each block, `w_kept` the rounded w, and `inverses` T as a high and a low part."""
+    (batches, key_heads, _, dim), dtype = u.shape, u.dtype
+    launch = ker.choose(*solve_launches(ker.target, plan.block, dim))
+    ker.launch(launch.warps, occupancy=launch.occupancy)
+    group, dims, (row, col) = q.shape[1] // key_heads, tk.Span(0, dim), square_indices(plan.block)
+
+    for place, key_head in places(ker, plan, cu_seqlens, batches, key_heads):
+        def read(tensor: tk.Global, head: Any) -> tk.RegisterTile:
+            return ker.load(place.of(tensor, head)[place.rows, dims], wide=True)
+
+        here, exact, given_keys = (place.batch, key_head, place.slot), read(w, key_head), read(k, key_head)
+        strength = ker.load(place.of(beta, key_head)[place.rows]) * 1.0
+        w_kept[here] = rounded = exact.cast(dtype)
+        if w.dtype != dtype:  # keeps beta * |w|^2, or a reflection repeated many times would change a vector's length
+            length = (rounded * rounded).sum(1)
+            strength *= tk.where(length > 0, (exact * exact).sum(1) / length, 1.0)
+        normals, keys = ker.share(rounded), ker.share(given_keys.cast(dtype))
+
+        inverse = _invert(ker, tk.where(row > col, ker.mma(normals, normals.T) * strength, 0.0), dtype)
+        for part, tile in enumerate(_split(inverse, dtype)):
+            inverses[place.batch, key_head, part, place.slot] = tile
+        high, low = _split(inverse * strength.T, dtype)
+        overlaps = ker.share(tk.where(row > col, ker.mma(normals, keys.T), 0.0).cast(dtype))
+        z[here] = z_found = ker.mma(low, overlaps, into=ker.mma(high, overlaps)).cast(dtype)
+        z_tile = ker.share(z_found)
+        k_end[here] = -ker.mma(z_tile.T, normals) + keys
+        u[here] = u_found = ker.mma(low, normals, into=ker.mma(high, normals)).cast(dtype)
+        u_tile = ker.share(u_found)
+
+        for member in ker.range(group):
+            head = key_head * group + member
+            queries = ker.load(place.of(q, head)[place.rows, dims]).cast(dtype)
+            along = tk.where(row >= col, -ker.mma(queries, normals.T), 0.0).cast(dtype)
+            local[place.batch, head, place.slot] = ker.mma(along, z_tile, into=ker.mma(queries, keys.T))
+            q_start[place.batch, head, place.slot] = ker.mma(along, u_tile) + queries

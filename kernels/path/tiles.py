@@ -1,0 +1,90 @@
+"""Sizes and dtypes: all that the PaTH kernels know about hardware."""
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tinygrad import dtypes
+from tinygrad.dtype import DType
+
+import tinytk as tk
+
+from ..attention.tiles import Tiles
+
+
+class Launch(NamedTuple):
+    warps: int
+    occupancy: int = 1
+    stages: int = 1
+
+
+def padded_dim(dim: int) -> int:
+    """The key dim of every intermediate."""
+    return max(1 << (dim - 1).bit_length(), 32)
+
+
+def block_size(target: tk.Target, dim: int) -> int:
+    """The tokens of one triangular solve. A block's gradient holds about ten tiles of that many rows in shared memory."""
+    return next((size for size in (64, 32) if 12 * size * (dim + size) <= target.shared_bytes), 16)
+
+
+def reflection_dtype(target: tk.Target) -> DType:
+    """Reflections keep a vector's length, so they need precision more than range."""
+    return target.operand_dtype(dtypes.float16)
+
+
+def attention_dtype(target: tk.Target, *given: DType) -> DType:
+    """Of attention's operands and of gradients between kernels. A float32 gradient may be of any size, so it must not be rounded to float16."""
+    return target.operand_dtype(*(dtypes.bfloat16 if dtype == dtypes.float32 else dtype for dtype in given))
+
+
+def _sharing(target: tk.Target, warps: int, occupancy: int, stages: int = 1) -> list[Launch]:
+    """These kernels are chains of small products, so their speed comes from several blocks on a multiprocessor."""
+    most = occupancy if target.overlaps_products else min(occupancy, 2)
+    return [Launch(warps, blocks, depth) for blocks in range(most, 0, -1) for depth in range(stages, 0, -1)]
+
+
+def solve_launches(target: tk.Target, block: int, dim: int) -> list[Launch]:
+    return _sharing(target, block // 16, 3 if dim <= 64 else 2)
+
+
+def solve_backward_launches(target: tk.Target, block: int, dim: int) -> list[Launch]:
+    return _sharing(target, block // 16, 2) if dim <= 64 else [Launch(block // 8)]
+
+
+def row_launches(target: tk.Target, block: int, dim: int) -> list[Launch]:
+    """For kernels that hold a block's rows."""
+    return _sharing(target, block // 16, 3 if dim <= 64 else 2, 2)
+
+
+def near_backward_launches(target: tk.Target, block: int, dim: int) -> list[Launch]:
+    return _sharing(target, block // 16, 2, 2) if dim <= 64 else _sharing(target, block // 8, 1, 2)
+
+
+def square_launches(target: tk.Target, dim: int) -> list[Launch]:
+    """For kernels that hold a dim x dim matrix."""
+    return _sharing(target, dim // 16, 3 if dim <= 64 else 1, 3)
+
+
+def far_tiles(target: tk.Target, block: int) -> list[Tiles]:
+    """From the fastest to the smallest. Rows and columns divide two blocks."""
+    if not target.is_gpu:
+        return [Tiles(block, block, 1, 1)]
+    fast = [Tiles(128, 128, 8, 2, held, skewed=True) for held in (2, 1)] if target.overlaps_products else []
+    return _within(block, [*fast, Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 32, 2, 1), Tiles(32, 16, 2, 1)])
+
+
+def far_key_tiles(target: tk.Target, block: int, dim: int, gated: bool) -> list[Tiles]:
+    if not target.is_gpu:
+        return [Tiles(block, block, 1, 1)]
+    rows = 128 if dim <= 64 and target.overlaps_products and not gated else 64
+    return _within(block, [Tiles(rows, 128, 8, 2), Tiles(32, 128, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)])
+
+
+def far_query_tiles(target: tk.Target, block: int) -> list[Tiles]:
+    if not target.is_gpu:
+        return [Tiles(block, block, 1, 1)]
+    return _within(block, [Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 1), Tiles(32, 32, 2, 1), Tiles(32, 16, 2, 1)])
+
+
+def _within(block: int, candidates: list[Tiles]) -> list[Tiles]:
+    return [tile for tile in candidates if max(tile.rows, tile.cols) <= 2 * block]
