@@ -1,6 +1,8 @@
 """The gradient of carry.py: queries' and keys' gradients come down the tree, and so do those of the nodes' products."""
 from __future__ import annotations
 
+import contextlib
+
 import tinytk as tk
 
 from .solve_backward import U_GRAD, W_GRAD
@@ -65,15 +67,18 @@ def path_descend(ker: tk.Block, crossing_grads: tk.Global, product_grads: tk.Glo
                  cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """A parent's product is left @ right, so its gradient passes to both. Each block walks down from the root to its own u and w."""
     (batches, key_heads, _, dim), dtype = u.shape, products.dtype
-    launch, depth = ker.choose(*((launch, depth) for launch in square_launches(ker.target, dim) for depth in (dim, 32)))
+    launch, depth = ker.choose(*((launch, depth) for launch in square_launches(ker.target, dim, 1) for depth in (dim, 32, 16)))
     ker.launch(launch.warps, occupancy=launch.occupancy)
     held, parts = ker.shared(dim, dim, dtype), tk.blocks(dim, depth)
 
     for place, head in places(ker, plan, cu_seqlens, batches, key_heads):
         batch = place.batch
+        normals, u_tile = (ker.load(x[batch, head, place.slot]) for x in (w, u))
         for node in place.nodes(downward=True):
             with ker.when(node.is_crossed):
-                grads, sibling = ker.load(product_grads[batch, head, node.number]) * 1.0, products[batch, head, node.sibling.number]
+                own, sibling = product_grads[batch, head, node.number], products[batch, head, node.sibling.number]
+                with ker.fetch(own) if depth == dim else contextlib.nullcontext(own) as source:
+                    grads = ker.load(source) * 1.0
                 with ker.when(node.parent.is_crossed & node.is_right):
                     for part, (left,) in ker.pipeline(parts, sibling, stages=1):
                         ker.mma(left.T, held[part], into=grads)
@@ -83,8 +88,8 @@ def path_descend(ker: tk.Block, crossing_grads: tk.Global, product_grads: tk.Glo
                 ker.sync()
                 held.store(grads)
                 ker.sync()
-        for plane, other, matrix in ((U_GRAD, w, held.T), (W_GRAD, u, held)):
+        for plane, other, matrix in ((U_GRAD, normals, held.T), (W_GRAD, u_tile, held)):
             found = ker.zeros(plan.block, dim)
             with ker.when(place.node(0).is_crossed):
-                ker.mma((-ker.load(other[batch, head, place.slot])).cast(dtype), matrix, into=found)
+                ker.mma((-other).cast(dtype), matrix, into=found)
             crossing_grads[batch, head, plane, place.slot] = found

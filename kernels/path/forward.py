@@ -27,7 +27,7 @@ def node_products(w: Tensor, u: Tensor, cu_seqlens: Tensor | None, plan: Plan, d
 
 def forward(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor | None, cu_seqlens: Tensor | None, *,
             scale: float, use_cache: bool, deterministic: bool) -> tuple[Tensor, Tensor | None]:
-    target, packed = tk.target_for(q.device[0] if isinstance(q.device, tuple) else q.device), cu_seqlens is not None
+    target, packed = tk.target_for(q.device), cu_seqlens is not None
     dim, value_dim = padded_dim(shape_of(q)[3]), round_up(shape_of(v)[3], 32)
     plan = Plan(block_size(target, max(dim, value_dim)), shape_of(q)[2], None if cu_seqlens is None else shape_of(cu_seqlens)[0] - 1, scale)
     fine, dtype, tokens = reflection_dtype(target), attention_dtype(target, q.dtype, k.dtype, v.dtype), plan.tokens

@@ -13,7 +13,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from .tiles import solve_launches
-from .tree import Plan, places
+from .tree import Plan, places, power_of_two
 
 
 def square_indices(size: int) -> tuple[Any, Any]:
@@ -33,31 +33,24 @@ def _split(x: tk.RegisterTile, dtype: DType) -> tuple[tk.RegisterTile, tk.Regist
 
 
 def _invert(ker: tk.Block, lower: tk.RegisterTile, dtype: DType) -> tk.RegisterTile:
-    """(I + lower)^-1, for a strictly lower triangle, to nearly float32's precision.
+    """(I - lower)^-1, for a strictly lower triangle, in float32.
 
-    Each round doubles the diagonal blocks that are inverted. Repeated w makes these sums cancel, so Newton steps remove the rounding.
+    Each round doubles the diagonal blocks that are inverted. Repeated w makes these sums cancel, so a Newton step then removes the rounding.
     """
-    size = lower.shape[0]
-    (row, col), (high, low) = square_indices(size), (ker.share(part) for part in _split(lower, dtype))
-    inverse = tk.where(row == col, 1.0, tk.where(row // 2 == col // 2, -lower, 0.0))
-
-    def newton_step(width: int) -> None:
-        rounded = inverse.cast(dtype)
+    rounds = lower.shape[0].bit_length() - 2
+    (row, col), (high, low) = square_indices(lower.shape[0]), (ker.share(part) for part in _split(lower, dtype))
+    inverse: tk.RegisterTile = tk.where(row == col, 1.0, tk.where(row // 2 == col // 2, lower, 0.0))
+    for turn in ker.range(rounds):
+        width, rounded = ker.let(2 * power_of_two(turn, rounds)), inverse.cast(dtype)
         right = ker.share(rounded)
-        inverse.assign(rounded)
-        product = ker.mma(rounded, low, into=ker.mma(rounded, high))
-        residual = tk.where((row > col) & (row // width == col // width), -(product + inverse), 0.0)
-        ker.mma(residual.cast(dtype), right, into=inverse)
+        corners = tk.where(((row ^ col) >= width) & ((row ^ col) < 2 * width), ker.mma(rounded, high), 0.0)
+        ker.mma(corners.cast(dtype), right, into=inverse)
 
-    for width in (2**power for power in range(1, size.bit_length() - 1)):
-        if width == 16:
-            newton_step(width)
-        rounded = inverse.cast(dtype)
-        right = ker.share(rounded)
-        corner = tk.where(row // width == (col // width ^ 1), -ker.mma(rounded, high), 0.0)
-        ker.mma(corner.cast(dtype), right, into=inverse)
-    newton_step(size)
-    return inverse
+    rounded = inverse.cast(dtype)
+    right = ker.share(rounded)
+    inverse.assign(rounded)
+    residual = tk.where(row > col, ker.mma(rounded, low, into=ker.mma(rounded, high)) - inverse, 0.0)
+    return ker.mma(residual.cast(dtype), right, into=inverse)
 
 
 @tk.kernel
@@ -82,7 +75,7 @@ def path_solve(ker: tk.Block, q_start: tk.Global, k_end: tk.Global, local: tk.Gl
             strength *= tk.where(length > 0, (exact * exact).sum(1) / length, 1.0)
         normals, keys = ker.share(rounded), ker.share(given_keys.cast(dtype))
 
-        inverse = _invert(ker, tk.where(row > col, ker.mma(normals, normals.T) * strength, 0.0), dtype)
+        inverse = _invert(ker, tk.where(row > col, ker.mma(normals, normals.T) * -strength, 0.0), dtype)
         for part, tile in enumerate(_split(inverse, dtype)):
             inverses[place.batch, key_head, part, place.slot] = tile
         high, low = _split(inverse * strength.T, dtype)

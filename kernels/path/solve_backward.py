@@ -1,6 +1,7 @@
 """The gradient of solve.py: from the gradients of a block's carried queries and keys, its logits and its product, to q, k, w and beta."""
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import tinytk as tk
@@ -12,10 +13,9 @@ from .tree import Plan, places
 U_GRAD, W_GRAD = range(2)  # the planes of `crossing_grads`
 
 
-def _magnitude(ker: tk.Block, window: tk.Global) -> tk.RegisterTile:
-    tile = ker.load(window, wide=True)
-    largest: tk.RegisterTile = tk.maximum(tile, -tile).max(1).max(0)
-    return largest
+def _largest(*tiles: tk.RegisterTile) -> Any:
+    """The largest magnitude in tiles of one shape."""
+    return functools.reduce(tk.maximum, (tk.maximum(tile, -tile) for tile in tiles)).max(1).max(0)
 
 
 @tk.kernel
@@ -33,54 +33,55 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
     group, dims, (row, col) = q.shape[1] // key_heads, tk.Span(0, dim), square_indices(plan.block)
 
     for place, key_head in places(ker, plan, cu_seqlens, batches, key_heads):
-        def shared(window: tk.Global, gain: Any = None) -> tk.SharedTile:
-            tile = ker.load(window, wide=True)
-            return ker.share((tile if gain is None else tile * gain).cast(dtype))
+        def load_member(member: Any) -> list[tk.RegisterTile]:
+            head = key_head * group + member
+            windows = place.of(q, head)[place.rows, dims], *(x[place.batch, head, place.slot] for x in (q_start_grad, local_grad))
+            return [ker.load(window, wide=True) for window in windows]
 
-        here, crossing = (place.batch, key_head, place.slot), crossing_grads[place.batch, key_head, :, place.slot]
-        size = tk.maximum(tk.maximum(_magnitude(ker, k_end_grad[here]), _magnitude(ker, crossing[U_GRAD])), 1e-30)
-        for member in ker.range(group):
-            for tensor in (q_start_grad, local_grad):
-                size.assign(tk.maximum(size, _magnitude(ker, tensor[place.batch, key_head * group + member, place.slot])))
+        # All loads start before the first barrier, so that their latencies overlap.
+        here, crossing, first = (place.batch, key_head, place.slot), crossing_grads[place.batch, key_head, :, place.slot], load_member(0)
+        given_keys, given_end_grads = (ker.load(x, wide=True) for x in (place.of(k, key_head)[place.rows, dims], k_end_grad[here]))
+        strength, crossing_size = ker.load(place.of(beta, key_head)[place.rows]), ker.load(crossing[U_GRAD], wide=True)
+        size = tk.maximum(tk.maximum(_largest(given_end_grads, crossing_size, first[1]), _largest(first[2])), 1e-30)
+        for member in ker.range(group - 1):
+            size.assign(functools.reduce(tk.maximum, map(_largest, load_member(member + 1)[1:]), size))
         gain, restore = 1 / size, size * plan.scale
-        strength = ker.load(place.of(beta, key_head)[place.rows])
-        keys = shared(place.of(k, key_head)[place.rows, dims])
+        keys, end_grads = ker.share(given_keys.cast(dtype)), ker.share((given_end_grads * gain).cast(dtype))
 
         with ker.fetch(w[here], u[here], z[here]) as (normals, u_tile, z_tile):
-            end_grads = shared(k_end_grad[here], gain)
-            z_grads, w_grads = -ker.mma(normals, end_grads.T), -ker.mma(z_tile, end_grads)
-            w_grads += ker.load(crossing[W_GRAD]) * gain
-            u_grads, key_grads = ker.load(crossing[U_GRAD]) * gain, ker.load(end_grads) * 1.0
-
+            z_grads, (u_grads, w_grads, key_grads) = ker.zeros(plan.block, plan.block), (ker.zeros(plan.block, dim) for _ in range(3))
             for member in ker.range(group):
-                head = key_head * group + member
-                queries = shared(place.of(q, head)[place.rows, dims])
-                start_grads, logit_grads = (shared(tensor[place.batch, head, place.slot], gain) for tensor in (q_start_grad, local_grad))
-                along = tk.where(col >= row, -ker.mma(normals, queries.T), 0.0).cast(dtype)  # this and its gradient are w by queries
-                ker.mma(along, logit_grads.T, into=z_grads)
+                given_queries, *given_grads = first if group == 1 else load_member(member)
+                queries, (start_grads, logit_grads) = ker.share(given_queries.cast(dtype)), (ker.share((x * gain).cast(dtype)) for x in given_grads)
+                along_grads = ker.mma(u_tile, start_grads.T, into=ker.mma(z_tile, logit_grads))  # w by queries, like `along`
+                along_tile = ker.share(tk.where(col >= row, -along_grads, 0.0).cast(dtype))
+                query_grads = ker.mma(along_tile.T, normals, into=ker.mma(logit_grads.T, keys))
+                place.of(dq, key_head * group + member)[place.rows, dims] = (query_grads + start_grads) * restore
+                along = tk.where(col >= row, ker.mma(normals, queries.T), 0.0).cast(dtype)
+                ker.mma(along, logit_grads.T, into=z_grads)  # this and u's are negated until the solve
                 ker.mma(along, start_grads, into=u_grads)
                 ker.mma(logit_grads, queries, into=key_grads)
-                along_grads = ker.mma(u_tile, start_grads.T, into=ker.mma(z_tile, logit_grads))
-                along_tile = ker.share(tk.where(col >= row, -along_grads, 0.0).cast(dtype))
                 ker.mma(along_tile, queries, into=w_grads)
-                query_grads = ker.mma(along_tile.T, normals, into=ker.mma(logit_grads.T, keys))
-                place.of(dq, head)[place.rows, dims] = (query_grads + start_grads) * restore
+            z_right = ker.share(tk.where(row > col, -ker.mma(normals, end_grads.T, into=z_grads), 0.0).cast(dtype))
+            u_right = ker.share((ker.load(crossing[U_GRAD]) * gain - u_grads).cast(dtype))
+            w_grads -= ker.mma(z_tile, end_grads)
+            key_grads += end_grads
 
             # Through the solve: these become the gradients of its right-hand sides, beta * w and beta * below(w @ k.T).
             with ker.fetch(*(inverses[place.batch, key_head, part, place.slot] for part in range(2))) as (high, low):
-                z_right, u_right = ker.share(tk.where(row > col, z_grads, 0.0).cast(dtype)), ker.share(u_grads.cast(dtype))
                 z_side, u_side = (ker.mma(low.T, right, into=ker.mma(high.T, right)) for right in (z_right, u_right))
-                z_side = tk.where(row > col, z_side, 0.0)
+                z_side.assign(tk.where(row > col, z_side, 0.0))
                 w_grads += u_side * strength
-            lower_grads = ker.mma(u_side.cast(dtype), u_tile.T, into=ker.mma(z_side.cast(dtype), z_tile.T))
-            lower_grads = tk.where(row > col, -lower_grads, 0.0)
             strength_grads = (u_side * normals).sum(1)
-            strength_grads += (z_side * ker.mma(normals, keys.T) + lower_grads * ker.mma(normals, normals.T)).sum(1)
+            z_rounded, u_rounded, overlap_grads = z_side.cast(dtype), u_side.cast(dtype), ker.share((z_side * strength).cast(dtype))
+            strength_grads += (z_side * ker.mma(normals, keys.T)).sum(1)
+            lower_grads = tk.where(row > col, -ker.mma(u_rounded, u_tile.T, into=ker.mma(z_rounded, z_tile.T)), 0.0)
+            strength_grads += (lower_grads * ker.mma(normals, normals.T)).sum(1)
             place.of(dbeta, key_head)[place.rows] = strength_grads * restore
 
-            overlap_grads, gram_grads = (ker.share((x * strength).cast(dtype)) for x in (z_side, lower_grads))
+            gram_grads, crossing_part = ker.share((lower_grads * strength).cast(dtype)), ker.load(crossing[W_GRAD])
             ker.mma(overlap_grads.T, normals, into=key_grads)
             for left, right in ((overlap_grads, keys), (gram_grads, normals), (gram_grads.T, normals)):
                 ker.mma(left, right, into=w_grads)
         place.of(dk, key_head)[place.rows, dims] = key_grads * restore
-        place.of(dw, key_head)[place.rows, dims] = w_grads * restore
+        place.of(dw, key_head)[place.rows, dims] = w_grads * restore + crossing_part * plan.scale

@@ -60,9 +60,9 @@ def near_backward_launches(target: tk.Target, block: int, dim: int) -> list[Laun
     return _sharing(target, block // 16, 2, 2) if dim <= 64 else _sharing(target, block // 8, 1, 2)
 
 
-def square_launches(target: tk.Target, dim: int) -> list[Launch]:
+def square_launches(target: tk.Target, dim: int, stages: int = 3) -> list[Launch]:
     """For kernels that hold a dim x dim matrix."""
-    return _sharing(target, dim // 16, 3 if dim <= 64 else 1, 3)
+    return _sharing(target, dim // 16, 3 if dim <= 64 else 1, stages)
 
 
 def far_tiles(target: tk.Target, block: int) -> list[Tiles]:

@@ -58,6 +58,14 @@ class Plan:
         return 2 * max(-(-self.length // (2 * self.block)), 1)
 
 
+def power_of_two(exponent: Any, limit: int) -> Any:
+    """For an exponent below `limit`, which may be a run-time value."""
+    power: Any = 1
+    for candidate in range(1, limit):
+        power = tk.where(exponent == candidate, 2**candidate, power)
+    return power
+
+
 class Place:
     """A job's `size` tokens, from `position` in their sequence."""
 
@@ -77,10 +85,7 @@ class Place:
         return tk.Span((self.first + index) * self.plan.block, self.plan.block)
 
     def node(self, level: Any) -> Node:
-        size: Any = 2**level if isinstance(level, int) else 1
-        for higher in () if isinstance(level, int) else range(1, self.plan.levels):
-            size = tk.where(level == higher, 2**higher, size)
-        return Node(self, level, self._ker.let(size))
+        return Node(self, level, self._ker.let(power_of_two(level, self.plan.levels)))
 
     def nodes(self, lowest: int = 0, *, downward: bool = False) -> Iterator[Node]:
         """A loop over the nodes that hold this place."""
