@@ -5,7 +5,7 @@ from tinytk.bridge import program
 from tinytk.kernels import flash_attention
 from tinytk.kernels.path import path_attention, path_attention_step, reference
 
-from .support import BF16, F16, F32, SIMULATED, array, check_op, error, randn, rounded, running_on, tensor, traced
+from .support import BF16, F16, F32, GPU, array, check_op, error, randn, rounded, running_on, tensor, traced
 
 # isort: split
 from tinygrad import Tensor, TinyJit, Variable
@@ -41,9 +41,9 @@ def with_gradients(given, **options):
     return [array(x) for x in results]
 
 
-@pytest.fixture(params=["sim:sm_90"])
+@pytest.fixture(params=["sim:sm_90", *GPU[:1]])
 def rounding(request):
-    """A target that rounds operands as a GPU does."""
+    """Targets that round their operands, which the CPU does not."""
     with running_on(request.param):
         yield
 
@@ -105,13 +105,13 @@ def test_float16_dim_128_time_first_and_a_negative_scale(rounding):
 
 
 def test_deterministic_gradients_add_nothing_atomically():
-    def sources(deterministic):
+    def accumulating(deterministic):
         def call():
             q = Tensor.empty(1, 1, LENGTH, DIM, dtype=BF16)
             path_attention(q, q, q, q, q[..., 0], deterministic=deterministic)[0].gradient(q, gradient=q)
         return [kernel for kernel in traced("sim:sm_80", call) if any(x.written and x.initialised for x in kernel.tensors)]
 
-    assert len(sources(False)) == 1 and not sources(True)  # what is added to starts zeroed
+    assert len(accumulating(False)) == 1 and not accumulating(True)  # what is added to starts zeroed
 
 
 def test_no_tokens(rounding):
@@ -129,7 +129,7 @@ def test_memory_grows_as_t_log_t():
     assert 0 < long - middle <= middle - short  # a token's bytes are linear in log T
 
 
-@pytest.mark.parametrize("name", [name for name in SIMULATED if name.endswith(("-nv", "gfx942"))])
+@pytest.mark.parametrize("name", ["sim:sm_86-nv", "sim:gfx942"])
 def test_the_largest_dims_fit_the_smallest_targets(name):
     def call():
         q = Tensor.empty(1, 1, LENGTH, 128, dtype=BF16)
@@ -166,8 +166,8 @@ def test_prefill_and_steps_equal_one_call(main_target):
 
 def test_a_step_takes_a_position_for_each_row(target):
     inputs, (want, _) = generation_inputs()
-    keys = np.pad(reference.path_attention(np, **{name: x[:, :, :69] for name, x in inputs.items()}, use_cache=True)[1], ((0, 0), (0, 0), (0, 1), (0, 0)))
-    *given, g = step_arguments(inputs, [0, 69], keys)
+    keys = reference.path_attention(np, **{name: x[:, :, :69] for name, x in inputs.items()}, use_cache=True)[1]
+    *given, g = step_arguments(inputs, [0, 69], np.pad(keys, ((0, 0), (0, 0), (0, 1), (0, 0))))
     o = array(path_attention_step(*given, tensor([0, 69]), g)[0])
     assert error(o[:, :, 0], np.stack([want[0, :, 0], want[1, :, 69]])) < 1e-5
 

@@ -37,7 +37,7 @@ def path_far(ker: tk.Block, far_o: tk.Global, far_lse: tk.Global, q_levels: tk.G
     tile = ker.choose(*far_tiles(ker.target, plan.block))
     ker.launch(tile.warps)
 
-    for place, head in places(ker, plan, cu_seqlens, *q_levels.shape[:2], tile.rows, costs="rising"):
+    for place, head in places(ker, plan, cu_seqlens, q_levels, tile.rows, costs="rising"):
         out, softmax = ker.zeros(tile.rows, far_o.shape[3]), OnlineSoftmax(ker, tile, plan.factor)
         for node in place.nodes(1):
             _sweep_sibling(ker, tile, out, softmax, place, node, head, q_levels, k_levels, v, gates)
@@ -60,7 +60,7 @@ def path_near(ker: tk.Block, o: tk.Global, lse: tk.Global, q: tk.Global, k: tk.G
     ker.launch(launch.warps, occupancy=launch.occupancy)
     tile, (row, col) = Tiles(plan.block, plan.block, launch.warps, 1), square_indices(plan.block)
 
-    for place, head in places(ker, plan, cu_seqlens, *q.shape[:2], costs="uneven"):
+    for place, head in places(ker, plan, cu_seqlens, q, costs="uneven"):
         here, softmax = (place.batch, head, place.slot), OnlineSoftmax(ker, tile, plan.factor)
         far_log, own_values = ker.load(far_lse[here]), place.of(v, head // (q.shape[1] // v.shape[1]))[place.rows, value_dims].cast(dtype)
         with ker.fetch(local[here], own_values, stages=launch.stages) as (local_tile, values):

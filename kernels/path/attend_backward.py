@@ -25,7 +25,7 @@ def _weights(plan: Plan, products: Any, lse: Any) -> Any:
 
 @tk.kernel
 def path_delta(ker: tk.Block, delta: tk.Global, o: tk.Global, do: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
-    for place, head in places(ker, plan, cu_seqlens, *o.shape[:2], min(plan.block, 32), persistent=False):
+    for place, head in places(ker, plan, cu_seqlens, o, min(plan.block, 32), persistent=False):
         out, out_grads = (ker.load(place.of(x, head)[place.rows, head_span(o)], wide=True) for x in (o, do))
         delta[place.batch, head, place.slot] = (out * out_grads).sum(1)
 
@@ -35,12 +35,12 @@ def path_far_keys(ker: tk.Block, k_grads: tk.Global, far_dv: tk.Global, q_grads:
                   q_levels: tk.Global, k_levels: tk.Global, v: tk.Global, do: tk.Global, lse: tk.Global, delta: tk.Global,
                   gates: tk.Global | None, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """For each tile of keys, one sweep over the queries that it meets at each level. `q_grads`, if given, is added to in any order."""
-    (batches, key_heads, _, _, dim), value_dims, dtype = k_levels.shape, head_span(v), k_levels.dtype
+    dim, value_dims, dtype = k_levels.shape[-1], head_span(v), k_levels.dtype
     tile = ker.choose(*far_key_tiles(ker.target, plan.block, max(dim, value_dims.size), gates is not None))
     ker.launch(tile.warps)
-    group = q_levels.shape[1] // key_heads
+    group = q_levels.shape[1] // k_levels.shape[1]
 
-    for place, key_head in places(ker, plan, cu_seqlens, batches, key_heads, tile.cols, costs="falling"):
+    for place, key_head in places(ker, plan, cu_seqlens, k_levels, tile.cols, costs="falling"):
         batch, value_grads = place.batch, ker.zeros(tile.cols, value_dims.size)
         with ker.fetch(place.of(v, key_head)[place.rows, value_dims].cast(dtype), stages=tile.held_stages) as values:
             for node in place.nodes(1):
@@ -78,12 +78,12 @@ def path_far_queries(ker: tk.Block, q_grads: tk.Global, flows: tk.Global | None,
                      do: tk.Global, lse: tk.Global, delta: tk.Global, gates: tk.Global | None, cu_seqlens: tk.Global | None, *,
                      plan: Plan) -> None:
     """The queries' gradients in a pass of their own, which sums in a fixed order."""
-    (batches, heads, _, _, dim), value_dims, dtype = q_levels.shape, head_span(v), k_levels.dtype
+    dim, value_dims, dtype = q_levels.shape[-1], head_span(v), k_levels.dtype
     tile = ker.choose(*far_query_tiles(ker.target, plan.block))
     ker.launch(tile.warps)
 
-    for place, head in places(ker, plan, cu_seqlens, batches, heads, tile.rows, costs="rising"):
-        batch, key_head = place.batch, head // (heads // v.shape[1])
+    for place, head in places(ker, plan, cu_seqlens, q_levels, tile.rows, costs="rising"):
+        batch, key_head = place.batch, head // (q_levels.shape[1] // v.shape[1])
         row_lse, row_delta = (ker.load(x[batch, head, place.slot]) for x in (lse, delta))
         with ker.fetch(place.of(do, head)[place.rows, value_dims].cast(dtype)) as out_grads:
             for node in place.nodes(1):
@@ -113,12 +113,12 @@ def path_near_backward(ker: tk.Block, dv: tk.Global, local_grad: tk.Global, q_gr
                        far_dv: tk.Global, local: tk.Global, q_levels: tk.Global, k_levels: tk.Global, v: tk.Global, do: tk.Global,
                        lse: tk.Global, delta: tk.Global, gates: tk.Global | None, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """For each block of keys: its own queries, and if it is the first of its pair, the next block's. Scores are keys by queries."""
-    (batches, key_heads, _, _, dim), value_dims, dtype = k_levels.shape, head_span(v), k_levels.dtype
+    dim, value_dims, dtype = k_levels.shape[-1], head_span(v), k_levels.dtype
     launch = ker.choose(*near_backward_launches(ker.target, plan.block, max(dim, value_dims.size)))
     ker.launch(launch.warps, occupancy=launch.occupancy)
-    group, (key, query) = q_levels.shape[1] // key_heads, square_indices(plan.block)
+    group, (key, query) = q_levels.shape[1] // k_levels.shape[1], square_indices(plan.block)
 
-    for place, key_head in places(ker, plan, cu_seqlens, batches, key_heads, costs="uneven"):
+    for place, key_head in places(ker, plan, cu_seqlens, k_levels, costs="uneven"):
         def logit_grads(head: Any, index: Any, products: Any, in_block: bool) -> tk.RegisterTile:
             """Against the queries of block `index`. Adds to the values' gradient too."""
             slot, rows = place.slot_of(index), tk.Span(index * plan.block, plan.block)

@@ -11,11 +11,11 @@ from .tree import Node, Plan, places, whole_sequences
 @tk.kernel
 def path_products(ker: tk.Block, products: tk.Global, w: tk.Global, u: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """The product of each node that is crossed. A block's is I - u.T @ w. A job makes all that start at its block, so none waits for another."""
-    batches, key_heads, _, dim = u.shape
+    dim = u.shape[-1]
     launch = ker.choose(*square_launches(ker.target, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
 
-    for place, head in places(ker, plan, cu_seqlens, batches, key_heads, costs="uneven"):
+    for place, head in places(ker, plan, cu_seqlens, u, costs="uneven"):
         steps: tk.Scalar | int = 0
         for node in map(place.node, range(plan.levels)):
             steps = tk.where((node.start == place.index) & node.is_crossed, node.size, steps)
@@ -31,12 +31,12 @@ def path_products(ker: tk.Block, products: tk.Global, w: tk.Global, u: tk.Global
 def path_carry(ker: tk.Block, q_levels: tk.Global, k_levels: tk.Global, q_start: tk.Global, k_end: tk.Global, products: tk.Global,
                cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """At each level a block's queries or its keys meet the sibling, and are then carried across it. A group's first head takes the keys."""
-    batches, heads, _, dim = q_start.shape
+    dim = q_start.shape[-1]
     launch = ker.choose(*row_launches(ker.target, plan.block, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
-    group = heads // k_end.shape[1]
+    group = q_start.shape[1] // k_end.shape[1]
 
-    for place, head in places(ker, plan, cu_seqlens, batches, heads):
+    for place, head in places(ker, plan, cu_seqlens, q_start):
         batch, key_head = place.batch, head // group
         queries, keys = ker.load(q_start[batch, head, place.slot]), ker.load(k_end[batch, key_head, place.slot])
         for node in place.nodes():
@@ -57,11 +57,11 @@ def path_carry(ker: tk.Block, q_levels: tk.Global, k_levels: tk.Global, q_start:
 def path_cache(ker: tk.Block, cache: tk.Global, k_end: tk.Global, w: tk.Global, u: tk.Global, cu_seqlens: tk.Global | None, *,
                plan: Plan) -> None:
     """Each key carried to its sequence's end. A job walks back from there, holding the transposed product of the blocks it has passed."""
-    batches, key_heads, _, dim = u.shape
+    dim = u.shape[-1]
     launch = ker.choose(*square_launches(ker.target, dim))
     ker.launch(launch.warps)
 
-    for place, head in whole_sequences(ker, plan, cu_seqlens, batches, key_heads):
+    for place, head in whole_sequences(ker, plan, cu_seqlens, u):
         passed = identity(ker, dim)
         sources = (lambda rows, x=x: x[place.batch, head, place.slot_of(rows.start // plan.block)] for x in (k_end, w, u))
         spans = tk.blocks(place.count * plan.block, plan.block).reversed()

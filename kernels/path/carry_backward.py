@@ -14,12 +14,12 @@ from .tree import Plan, places
 def path_carry_backward(ker: tk.Block, carried_grad: tk.Global, crossed_grads: tk.Global, far_grads: tk.Global, near_grads: tk.Global,
                         products: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan, keys: bool) -> None:
     """For the queries or the `keys`. `crossed_grads` gets their gradient just after each crossing, from which the product's follows."""
-    (batches, heads, _, dim), dtype = carried_grad.shape, products.dtype
+    dim, dtype = carried_grad.shape[-1], products.dtype
     launch = ker.choose(*row_launches(ker.target, plan.block, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
-    group = heads // products.shape[1]
+    group = carried_grad.shape[1] // products.shape[1]
 
-    for place, head in places(ker, plan, cu_seqlens, batches, heads, costs="uneven"):
+    for place, head in places(ker, plan, cu_seqlens, carried_grad, costs="uneven"):
         batch, grads = place.batch, ker.zeros(plan.block, dim)
         for node in place.nodes(downward=True):
             rows = node.rows(keys=keys)
@@ -40,12 +40,12 @@ def path_carry_backward(ker: tk.Block, carried_grad: tk.Global, crossed_grads: t
 def path_products_backward(ker: tk.Block, product_grads: tk.Global, q_levels: tk.Global, k_levels: tk.Global, q_crossed_grads: tk.Global,
                            k_crossed_grads: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """What each node's product gets from its sibling's queries or keys crossing it."""
-    batches, key_heads, _, _, dim = k_levels.shape
+    dim = k_levels.shape[-1]
     launch = ker.choose(*square_launches(ker.target, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
-    group = q_levels.shape[1] // key_heads
+    group = q_levels.shape[1] // k_levels.shape[1]
 
-    for place, key_head in places(ker, plan, cu_seqlens, batches, key_heads, costs="uneven"):
+    for place, key_head in places(ker, plan, cu_seqlens, k_levels, costs="uneven"):
         for node in place.nodes():
             def add_crossings(left: tk.Global, right: tk.Global, head: tk.Scalar, keys: bool) -> None:
                 sources = (x[place.batch, head, node.level, node.first_row(keys=keys):] for x in (left, right))
@@ -66,12 +66,12 @@ def path_products_backward(ker: tk.Block, product_grads: tk.Global, q_levels: tk
 def path_descend(ker: tk.Block, crossing_grads: tk.Global, product_grads: tk.Global, products: tk.Global, w: tk.Global, u: tk.Global,
                  cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """A parent's product is left @ right, so its gradient passes to both. Each block walks down from the root to its own u and w."""
-    (batches, key_heads, _, dim), dtype = u.shape, products.dtype
+    dim, dtype = u.shape[-1], products.dtype
     launch, depth = ker.choose(*((launch, depth) for launch in square_launches(ker.target, dim, 1) for depth in (dim, 32, 16)))
     ker.launch(launch.warps, occupancy=launch.occupancy)
     held, parts = ker.shared(dim, dim, dtype), tk.blocks(dim, depth)
 
-    for place, head in places(ker, plan, cu_seqlens, batches, key_heads):
+    for place, head in places(ker, plan, cu_seqlens, u):
         batch = place.batch
         normals, u_tile = (ker.load(x[batch, head, place.slot]) for x in (w, u))
         for node in place.nodes(downward=True):

@@ -20,7 +20,7 @@ def plane(level: Any) -> Any:
 def path_gates(ker: tk.Block, gates: tk.Global, g: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """The job at a node's first block fills in the whole node."""
     ker.launch(1)
-    for place, head in places(ker, plan, cu_seqlens, *g.shape[:2], persistent=False):
+    for place, head in places(ker, plan, cu_seqlens, g, persistent=False):
         def read(start: Any, size: int) -> tk.RegisterTile:
             return ker.load(place.of(g, head)[None, tk.Span(start, size)], wide=True) * 1.0
 
@@ -35,7 +35,7 @@ def path_gates(ker: tk.Block, gates: tk.Global, g: tk.Global, cu_seqlens: tk.Glo
             with ker.when((node.start == place.index) & node.keys_meet):
                 for span in ker.range(node.spans(plan.block).reversed()):
                     terms = read(node.first_token + span.start + 1, span.size)
-                    terms = tk.where(span.indices.T + 1 < node.size * plan.block, terms, 0.0)
+                    terms = tk.where(span.indices.T < node.size * plan.block - 1, terms, 0.0)
                     sums[None, span] = terms.cumsum(1, reverse=True) + total
                     total += terms.sum(1)
 
@@ -43,7 +43,7 @@ def path_gates(ker: tk.Block, gates: tk.Global, g: tk.Global, cu_seqlens: tk.Glo
 @tk.kernel
 def path_gates_backward(ker: tk.Block, dg: tk.Global, cu_seqlens: tk.Global | None, *flows: tk.Global, plan: Plan) -> None:
     """The planes of `flows` add up to each token's logit gradients as a query, less those as a key. g's is their sum from there on."""
-    for place, head in whole_sequences(ker, plan, cu_seqlens, *dg.shape[:2]):
+    for place, head in whole_sequences(ker, plan, cu_seqlens, dg):
         total, slots = ker.zeros(1, 1), slice(place.first * plan.block, (place.first + place.count) * plan.block)
         for span in ker.range(tk.blocks(place.count * plan.block, _SCAN).reversed()):
             terms = ker.zeros(1, _SCAN, wide=True)

@@ -58,12 +58,12 @@ def path_solve(ker: tk.Block, q_start: tk.Global, k_end: tk.Global, local: tk.Gl
                inverses: tk.Global, q: tk.Global, k: tk.Global, w: tk.Global, beta: tk.Global, cu_seqlens: tk.Global | None, *,
                plan: Plan) -> None:
     """`local` gets the logits inside each block, `w_kept` the rounded w, and `inverses` T as a high and a low part."""
-    (batches, key_heads, _, dim), dtype = u.shape, u.dtype
+    dim, dtype = u.shape[-1], u.dtype
     launch = ker.choose(*solve_launches(ker.target, plan.block, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
-    group, dims, (row, col) = q.shape[1] // key_heads, tk.Span(0, dim), square_indices(plan.block)
+    group, dims, (row, col) = q.shape[1] // u.shape[1], tk.Span(0, dim), square_indices(plan.block)
 
-    for place, key_head in places(ker, plan, cu_seqlens, batches, key_heads):
+    for place, key_head in places(ker, plan, cu_seqlens, u):
         def read(tensor: tk.Global, head: Any) -> tk.RegisterTile:
             return ker.load(place.of(tensor, head)[place.rows, dims], wide=True)
 

@@ -27,12 +27,12 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
 
     These sums cancel, so they want float16's precision. Each block's gradients are divided by their largest, to fit its range.
     """
-    (batches, key_heads, _, dim), dtype = u.shape, u.dtype
+    dim, dtype = u.shape[-1], u.dtype
     launch = ker.choose(*solve_backward_launches(ker.target, plan.block, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
-    group, dims, (row, col) = q.shape[1] // key_heads, tk.Span(0, dim), square_indices(plan.block)
+    group, dims, (row, col) = q.shape[1] // u.shape[1], tk.Span(0, dim), square_indices(plan.block)
 
-    for place, key_head in places(ker, plan, cu_seqlens, batches, key_heads):
+    for place, key_head in places(ker, plan, cu_seqlens, u):
         def load_member(member: Any) -> list[tk.RegisterTile]:
             head = key_head * group + member
             windows = place.of(q, head)[place.rows, dims], *(x[place.batch, head, place.slot] for x in (q_start_grad, local_grad))
@@ -49,10 +49,15 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
         keys, end_grads = ker.share(given_keys.cast(dtype)), ker.share((given_end_grads * gain).cast(dtype))
 
         with ker.fetch(w[here], u[here], z[here]) as (normals, u_tile, z_tile):
+            def add_from_queries() -> None:
+                ker.mma(logit_grads, queries, into=key_grads)
+                ker.mma(along_tile, queries, into=w_grads)
+
             z_grads, (u_grads, w_grads, key_grads) = ker.zeros(plan.block, plan.block), (ker.zeros(plan.block, dim) for _ in range(3))
-            for member in ker.range(group):
-                given_queries, *given_grads = first if group == 1 else load_member(member)
-                queries, (start_grads, logit_grads) = ker.share(given_queries.cast(dtype)), (ker.share((x * gain).cast(dtype)) for x in given_grads)
+            for member in ker.range(group) if group > 1 else [0]:
+                given_queries, *given_grads = load_member(member) if group > 1 else first
+                queries = ker.share(given_queries.cast(dtype))
+                start_grads, logit_grads = (ker.share((x * gain).cast(dtype)) for x in given_grads)
                 along_grads = ker.mma(u_tile, start_grads.T, into=ker.mma(z_tile, logit_grads))  # w by queries, like `along`
                 along_tile = ker.share(tk.where(col >= row, -along_grads, 0.0).cast(dtype))
                 query_grads = ker.mma(along_tile.T, normals, into=ker.mma(logit_grads.T, keys))
@@ -60,26 +65,29 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
                 along = tk.where(col >= row, ker.mma(normals, queries.T), 0.0).cast(dtype)
                 ker.mma(along, logit_grads.T, into=z_grads)  # this and u's are negated until the solve
                 ker.mma(along, start_grads, into=u_grads)
-                ker.mma(logit_grads, queries, into=key_grads)
-                ker.mma(along_tile, queries, into=w_grads)
+                if group > 1:
+                    add_from_queries()
             z_right = ker.share(tk.where(row > col, -ker.mma(normals, end_grads.T, into=z_grads), 0.0).cast(dtype))
             u_right = ker.share((ker.load(crossing[U_GRAD]) * gain - u_grads).cast(dtype))
-            w_grads -= ker.mma(z_tile, end_grads)
-            key_grads += end_grads
 
-            # Through the solve: these become the gradients of its right-hand sides, beta * w and beta * below(w @ k.T).
+            # Through the solve, to the gradients of its right-hand sides, beta * below(w @ k.T) and beta * w, and of its triangle.
             with ker.fetch(*(inverses[place.batch, key_head, part, place.slot] for part in range(2))) as (high, low):
-                z_side, u_side = (ker.mma(low.T, right, into=ker.mma(high.T, right)) for right in (z_right, u_right))
-                z_side.assign(tk.where(row > col, z_side, 0.0))
-                w_grads += u_side * strength
-            strength_grads = (u_side * normals).sum(1)
-            z_rounded, u_rounded, overlap_grads = z_side.cast(dtype), u_side.cast(dtype), ker.share((z_side * strength).cast(dtype))
-            strength_grads += (z_side * ker.mma(normals, keys.T)).sum(1)
-            lower_grads = tk.where(row > col, -ker.mma(u_rounded, u_tile.T, into=ker.mma(z_rounded, z_tile.T)), 0.0)
+                z_side = tk.where(row > col, ker.mma(low.T, z_right, into=ker.mma(high.T, z_right)), 0.0)
+                strength_grads = (z_side * ker.mma(normals, keys.T)).sum(1)
+                overlap_grads = ker.share((z_side * strength).cast(dtype))
+                lower_grads = ker.mma(z_side.cast(dtype), z_tile.T)
+                u_side = ker.mma(low.T, u_right, into=ker.mma(high.T, u_right))
+                strength_grads += (u_side * normals).sum(1)
+            w_grads += u_side * strength
+            lower_grads = tk.where(row > col, -ker.mma(u_side.cast(dtype), u_tile.T, into=lower_grads), 0.0)
             strength_grads += (lower_grads * ker.mma(normals, normals.T)).sum(1)
             place.of(dbeta, key_head)[place.rows] = strength_grads * restore
 
             gram_grads, crossing_part = ker.share((lower_grads * strength).cast(dtype)), ker.load(crossing[W_GRAD])
+            w_grads -= ker.mma(z_tile, end_grads)
+            key_grads += end_grads
+            if group == 1:  # this late, the two sums take no registers during the solve
+                add_from_queries()
             ker.mma(overlap_grads.T, normals, into=key_grads)
             for left, right in ((overlap_grads, keys), (gram_grads, normals), (gram_grads.T, normals)):
                 ker.mma(left, right, into=w_grads)

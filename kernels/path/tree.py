@@ -69,7 +69,7 @@ def power_of_two(exponent: Any, limit: int) -> Any:
 class Place:
     """A job's `size` tokens, from `position` in their sequence."""
 
-    def __init__(self, ker: tk.Block, plan: Plan, sequence: Sequence, position: Any, size: int):
+    def __init__(self, ker: tk.Block, plan: Plan, sequence: Sequence, position: Any, size: int) -> None:
         self._ker, self.plan, pair = ker, plan, 2 * plan.block
         self.batch, self.tokens = sequence.batch, sequence.tokens
         self.index = position // plan.block
@@ -96,7 +96,7 @@ class Place:
 class Node:
     """The `size` blocks from `start` that hold a place at one level. A right child's queries meet the keys of its sibling."""
 
-    def __init__(self, place: Place, level: Any, size: Any, start: Any = None):
+    def __init__(self, place: Place, level: Any, size: Any, start: Any = None) -> None:
         self._place, self.level, self.size = place, level, size
         self.start = place.index ^ (place.index & (size - 1)) if start is None else start
         self.is_right = (self.start & size) > 0
@@ -145,9 +145,10 @@ class Node:
         return tk.Span(self.first_row(keys=keys) + (place.index & (self.size - 1)) * block + place.rows.start % block, place.rows.size)
 
 
-def places(ker: tk.Block, plan: Plan, cu_seqlens: tk.Global | None, batches: int, heads: int, size: int | None = None, *,
+def places(ker: tk.Block, plan: Plan, cu_seqlens: tk.Global | None, like: tk.Global, size: int | None = None, *,
            costs: Literal["rising", "falling", "uneven"] | None = None, persistent: bool = True) -> Iterator[tuple[Place, Any]]:
-    """The kernel's jobs: a place and a head each. `size` is a block unless given, and divides two blocks."""
+    """The kernel's jobs: each place with each of `like`'s heads. `size` is a block unless given, and divides two blocks."""
+    batches, heads = like.shape[:2]
     sequences, size, pair = Sequences(ker, cu_seqlens, batches, plan.length), size or plan.block, 2 * plan.block
     if costs == "uneven":  # the cost repeats along time with a period of a power of two, which must not fall on the same few blocks
         jobs = ((row, head, step) for step, row, head in ker.work(plan.tokens // size, batches, heads, persistent=persistent))
@@ -160,8 +161,8 @@ def places(ker: tk.Block, plan: Plan, cu_seqlens: tk.Global | None, batches: int
             yield place, head
 
 
-def whole_sequences(ker: tk.Block, plan: Plan, cu_seqlens: tk.Global | None, batches: int, heads: int) -> Iterator[tuple[Place, Any]]:
-    """The kernel's jobs: a sequence's first block and a head each."""
-    sequences = Sequences(ker, cu_seqlens, batches, plan.length)
-    for number, head in ker.work(sequences.count, heads):
+def whole_sequences(ker: tk.Block, plan: Plan, cu_seqlens: tk.Global | None, like: tk.Global) -> Iterator[tuple[Place, Any]]:
+    """The kernel's jobs: each sequence's first block with each of `like`'s heads."""
+    sequences = Sequences(ker, cu_seqlens, like.shape[0], plan.length)
+    for number, head in ker.work(sequences.count, like.shape[1]):
         yield Place(ker, plan, sequences[number], ker.let(0), plan.block), head
