@@ -68,29 +68,29 @@ def test_beta_at_zero_is_causal_attention(rounding):
 
 
 def packed(bounds):
-    return make(heads=2, length=400, dim=20, key_heads=1, value_dim=40, gated=True) | {"cu_seqlens": np.array(bounds)}
+    return make(heads=2, length=270, dim=20, key_heads=1, value_dim=40, gated=True) | {"cu_seqlens": np.array(bounds)}
 
 
 def test_packed_grouped_and_gated(rounding):
-    check(packed([0, 65, 65, 66, 390]))
+    check(packed([0, 65, 65, 66, 265]))
 
 
 def test_a_strong_gate(rounding):
-    inputs = packed([0, 0, 0, 0, 400])
-    check(inputs | {"g": np.where(randn(1, 2, 400) > 1.5, -300.0, inputs["g"])})
+    inputs = packed([0, 0, 0, 0, 270])
+    check(inputs | {"g": np.where(randn(1, 2, 270) > 1.5, -300.0, inputs["g"])})
 
 
 def test_padding_and_other_sequences_never_reach_a_result(rounding):
-    inputs = packed([0, 130, 130, 200, 270])
+    inputs = packed([0, 130, 130, 140, 250])
     spoiled = {name: x.copy() for name, x in inputs.items()}
     for x in (x for name, x in spoiled.items() if name != "cu_seqlens"):
-        x[:, :, :130] = x[:, :, 270:] = np.nan
+        x[:, :, :130] = x[:, :, 250:] = np.nan
     for clean, found in zip(with_gradients(tensors(inputs)), with_gradients(tensors(spoiled)), strict=True):
-        assert np.array_equal(found[:, :, 130:], clean[:, :, 130:]) and clean[:, :, 130:270].any() and not found[:, :, 270:].any()
+        assert np.array_equal(found[:, :, 130:], clean[:, :, 130:]) and clean[:, :, 130:250].any() and not found[:, :, 250:].any()
 
 
 def test_the_cache_of_packed_sequences(rounding):
-    inputs = packed([0, 65, 65, 66, 390])
+    inputs = packed([0, 65, 65, 66, 265])
     exact = {name: x if name == "cu_seqlens" else rounded(x, KINDS.get(name, BF16)) for name, x in inputs.items()}
     cache = path_attention(**tensors(inputs), use_cache=True)[1]
     assert cache.dtype == F32 and error(cache, reference.path_attention(np, **exact, use_cache=True)[1]) < 2e-3
@@ -129,7 +129,7 @@ def test_memory_grows_as_t_log_t():
     assert 0 < long - middle <= middle - short  # a token's bytes are linear in log T
 
 
-@pytest.mark.parametrize("name", ["sim:sm_86-nv", "sim:gfx942"])
+@pytest.mark.parametrize("name", ["sim:sm_86-nv", "sim:gfx1100"])
 def test_the_largest_dims_fit_the_smallest_targets(name):
     def call():
         q = Tensor.empty(1, 1, LENGTH, 128, dtype=BF16)

@@ -35,7 +35,7 @@ def path_gates(ker: tk.Block, gates: tk.Global, g: tk.Global, cu_seqlens: tk.Glo
             with ker.when((node.start == place.index) & node.keys_meet):
                 for span in ker.range(node.spans(plan.block).reversed()):
                     terms = read(node.first_token + span.start + 1, span.size)
-                    terms = tk.where(span.indices.T < node.size * plan.block - 1, terms, 0.0)
+                    terms = tk.where(node.size * plan.block - 1 > span.indices.T, terms, 0.0)
                     sums[None, span] = terms.cumsum(1, reverse=True) + total
                     total += terms.sum(1)
 

@@ -31,6 +31,7 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
     launch = ker.choose(*solve_backward_launches(ker.target, plan.block, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
     group, dims, (row, col) = q.shape[1] // u.shape[1], tk.Span(0, dim), square_indices(plan.block)
+    postpones = group == 1 and ker.target.overlaps_products  # two sums until after the solve, which trades registers for shared memory
 
     for place, key_head in places(ker, plan, cu_seqlens, u):
         def load_member(member: Any) -> list[tk.RegisterTile]:
@@ -65,7 +66,7 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
                 along = tk.where(col >= row, ker.mma(normals, queries.T), 0.0).cast(dtype)
                 ker.mma(along, logit_grads.T, into=z_grads)  # this and u's are negated until the solve
                 ker.mma(along, start_grads, into=u_grads)
-                if group > 1:
+                if not postpones:
                     add_from_queries()
             z_right = ker.share(tk.where(row > col, -ker.mma(normals, end_grads.T, into=z_grads), 0.0).cast(dtype))
             u_right = ker.share((ker.load(crossing[U_GRAD]) * gain - u_grads).cast(dtype))
@@ -86,7 +87,7 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
             gram_grads, crossing_part = ker.share((lower_grads * strength).cast(dtype)), ker.load(crossing[W_GRAD])
             w_grads -= ker.mma(z_tile, end_grads)
             key_grads += end_grads
-            if group == 1:  # this late, the two sums take no registers during the solve
+            if postpones:
                 add_from_queries()
             ker.mma(overlap_grads.T, normals, into=key_grads)
             for left, right in ((overlap_grads, keys), (gram_grads, normals), (gram_grads.T, normals)):

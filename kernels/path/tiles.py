@@ -48,7 +48,7 @@ def solve_launches(target: tk.Target, block: int, dim: int) -> list[Launch]:
 
 
 def solve_backward_launches(target: tk.Target, block: int, dim: int) -> list[Launch]:
-    return _sharing(target, block // 16, 2) if dim <= 64 else [Launch(block // 8)]
+    return _sharing(target, block // 16, 2) if dim <= 64 else [Launch(block // 8), Launch(block // 16)]
 
 
 def row_launches(target: tk.Target, block: int, dim: int) -> list[Launch]:
