@@ -69,10 +69,10 @@ def path_attention_step(q: Tensor, k: Tensor, w: Tensor, beta: Tensor, key_cache
 class _Arguments(dict[str, Tensor]):
     """A call's tensors by name, with heads before time."""
 
-    def __init__(self, head_first: bool, g: Tensor | None, **tensors: Tensor) -> None:
+    def __init__(self, head_first: bool, g: Tensor | None, **tensors: Any) -> None:
         self._head_first = head_first
         tensors |= {} if g is None else {"g": g}
-        check_tensors(bool_allowed=False, **tensors)
+        check_tensors(**tensors)
         for name, tensor in tensors.items():
             if tensor.ndim != (rank := 3 if name in ("beta", "g") else 4):
                 raise ValueError(f"{name} must have {rank} axes, {self._axes(rank)}, got shape {tensor.shape}")
