@@ -24,7 +24,8 @@ setup(
     extras_require={
         "cpu": CPU,
         "cuda": CUDA,
-        "test": [*CPU, *CUDA, "autograd", "pytest", "pytest-xdist", "ruff", "mypy", "build"],
+        "test": [*CPU, *CUDA, "autograd", "hypothesis", "tokenizers", "pytest", "pytest-xdist", "ruff", "mypy", "build", "setuptools>=70.1"],
+        "examples": ["huggingface_hub", "tokenizers", "jinja2"],
         "bench": ["torch>=2.5", "fla-core==0.6.0", "liger-kernel", "matplotlib"],
     },
 )

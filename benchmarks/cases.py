@@ -94,6 +94,12 @@ def linear(batch: int, length: int, heads: int, dim: int) -> Case:
     return Case("linear", f"{batch},{length},{heads},{dim}", "linear_attention", dict.fromkeys("qkv", x), x, (flops, 3 * flops), {"head_first": False})
 
 
+def path(batch: int, length: int, heads: int, dim: int) -> Case:
+    x, flops = Input((batch, length, heads, dim), np.s_[-1:, :, -1:]), 2 * batch * heads * length * length * dim
+    inputs = dict.fromkeys("qkv", x) | {"w": replace(x, kind="unit rows"), "beta": Input(x.shape[:3], x.checked, "beta")}
+    return Case("path", f"{batch},{length},{heads},{dim}", "path_attention", inputs, x, (flops, 3.5 * flops), {"head_first": False})
+
+
 def hgrn(batch: int, length: int, width: int) -> Case:
     x = Input((batch, length, width), np.s_[-1:, :, -8:])
     return Case("hgrn", f"{batch},{length},{width}", "hgrn", {"x": x, "g": replace(x, kind="log gate")}, x)
@@ -116,6 +122,7 @@ def all_cases() -> Iterator[Case]:
     yield from itertools.starmap(decode, [(16, 32, 8, 8192, 128), (1, 32, 8, 131072, 128)])
     yield from sparse_attention()
     yield from itertools.starmap(linear, [(8, 4096, 16, 128), (8, 4096, 32, 64), (1, 32768, 8, 128)])
+    yield from itertools.starmap(path, [(4, 4096, 16, 64), (2, 4096, 16, 128), (1, 16384, 16, 64)])
     yield from itertools.starmap(hgrn, [(4, 2048, 512), (8, 4096, 2048), (1, 32768, 1024)])
     yield from itertools.starmap(swiglu, [(16384, 14336), (8192, 2816)])
     yield from itertools.starmap(matmul, [(8192, 8192, 8192), (16384, 3072, 768), (16384, 768, 3072)])

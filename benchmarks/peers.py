@@ -19,8 +19,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .cases import Case, Input, chosen
 from .method import COPY_BYTES, HOLD_CYCLES, measure
 
-_FOLDERS = {"flash_attention": "attention", "path_attention": "path"}
-
 
 def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
     with sdpa_kernel(backend):
@@ -81,7 +79,8 @@ def with_gradients(op: Callable[..., Any], case: Case, gradient: Any, inputs: li
 
 
 def exact(case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
-    reference = getattr(importlib.import_module(f"tinytk.kernels.{_FOLDERS.get(case.op, case.op)}.reference"), case.op)
+    module = "benchmarks.path_exact" if case.group == "path" else f"tinytk.kernels.{case.op.removeprefix('flash_')}.reference"
+    reference = getattr(importlib.import_module(module), case.op)
     parts = [x[described.checked].double() for x, described in zip(inputs, case.inputs.values(), strict=True)]
     with torch.device("cuda"):
         return with_gradients(functools.partial(reference, torch), case, gradient[case.output.checked].double(), parts)

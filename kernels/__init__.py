@@ -3,6 +3,8 @@ from .attention import flash_attention, replace_tinygrad_attention
 from .hgrn import hgrn
 from .linear_attention import linear_attention
 from .matmul import matmul
+from .path import path_attention, path_attention_step
 from .swiglu import swiglu, swiglu_backward
 
-__all__ = ["flash_attention", "hgrn", "linear_attention", "matmul", "replace_tinygrad_attention", "swiglu", "swiglu_backward"]
+__all__ = ["flash_attention", "hgrn", "linear_attention", "matmul", "path_attention", "path_attention_step", "replace_tinygrad_attention",
+           "swiglu", "swiglu_backward"]

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from tinygrad import Tensor
 
-from . import flash_attention, hgrn, linear_attention, matmul, swiglu
+from . import flash_attention, hgrn, linear_attention, matmul, path_attention, swiglu
 from .attention import reference as attention_reference
 from .hgrn import reference as hgrn_reference
 from .linear_attention import reference as linear_reference
 from .matmul import reference as matmul_reference
+from .path import reference as path_reference
 from .swiglu import reference as swiglu_reference
 
 LIMIT = 1e-2
@@ -23,6 +24,7 @@ def errors() -> Iterator[tuple[str, float]]:
     calls: list[tuple[Callable[..., Any], Any, tuple[Any, ...]]] = [
         (flash_attention, attention_reference, (q, k, v)), (hgrn, hgrn_reference, (q[0], -np.abs(w[0]))),
         (linear_attention, linear_reference, (q, k, v)), (swiglu, swiglu_reference, (q, k)), (matmul, matmul_reference, (q[0], k[0, 0].T.copy())),
+        (path_attention, path_reference, (q, k, v, w / np.linalg.norm(w, axis=-1, keepdims=True), 1 + np.tanh(w[..., 0]))),
     ]
     for op, reference, inputs in calls:
         results = op(*map(Tensor, inputs)), getattr(reference, op.__name__)(np, *(x.astype(np.float64) for x in inputs))

@@ -30,7 +30,7 @@ def _sweep_sibling(ker: tk.Block, tile: Tiles, out: tk.RegisterTile, softmax: On
                    place.of(v, key_head)[left.first_token:, head_span(v)].cast(k_levels.dtype), left.spans(tile.cols), logits)
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_far(ker: tk.Block, far_o: tk.Global, far_lse: tk.Global, q_levels: tk.Global, k_levels: tk.Global, v: tk.Global,
              gates: tk.Global | None, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """Attention over every level but the lowest. Log-sum-exps are in base 2."""
@@ -46,7 +46,7 @@ def path_far(ker: tk.Block, far_o: tk.Global, far_lse: tk.Global, q_levels: tk.G
         far_o[place.batch, head, place.slot] = out * tk.where(total == 0, 0, 1 / total)
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_near(ker: tk.Block, o: tk.Global, lse: tk.Global, q: tk.Global, k: tk.Global, v: tk.Global, w: tk.Global, beta: tk.Global,
               g: tk.Global | None, cu_seqlens: tk.Global | None, far_o: tk.Global, far_lse: tk.Global, local: tk.Global, q_levels: tk.Global,
               k_levels: tk.Global, gates: tk.Global | None, w_kept: tk.Global, u: tk.Global, z: tk.Global, inverses: tk.Global, *,

@@ -23,14 +23,14 @@ def _weights(plan: Plan, products: Any, lse: Any) -> Any:
     return tk.exp2(plan.logits(products) * plan.factor - lse)
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_delta(ker: tk.Block, delta: tk.Global, o: tk.Global, do: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     for place, head in places(ker, plan, cu_seqlens, o, min(plan.block, 32), persistent=False):
         out, out_grads = (ker.load(place.of(x, head)[place.rows, head_span(o)], wide=True) for x in (o, do))
         delta[place.batch, head, place.slot] = (out * out_grads).sum(1)
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_far_keys(ker: tk.Block, k_grads: tk.Global, far_dv: tk.Global, q_grads: tk.Global | None, flows: tk.Global | None,
                   q_levels: tk.Global, k_levels: tk.Global, v: tk.Global, do: tk.Global, lse: tk.Global, delta: tk.Global,
                   gates: tk.Global | None, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
@@ -73,7 +73,7 @@ def path_far_keys(ker: tk.Block, k_grads: tk.Global, far_dv: tk.Global, q_grads:
         far_dv[batch, key_head, place.slot] = value_grads
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_far_queries(ker: tk.Block, q_grads: tk.Global, flows: tk.Global | None, q_levels: tk.Global, k_levels: tk.Global, v: tk.Global,
                      do: tk.Global, lse: tk.Global, delta: tk.Global, gates: tk.Global | None, cu_seqlens: tk.Global | None, *,
                      plan: Plan) -> None:
@@ -108,7 +108,7 @@ def path_far_queries(ker: tk.Block, q_grads: tk.Global, flows: tk.Global | None,
                         flows[batch, head, node.level - 1, place.slot] = flow.sum(1)
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_near_backward(ker: tk.Block, dv: tk.Global, local_grad: tk.Global, q_grads: tk.Global, k_grads: tk.Global, flows: tk.Global | None,
                        far_dv: tk.Global, local: tk.Global, q_levels: tk.Global, k_levels: tk.Global, v: tk.Global, do: tk.Global,
                        lse: tk.Global, delta: tk.Global, gates: tk.Global | None, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:

@@ -8,7 +8,7 @@ from .tiles import row_launches, square_launches
 from .tree import Node, Plan, places, whole_sequences
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_products(ker: tk.Block, products: tk.Global, w: tk.Global, u: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """The product of each node that is crossed. A block's is I - u.T @ w. A job makes all that start at its block, so none waits for another."""
     dim = u.shape[-1]
@@ -27,7 +27,7 @@ def path_products(ker: tk.Block, products: tk.Global, w: tk.Global, u: tk.Global
                 products[place.batch, head, Node(place, 0, step + 1, place.index).number] = product
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_carry(ker: tk.Block, q_levels: tk.Global, k_levels: tk.Global, q_start: tk.Global, k_end: tk.Global, products: tk.Global,
                cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """At each level a block's queries or its keys meet the sibling, and are then carried across it. A group's first head takes the keys."""
@@ -53,7 +53,7 @@ def path_carry(ker: tk.Block, q_levels: tk.Global, k_levels: tk.Global, q_start:
                         keys.assign(ker.mma(keys, product))
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_cache(ker: tk.Block, cache: tk.Global, k_end: tk.Global, w: tk.Global, u: tk.Global, cu_seqlens: tk.Global | None, *,
                plan: Plan) -> None:
     """Each key carried to its sequence's end. A job walks back from there, holding the transposed product of the blocks it has passed."""

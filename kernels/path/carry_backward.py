@@ -10,7 +10,7 @@ from .tiles import row_launches, square_launches
 from .tree import Plan, places
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_carry_backward(ker: tk.Block, carried_grad: tk.Global, crossed_grads: tk.Global, far_grads: tk.Global, near_grads: tk.Global,
                         products: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan, keys: bool) -> None:
     """For the queries or the `keys`. `crossed_grads` gets their gradient just after each crossing, from which the product's follows."""
@@ -36,7 +36,7 @@ def path_carry_backward(ker: tk.Block, carried_grad: tk.Global, crossed_grads: t
         carried_grad[batch, head, place.slot] = grads
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_products_backward(ker: tk.Block, product_grads: tk.Global, q_levels: tk.Global, k_levels: tk.Global, q_crossed_grads: tk.Global,
                            k_crossed_grads: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """What each node's product gets from its sibling's queries or keys crossing it."""
@@ -62,7 +62,7 @@ def path_products_backward(ker: tk.Block, product_grads: tk.Global, q_levels: tk
                 product_grads[place.batch, key_head, node.number] = grads
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_descend(ker: tk.Block, crossing_grads: tk.Global, product_grads: tk.Global, products: tk.Global, w: tk.Global, u: tk.Global,
                  cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """A parent's product is left @ right, so its gradient passes to both. Each block walks down from the root to its own u and w."""

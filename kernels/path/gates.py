@@ -16,7 +16,7 @@ def plane(level: Any) -> Any:
     return level + 1
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_gates(ker: tk.Block, gates: tk.Global, g: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """The job at a node's first block fills in the whole node."""
     ker.launch(1)
@@ -40,7 +40,7 @@ def path_gates(ker: tk.Block, gates: tk.Global, g: tk.Global, cu_seqlens: tk.Glo
                     total += terms.sum(1)
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_gates_backward(ker: tk.Block, dg: tk.Global, cu_seqlens: tk.Global | None, *flows: tk.Global, plan: Plan) -> None:
     """The planes of `flows` add up to each token's logit gradients as a query, less those as a key. g's is their sum from there on."""
     for place, head in whole_sequences(ker, plan, cu_seqlens, dg):

@@ -53,7 +53,7 @@ def _invert(ker: tk.Block, lower: tk.RegisterTile, dtype: DType) -> tk.RegisterT
     return ker.mma(residual.cast(dtype), right, into=inverse)
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_solve(ker: tk.Block, q_start: tk.Global, k_end: tk.Global, local: tk.Global, w_kept: tk.Global, u: tk.Global, z: tk.Global,
                inverses: tk.Global, q: tk.Global, k: tk.Global, w: tk.Global, beta: tk.Global, cu_seqlens: tk.Global | None, *,
                plan: Plan) -> None:

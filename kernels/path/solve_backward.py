@@ -18,7 +18,7 @@ def _largest(*tiles: tk.RegisterTile) -> Any:
     return functools.reduce(tk.maximum, (tk.maximum(tile, -tile) for tile in tiles)).max(1).max(0)
 
 
-@tk.kernel
+@tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Global, dbeta: tk.Global, q_start_grad: tk.Global,
                         k_end_grad: tk.Global, local_grad: tk.Global, crossing_grads: tk.Global, q: tk.Global, k: tk.Global,
                         beta: tk.Global, w: tk.Global, u: tk.Global, z: tk.Global, inverses: tk.Global, cu_seqlens: tk.Global | None, *,

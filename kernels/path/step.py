@@ -29,7 +29,7 @@ def _position(ker: tk.Block, position: tk.Global, batch: Any, capacity: int) -> 
     return ker.let(tk.minimum(tk.maximum(position[batch if position.shape[0] > 1 else 0].item(), 0), capacity - 1))
 
 
-@tk.kernel
+@tk.kernel(independent=2)
 def path_step(ker: tk.Block, new_cache: tk.Global, sums: tk.Global, stats: tk.Global, q: tk.Global, k: tk.Global, w: tk.Global,
               beta: tk.Global, key_cache: tk.Global, values: tk.Global, g: tk.Global | None, position: tk.Global, *, scale: float) -> None:
     """A chunk's logits count only the gates up to its own end. `stats` gets its largest, its sum of weights, and its sum of gates."""
@@ -60,7 +60,7 @@ def path_step(ker: tk.Block, new_cache: tk.Global, sums: tk.Global, stats: tk.Gl
                     stats[batch, head, plane, tk.Span(chunk, 1)] = value
 
 
-@tk.kernel
+@tk.kernel(independent=2)
 def path_step_merge(ker: tk.Block, o: tk.Global, sums: tk.Global, stats: tk.Global, position: tk.Global) -> None:
     """Joins the chunks' softmaxes from the newest back, adding to each the gates of those after it."""
     value_dims = head_span(o)

@@ -1,0 +1,143 @@
+"""What is true of every op: any shapes, dtypes, views and options; inside @function; sharded; and on huge tensors."""
+import importlib
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tinytk import kernels
+
+from .support import BF16, F16, F32, GPU, array, check_op, error, randn, running_on, tensor
+
+# isort: split
+from tinygrad import Tensor, function
+
+DEVICES = ("CPU:0", "CPU:1")
+FOLDERS = {"flash_attention": "attention", "hgrn": "hgrn", "linear_attention": "linear_attention", "path_attention": "path",
+           "swiglu": "swiglu", "matmul": "matmul"}
+
+
+def gate(*shape):
+    return -np.logaddexp(0, -randn(*shape) - 2)
+
+
+def inputs_of(op, batch, heads, length, dim, value_dim):
+    """All of an op's float inputs. The optional ones are those that OPTIONAL names."""
+    q, k, v, w = (randn(batch, heads, length, size) for size in (dim, dim, value_dim, dim))
+    return {
+        "flash_attention": {"q": q, "k": k, "v": v, "attn_mask": randn(1, heads, length, length), "sinks": randn(heads)},
+        "hgrn": {"x": q[:, 0], "g": gate(batch, length, dim), "initial_state": randn(batch, dim)},
+        "linear_attention": {"q": q, "k": k, "v": v, "initial_state": randn(batch, heads, dim, value_dim), "g": gate(batch, heads, length)},
+        "path_attention": {"q": q, "k": k, "v": v, "w": w / np.linalg.norm(w, axis=-1, keepdims=True),
+                           "beta": 1 + np.tanh(randn(batch, heads, length)), "g": gate(batch, heads, length)},
+        "swiglu": {"x": q, "y": k}, "matmul": {"a": q, "b": randn(dim, value_dim)},
+    }[op]
+
+
+OPTIONAL = {"flash_attention": ["attn_mask", "sinks"], "hgrn": ["initial_state"], "linear_attention": ["initial_state", "g"], "path_attention": ["g"]}
+OPTIONS = {
+    "flash_attention": {"is_causal": st.booleans(), "window": st.tuples(st.none() | st.integers(0, 90), st.none() | st.integers(0, 9)),
+                        "softcap": st.just(5.0), "q_offset": st.integers(-3, 70), "return_lse": st.booleans(), "deterministic": st.booleans()},
+    "hgrn": {"output_final_state": st.booleans()}, "linear_attention": {"output_final_state": st.booleans(), "scale": st.just(0.3)},
+    "path_attention": {"deterministic": st.booleans()},
+}
+
+
+def transposed(x):
+    return x.transpose(-1, -2).contiguous().transpose(-1, -2) if x.ndim > 1 else x
+
+
+def at_an_odd_offset(x):
+    return x if x.dtype == BF16 else x.flatten().pad((1, 2), value=float("nan")).contiguous()[1:-2].reshape(x.shape)
+
+
+@pytest.mark.parametrize("run", ["cpu", "sim:sm_90", *GPU[:1]])
+@pytest.mark.parametrize("op", FOLDERS)
+def test_any_call_matches_the_reference(run, op):
+    reference = getattr(importlib.import_module(f"tinytk.kernels.{FOLDERS[op]}.reference"), op)
+    examples = 1 if (op, run) == ("path_attention", "cpu") else 3 if op == "path_attention" else 5
+
+    @settings(max_examples=examples, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck), phases=["generate"])
+    @given(st.integers(0, 2**30), st.fixed_dictionaries({}, optional=OPTIONS.get(op, {})))
+    def holds(seed, options):
+        draw = np.random.default_rng(seed).integers  # so that even the simplest example has ragged shapes and mixed dtypes
+        packed = op in OPTIONAL and draw(3) == 0
+        length = int(draw(2, 150))
+        inputs = inputs_of(op, 1 if packed else int(draw(1, 3)), int(draw(1, 3)), length, int(draw(2, 100)), int(draw(2, 100)))
+        inputs = {name: x for name, x in inputs.items() if name not in OPTIONAL.get(op, ()) or (draw(2) and not (packed and name == "initial_state"))}
+        if packed:
+            options = options | {"cu_seqlens": [0, *sorted(map(int, draw(1, length + 1, 3)))]}
+        kinds = {name: (BF16, F16, F32)[draw(3)] for name in inputs}
+        views = {name: (lambda x: x, transposed, at_an_odd_offset)[draw(3)] for name in inputs}
+
+        def through_views(**arguments):
+            return getattr(kernels, op)(**{name: views.get(name, lambda x: x)(x) for name, x in arguments.items()})
+
+        check_op(through_views, reference, inputs, dtypes_of=kinds, limit=1.5e-2 if op == "path_attention" else None, **options)
+
+    with running_on(run):
+        holds()
+
+
+def outputs_and_gradients(run, tensors):
+    output = run(**tensors)
+    found = output, *(output * output).sum().gradient(*tensors.values())
+    Tensor.realize(*found)
+    return [array(x) for x in found]
+
+
+def first_output(op):
+    def run(**tensors):
+        result = getattr(kernels, op)(**tensors)
+        return result[0] if isinstance(result, tuple) else result
+    return run
+
+
+def assert_same(got, want):
+    assert max(error(x, y) for x, y in zip(got, want, strict=True)) < 1e-4
+
+
+@pytest.mark.parametrize("op", FOLDERS)
+def test_inside_a_function(native, op):
+    tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
+    assert_same(outputs_and_gradients(function(first_output(op)), tensors), outputs_and_gradients(first_output(op), tensors))
+
+
+@pytest.mark.parametrize("op, axis", [(op, axis) for op in FOLDERS for axis in (0, 1) if (op, axis) != ("hgrn", 1)])
+def test_sharded_by_batch_or_head(cpu, op, axis):
+    tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
+    whole = ("sinks", "b", *["attn_mask"] * (axis == 0))
+    sharded = {name: x.shard(DEVICES, None if name in whole else axis).realize() for name, x in tensors.items()}
+    assert first_output(op)(**sharded).uop.axis == axis
+    assert_same(outputs_and_gradients(first_output(op), sharded), outputs_and_gradients(first_output(op), tensors))
+
+
+@pytest.mark.parametrize("op", [op for op in FOLDERS if op != "swiglu"])
+def test_sharding_that_would_mix_devices_is_refused(cpu, op):
+    tensors = {name: tensor(x).shard(DEVICES, x.ndim - 1) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
+    with pytest.raises(ValueError, match="sharded"):
+        first_output(op)(**tensors)
+
+
+@pytest.mark.parametrize("key_heads, length", [(1, 1), (2, 1), (1, 20)])
+def test_grouped_heads_sharded_by_head(cpu, key_heads, length):
+    tensors = {"q": tensor(randn(1, 4, length, 16)), "k": tensor(randn(1, key_heads, 30, 16)), "v": tensor(randn(1, key_heads, 30, 16))}
+    sharded = {name: x.shard(DEVICES, 1 if x.shape[1] > 1 else None).realize() for name, x in tensors.items()}
+    assert_same(*(outputs_and_gradients(kernels.flash_attention, each) for each in (sharded, tensors)))
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU with 40 GB")
+@pytest.mark.parametrize("op", ["flash_attention", "hgrn", "swiglu", "matmul"])
+def test_the_last_rows_of_a_tensor_past_two_billion_elements(op):
+    with running_on("gpu"):
+        small = {name: tensor(x, BF16) for name, x in inputs_of(op, 1, 1, 256, 128, 128).items() if name not in OPTIONAL.get(op, ())}
+        huge = {name: x if name == "b" else x.expand(2**16 + 1, *x.shape[1:]).contiguous() for name, x in small.items()}
+        assert next(iter(huge.values())).numel() > 2**31
+        results = []
+        for tensors in small, huge:
+            output, first = first_output(op)(**tensors), next(iter(tensors.values()))
+            found = output, *output.gradient(first, gradient=first.detach())
+            Tensor.realize(*found)
+            results.append([array(x[-1:]) for x in found])
+        assert all(error(got, want) < 1e-3 for want, got in zip(*results, strict=True))
