@@ -64,6 +64,8 @@ def tensor(array, dtype=F32):
 
 
 def array(x):
+    if x.device is None:  # tinygrad would compute a constant on the CPU, which a GPU machine may have no compiler for
+        x = x.clone()
     if not dtypes.is_float(x.dtype):
         return x.numpy()
     if x.dtype != BF16 or 0 in x.shape:

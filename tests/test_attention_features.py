@@ -126,7 +126,8 @@ def test_a_growing_cache_is_neither_copied_nor_recompiled(main_target, time_axis
 
     want, prefill, decode = reference.flash_attention(np, **inputs, is_causal=True), TinyJit(step), TinyJit(lambda start: step(start, 1))
     for start, count in (0, 7), (7, 2), (9, 8), (17, 3):
-        got = array(prefill(Variable("start", 0, 17).bind(start), Variable("count", 1, 8).bind(count)))
+        with Context(JIT=2):  # no graph: tinygrad builds one with each variable at 0, and CUDA refuses its own kernel's empty grid
+            got = array(prefill(Variable("start", 0, 17).bind(start), Variable("count", 1, 8).bind(count)))
         assert error(got[:, :, :count], want[:, :, start:start + count]) < 1e-2
     for start in range(20, 24):
         assert error(decode(Variable("start", 0, 23).bind(start)), want[:, :, start:start + 1]) < 1e-2

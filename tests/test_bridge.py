@@ -104,6 +104,15 @@ def test_views(main_target, name):
     assert_same(got, want)
 
 
+def test_a_slice_whose_tensor_is_realized_after_the_call(simulated):
+    values = randn(70).astype(np.float32)
+    for whole in Tensor(values), Tensor(values) * 1.5:
+        part = whole[1:65].contiguous().reshape(1, 8, 8)
+        product = op(part, part)[1]
+        whole.realize()
+        assert error(product, array(whole)[1:65].reshape(1, 8, 8)**2) < 1e-6
+
+
 def test_a_transposed_gradient_costs_no_copy(main_target):
     a, b = inputs(2, 8, 8)
     grown, product = op(a, b)

@@ -121,6 +121,13 @@ def test_special_values(target):
     assert want[4, 9:11].tolist() == [1, 1 + 2**-6]
 
 
+def test_parentheses_hold(target):
+    def grouped(ker, out, x):
+        out[0] = x[0].item() + (x[1].item() + x[2].item())
+
+    assert run(grouped, (1,), np.array([1, 1e10, -1e10])) == 1
+
+
 def test_broadcasts_masks_and_transposes(target):
     def combine(ker, out, x, column, row, keep):
         rows, cols = tk.Span(5, 32), tk.Span(0, 48)

@@ -65,6 +65,26 @@ def rebinding(ker, out, x):
         out[:] = total
 
 
+def bumping_an_offset(ker, out, x):
+    offset = 0
+    for _ in ker.range(4):  # here
+        out[offset:offset + 16] = 1
+        offset += 16
+
+
+def rebinding_in_a_list(ker, out, x):
+    sums = [ker.zeros(64, 64)]
+    for _ in ker.range(4):  # here
+        sums[0] = sums[0] + x
+
+
+def rebinding_in_a_branch(ker, out, x):
+    factor = 1.0
+    with ker.when(ker.warp.index == 0):  # here
+        factor = 2.0
+    out[:] = x * factor
+
+
 def escaping(ker, out, x):
     with ker.when(ker.warp.index == 0):
         tile = ker.load(x)
@@ -103,7 +123,8 @@ def outside_a_shared_tile(ker, out, x):
     (python_range, r"ker.range\(\)"), (too_much_shared_memory, "shared memory to 327680 bytes"), (too_many_registers, "512 registers"),
     (rebinding, r"total.assign\(\)"), (escaping, "branch that has ended"), (breaking, "break and return"), (writing_an_input, "x is an input"),
     (mixing_scopes, "different scopes"), (late_launch, "before anything else"), (too_many_indices, "too many indices"),
-    (outside_a_shared_tile, "lies outside"),
+    (outside_a_shared_tile, "lies outside"), (bumping_an_offset, "reads offset and rebinds"), (rebinding_in_a_list, r"reads sums\[0\]"),
+    (rebinding_in_a_branch, "branch rebinds factor"),
 ], ids=lambda x: getattr(x, "__name__", ""))
 def test_mistakes_found_while_tracing(function, words):
     with running_on("sim:sm_90"), pytest.raises(tk.KernelError, match=words) as raised:

@@ -8,7 +8,8 @@ from tinytk.kernels.path import path_attention, path_attention_step, reference
 from .support import BF16, F16, F32, GPU, array, check_op, error, randn, rounded, running_on, tensor, traced
 
 # isort: split
-from tinygrad import Tensor, TinyJit, Variable
+from tinygrad import GlobalCounters, Tensor, TinyJit, Variable
+from tinygrad.engine.realize import run_linear
 
 KINDS = {"w": F32, "beta": F32, "g": F32}
 LENGTH, DIM = 257, 32  # one past a power of two, with a crossed parent. A call compiles a dozen kernels, so most tests share this shape
@@ -201,3 +202,24 @@ def test_wrong_positions(cpu, position, kind):
     token, cache = Tensor.empty(2, 1, 1, 4), Tensor.empty(2, 1, 8, 4)
     with pytest.raises(kind, match="position must"):
         path_attention_step(token, token, token, token[..., 0], cache, cache, tensor(position) if isinstance(position, list) else position)
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU with 16 GB")
+def test_64k_tokens_on_the_gpu():
+    """Nothing is reflected after the first 256 tokens. So those match a short call, and the last ones' gradients are flash attention's."""
+    with running_on("gpu"):
+        q, k, v, w = (tensor(randn(1, 1, 2**16, 64) / scale, BF16).expand(1, 16, 2**16, 64) for scale in (1, 1, 1, 10))
+        beta = tensor(np.broadcast_to(np.arange(2**16) < 256, (1, 16, 2**16)) * 1.0)
+        before, inputs = GlobalCounters.mem_used, (q, k, v, w, beta)
+        o = path_attention(*inputs)[0]
+        grads = o.gradient(*inputs, gradient=v.detach())
+        linear, variables = o.linear_with_vars(*grads)
+        run_linear(linear, variables)
+        print(f"memory at 64k tokens: {(GlobalCounters.mem_used - before) / 1e9:.1f} GB")
+        assert GlobalCounters.mem_used - before < 12e9 and all(np.isfinite(array(g[:, -1])).all() for g in grads)
+        short, cache = path_attention(*(x[:, -1:, :256] for x in inputs), use_cache=True)
+        assert error(o[:, -1:, :256], array(short)) < 1e-2
+        later = q[:, -1:, 256:], cache.cast(BF16).cat(k[:, -1:, 256:], dim=2), v[:, -1:]
+        plain = flash_attention(*later, is_causal=True, q_offset=256)
+        (plain_dq,) = plain.gradient(later[0], gradient=v[:, -1:, 256:].detach())
+        assert error(o[:, -1:, 256:], array(plain)) < 1e-2 and error(grads[0][:, -1:, 256:], array(plain_dq)) < 2e-2

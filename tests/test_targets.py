@@ -118,7 +118,8 @@ def test_the_self_check():
 
 def test_with_no_compiler_the_error_says_what_to_install(tmp_path):
     script = "import tinytk, tinygrad.device; tinygrad.device.ALL_DEVICES[:] = ['CPU']; tinygrad.Tensor([1.0])"
-    assert "pip install '.[cpu]'" in python("-c", script, CC=str(tmp_path / "missing"), CCACHE="0").stderr
+    assert "pip install '.[cpu]'" in python("-c", f"import sys; sys.modules['ziglang'] = None; {script}", PATH=str(tmp_path), CCACHE="0").stderr
+    assert "CC is 'gcc'. Unset it" in python("-c", script, CC="gcc", CCACHE="0").stderr
 
 
 def test_another_tinygrad_is_refused():

@@ -30,6 +30,10 @@ class Strided:
     def dense(dtype: DType, shape: tuple[int, ...]) -> Strided:
         return Strided(dtype, math.prod(shape), shape, cast(tuple[int, ...], strides_for_shape(shape)))
 
+    @property
+    def is_unaligned_run(self) -> bool:
+        return self.offset * self.dtype.itemsize % 16 != 0 and (run := self.reshaped((math.prod(self.shape),))) is not None and run.strides[0] <= 1
+
     def permuted(self, order: tuple[int, ...]) -> Strided:
         return replace(self, shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order))
 
@@ -74,7 +78,7 @@ def locate(tensor: UOp, device: Devices) -> Place:
         return allocate((1, 1), tensor.dtype, device), Strided(tensor.dtype, 0, shape, (0,) * len(shape))
     base, view = _locate(tensor, device)
     if not _in_memory(tensor.base) and view.size > _WASTE * math.prod(shape):
-        return _computed(tensor, device)
+        return _computed(tensor.clone() if view.is_unaligned_run else tensor, device)
     return base, view
 
 
@@ -132,20 +136,19 @@ def _locate(u: UOp, device: Devices) -> Place:
             offset = view.offset + sum(start * stride for (start, _), stride in zip(u.marg, view.strides, strict=True))
             return base, replace(view, shape=tuple(map(min, local_shape(u), view.shape)), offset=offset)
         return base, view
-    # tinygrad turns a contiguous slice into a pointer inside its buffer, and that pointer may be unaligned.
-    sliced = u.src[0] if u.op is Ops.CONTIGUOUS else u
-    if sliced.op in GroupOp.Movement | {Ops.BITCAST} and sliced.base.op in (Ops.BUFFER, Ops.BITCAST, Ops.UNSHARD) and all_int(sliced.shape):
-        if u.op is Ops.CONTIGUOUS and sliced.base.op is not Ops.BITCAST and _may_become_pointer(sliced):
-            return _locate(sliced, device)
-        if _may_become_pointer(sliced):
-            return _computed(u.clone(), device)
+    # tinygrad turns a contiguous slice into a pointer inside its buffer, if that is realized by then, and the pointer may be unaligned.
+    if u.op is Ops.CONTIGUOUS and u.src[0].op in GroupOp.Movement and (place := _locate(u.src[0], device))[1].is_unaligned_run:
+        return place
+    if u.op in (Ops.CONTIGUOUS, Ops.BITCAST) and _is_bitcast_slice(u.src[0].base if u.op is Ops.CONTIGUOUS else u):
+        return _computed(u.clone(), device)
     return _computed(u, device)
 
 
-def _may_become_pointer(view: UOp) -> bool:
-    if isinstance(view.device, tuple):
-        return view.base.op is not Ops.UNSHARD and view.op is Ops.SHRINK and _is_window(view)
-    return (found := view.contiguous_view()) is not None and found[1] != 0
+def _is_bitcast_slice(u: UOp) -> bool:
+    sliced = False
+    while u.op is Ops.BITCAST or u.op in GroupOp.Movement:
+        u, sliced = u.src[0], sliced or u.op is Ops.SHRINK
+    return sliced
 
 
 def _is_window(shrink: UOp) -> bool:

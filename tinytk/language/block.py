@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from tinygrad import dtypes
 
-from ..errors import KernelError, author_frame
+from ..errors import KernelError
 from ..trace import Role, backend
 from . import schedule
 from .flow import author_branch, author_loop, let
 from .global_memory import Global
-from .registers import RegisterTile
+from .rebinding import checked_branch, checked_loop
 from .scalar import Int, Scalar, integer, scalar
 from .scope import Scope
 from .spans import Blocks, static_size
@@ -66,22 +66,24 @@ class Block(Scope):
         counts = [_count(axis) for axis in axes]
         if not axes or not all(isinstance(count, int) and count >= 0 for count in counts):
             raise KernelError("work() takes sizes that are known when tracing. Skip jobs at run time with ker.when()")
-        with _no_rebinding():
+        with checked_loop():
             for indices in schedule.jobs(counts, costs, persistent):  # type: ignore[arg-type]
                 job = [_item(axis, let(index, "job", Role.BOTH)) for axis, index in zip(axes, indices, strict=True)]
                 yield job[0] if len(job) == 1 else tuple(job)
 
     def range(self, steps: Steps) -> Iterator[Any]:
         """A loop over a count or over Blocks. Its body is traced once, and its length may be a run-time value."""
-        with _no_rebinding():
+        with checked_loop():
             for index in author_loop(self.let(integer(_count(steps)))):
                 yield _item(steps, index)
 
-    def when(self, condition: Scalar | bool) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def when(self, condition: Scalar | bool) -> Iterator[None]:
         """`with ker.when(condition):` runs its body only if a scalar condition holds."""
         if not isinstance(condition, Scalar | bool) or scalar(condition).dtype != dtypes.bool:
             raise KernelError(f"when() takes a scalar bool, not {condition!r}. To choose element by element, use tinytk.where()")
-        return author_branch(scalar(condition))
+        with checked_branch(), author_branch(scalar(condition)):
+            yield
 
     def let(self, value: float | Scalar) -> Scalar:
         """Computes a scalar here, once, rather than at each use."""
@@ -131,19 +133,3 @@ def _count(steps: Steps) -> Int:
 
 def _item(steps: Steps, index: Scalar) -> Any:
     return steps[index] if isinstance(steps, Blocks) else index
-
-
-@contextlib.contextmanager
-def _no_rebinding() -> Iterator[None]:
-    """A loop's body is traced once, so `x = f(x)` in it would silently start from the same x in every iteration."""
-    frame, trace = author_frame(), backend().trace
-    before, start = {name: x for name, x in frame.f_locals.items() if isinstance(x, RegisterTile | Scalar)}, trace.tick()
-    yield
-    for name, old in before.items():
-        if (new := frame.f_locals.get(name, old)) is old:
-            continue
-        if isinstance(old, RegisterTile) and trace.last_use[old._buffer] > start:
-            raise KernelError(f"this loop reads {name} and rebinds it, which the next iteration would not see. Use {name}.assign()")
-        if isinstance(old, Scalar) and isinstance(new, Scalar) and old._uop.src and old._uop in new._uop.backward_slice:
-            raise KernelError(f"this loop updates the scalar {name}, which the next iteration would not see. "
-                              "Compute it from the loop's index, or keep it in a 1 x 1 tile")

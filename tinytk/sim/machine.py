@@ -29,6 +29,8 @@ class Simulation:
         started, program = time.perf_counter(), self._program
         memory = {param: GlobalMemory(param.tag, int(buffer.va_addr), param.max_numel() if param.arg.slot >= 0 else program.scratch_bytes,
                                       slot in self._fresh) for slot, (param, buffer) in enumerate(zip(program.params, buffers, strict=True))}
+        if unaligned := [each.name for each in memory.values() if each.bytes.ctypes.data % 16]:
+            raise SimulationError(f"misaligned: {unaligned[0]} of {program.name} does not start at a multiple of 16 bytes")
         constants: defaultdict[range, dict[UOp, Any]] = defaultdict(dict)
         with np.errstate(all="ignore"):
             for index in range(program.blocks):

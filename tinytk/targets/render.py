@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from tinygrad import dtypes
 from tinygrad.dtype import AddrSpace, DType
 from tinygrad.renderer.cstyle import CStyleLanguage
-from tinygrad.uop.ops import AxisType, Ops, UOp
+from tinygrad.uop.ops import AxisType, GroupOp, Ops, UOp
 
 from ..errors import Location
 from ..trace import Program, Statement
@@ -71,7 +71,7 @@ class Renderer(CStyleLanguage):
         return name
 
     def _name(self, u: UOp, prefix: str) -> str:
-        self.r[u] = f"{prefix}{next(self._numbers)}"
+        self.r[u] = f"{prefix}_{next(self._numbers)}"
         return self.r[u]
 
     def _statements(self, statements: list[Statement]) -> Iterator[str]:
@@ -131,7 +131,10 @@ class Renderer(CStyleLanguage):
         if u.op is Ops.CONST:
             literal = f"{u.val}ll" if u.dtype == dtypes.int64 else self._by_tinygrad(UOp.cconst(u.val, u.dtype))
             return f"({literal})" if literal.startswith("-") else literal
-        return f"({self._by_tinygrad(u)})" if u.op is Ops.NEG else self._by_tinygrad(u)
+        if u.op in GroupOp.ALU:  # not by tinygrad's rule, which drops the parentheses from a + (b + c)
+            text = self.code_for_op[u.op](*(self[source] for source in u.src), u.dtype)
+            return f"({text})" if u.op is Ops.NEG else str(text)
+        return self._by_tinygrad(u)
 
     def _by_tinygrad(self, u: UOp) -> str:
         text: Any = self.string_rewrite.rewrite(u, ctx=self)

@@ -31,12 +31,12 @@ def _package_folders(name: str) -> list[Path]:
 
 
 def zig_as_clang() -> str | None:
-    """tinygrad runs $CC as a single word, so `zig clang` needs a script."""
+    """tinygrad runs its compiler as a single word, so `zig clang` needs a script."""
     zig = next((path for folder in _package_folders("ziglang") if (path := shutil.which("zig", path=folder))), None)
     if zig is None:
         return None
     text, suffix = (f'@"{zig}" clang %*\n', ".bat") if sys.platform == "win32" else (f'#!/bin/sh\nexec {shlex.quote(zig)} clang "$@"\n', "")
-    script = Path(cache_dir, "tinytk", f"clang-{hashlib.sha256(zig.encode()).hexdigest()[:12]}{suffix}")
+    script = Path(cache_dir, "tinytk", hashlib.sha256(zig.encode()).hexdigest()[:12], f"clang{suffix}")
     if not script.exists():
         try:
             script.parent.mkdir(parents=True, exist_ok=True)
@@ -66,11 +66,25 @@ def _use_cuda_wheels() -> None:
         os.environ.setdefault("CUDA_PATH", str(header.parents[1]))
 
 
+def _clang() -> str | None:
+    found = shutil.which(os.environ.get("CC", "clang"))
+    return None if found is None or "gcc" in Path(found).resolve().name else found
+
+
+def _no_clang() -> str:
+    if "CC" in os.environ:
+        return f"the CPU needs clang, and CC is {os.environ['CC']!r}. Unset it. {install_hint('cpu')} if there is no clang"
+    return f"the CPU needs clang, which was not found. {install_hint('cpu')}, or install clang"
+
+
 def use_wheels() -> None:
     if "CC" not in os.environ and shutil.which("clang") is None and (clang := zig_as_clang()):
-        os.environ["CC"] = clang
+        if sys.platform == "win32":  # which does not search the path for scripts
+            os.environ["CC"] = clang
+        else:  # not CC, since other tools would then try to link with it
+            os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(clang)])
     _use_cuda_wheels()
-    if shutil.which(os.environ.get("CC", "clang")) is None:
+    if _clang() is None:
         _explain_missing_devices()
 
 
@@ -81,7 +95,7 @@ def _explain_missing_devices() -> None:
     def explained() -> Iterator[str]:
         devices = find()
         if (first := next(devices, None)) is None:
-            raise TargetError(f"no usable devices: the CPU needs clang, and an NVIDIA GPU needs NVRTC. {install_hint('cpu')} or its `cuda` extra")
+            raise TargetError(f"no usable devices: {_no_clang()}. An NVIDIA GPU needs the `cuda` extra")
         yield first
         yield from devices
 
@@ -89,8 +103,8 @@ def _explain_missing_devices() -> None:
 
 
 def require_clang() -> str:
-    if (found := shutil.which(name := os.environ.get("CC", "clang"))) is None:
-        raise TargetError(f"the CPU target needs clang, and {name!r} was not found. {install_hint('cpu')}, or install clang")
+    if (found := _clang()) is None:
+        raise TargetError(_no_clang())
     return found
 
 

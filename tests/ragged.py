@@ -1,0 +1,34 @@
+"""Every op, forward and backward, on ragged shapes: something to run under compute-sanitizer. Name ops to run only those."""
+import sys
+
+import numpy as np
+
+from tinytk import kernels
+
+from .support import BF16, F32, array, tensor
+from .test_every_op import FOLDERS, OPTIONAL, first_output, inputs_of
+
+PACKED = {"cu_seqlens": [0, 1, 70, 70, 129]}
+
+
+def calls(op):
+    """The length, the two dims, the dtype, whether to pass the optional inputs, and the options."""
+    yield 131, 64, 64, BF16, False, {"is_causal": True} if op == "flash_attention" else {}
+    yield 67, 20, 7, F32, True, {}
+    if op in OPTIONAL:
+        yield 131, 128, 80, BF16, False, PACKED
+    if op == "flash_attention":
+        yield 131, 256, 256, BF16, False, {"window": (50, 0), "deterministic": True}
+
+
+for op in sys.argv[1:] or FOLDERS:
+    for length, dim, value_dim, dtype, optional, options in calls(op):
+        inputs = {name: tensor(x, dtype) for name, x in inputs_of(op, 1, 2, length, dim, value_dim).items() if optional or name not in OPTIONAL.get(op, ())}
+        output = first_output(op)(**inputs, **options)
+        results = output, *output.gradient(*inputs.values(), gradient=tensor(np.ones(output.shape), dtype))
+        output.realize(*results)
+        assert all(np.isfinite(array(x)).all() for x in results)
+    if op == "flash_attention":
+        q, k = tensor(np.ones((1, 4, 1, 64)), BF16), tensor(np.ones((1, 2, 1111, 64)), BF16)
+        assert (array(kernels.flash_attention(q, k, k, is_causal=True, q_offset=1000)) == 1).all()
+    print(op, "ran", flush=True)
