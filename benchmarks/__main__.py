@@ -32,7 +32,7 @@ def main() -> None:
     (args.out / "results.md").write_text(table + "\n")
     report.plot(run, args.out / "results.png")
     if wrong := report.wrong_results(run):
-        sys.exit("wrong results:\n" + "\n".join(wrong))
+        sys.exit("failed or wrong:\n" + "\n".join(wrong))
 
 
 if __name__ == "__main__":

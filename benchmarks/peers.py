@@ -1,6 +1,7 @@
 """Times the peers in PyTorch, and checks every timed result, theirs and ours, against float64."""
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import json
@@ -9,7 +10,7 @@ import operator
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .cases import Case, Input, chosen
 from .method import COPY_BYTES, HOLD_CYCLES, measure
+
+FAILURES: list[str] = []
 
 
 def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
@@ -107,13 +110,26 @@ def run_peer(case: Case, who: str, gradient: Any, inputs: list[Any]) -> dict[str
     return {"case": case.name, "who": who, "forward": forward, "both": both, "peak_bytes": peak, "samples": samples}
 
 
+@contextlib.contextmanager
+def _noting_failure(who: str, case: Case) -> Iterator[None]:
+    """A peer that is missing or cannot take a shape should not cost the rest of the run."""
+    try:
+        yield
+    except Exception as problem:
+        FAILURES.append(f"{who} failed on {case.name}: {problem!r}"[:400])
+        print(FAILURES[-1], file=sys.stderr, flush=True)
+
+
 def uploaded(case: Case) -> tuple[Any, list[Any]]:
     return upload("gradient", case.output), [upload(name, described) for name, described in case.inputs.items()]
 
 
 def run(case: Case, ours: list[dict[str, Any]]) -> list[dict[str, Any]]:
     gradient, inputs = uploaded(case)
-    rows = ours + [run_peer(case, who, gradient, inputs) for who in PEERS.get(case.group, ())]
+    rows = list(ours)
+    for who in PEERS.get(case.group, ()):
+        with _noting_failure(who, case):
+            rows.append(run_peer(case, who, gradient, inputs))
     wanted = exact(case, gradient, inputs)
     for row in rows:
         row["error"] = worst_error(row.pop("samples"), wanted)
@@ -121,8 +137,9 @@ def run(case: Case, ours: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _compile(case: Case, who: str) -> None:
-    with_gradients(PEERS[case.group][who], case, *uploaded(case))
-    torch.cuda.synchronize()
+    with _noting_failure(who, case):
+        with_gradients(PEERS[case.group][who], case, *uploaded(case))
+        torch.cuda.synchronize()
 
 
 def compile_all(cases: list[Case]) -> None:
@@ -148,7 +165,7 @@ def main(out: str, ours_file: str, *patterns: str) -> None:
         print(f"timed the peers on {case.name}", file=sys.stderr, flush=True)
     machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version(),
                "copy_bytes_per_s": copy_bandwidth()}
-    Path(out).write_text(json.dumps({"machine": machine, "rows": rows}, indent=1))
+    Path(out).write_text(json.dumps({"machine": machine, "rows": rows, "failures": FAILURES}, indent=1))
 
 
 if __name__ == "__main__":

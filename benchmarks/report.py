@@ -44,7 +44,7 @@ def comparisons(run: dict[str, Any]) -> list[Comparison]:
 
 
 def wrong_results(run: dict[str, Any]) -> list[str]:
-    return [f"{row['who']} on {row['case']}: error {row['error']:.1e}" for row in run["rows"] if not row["error"] <= ERROR_LIMIT]
+    return run["failures"] + [f"{row['who']} on {row['case']}: error {row['error']:.1e}" for row in run["rows"] if not row["error"] <= ERROR_LIMIT]
 
 
 def table(run: dict[str, Any]) -> str:

@@ -9,24 +9,28 @@ from tinygrad import Tensor, dtypes
 
 import tinytk as tk
 
+from .checks import as_int32, int_tensor
 
-def check_cu_seqlens(cu_seqlens: Any, batch: int, length: int, like: Tensor) -> Tensor | None:
+
+def check_cu_seqlens(cu_seqlens: Any, batch: int, length: int, like: Tensor, state: Any = None) -> Tensor | None:
     """As an int32 Tensor on `like`'s device. A list's contents are checked here; a Tensor's are clamped in the kernel."""
     if cu_seqlens is None:
         return None
     if batch != 1:
         raise ValueError(f"cu_seqlens packs sequences end to end along time, so the batch size must be 1, got {batch}")
+    if isinstance(state, Tensor) and isinstance(state.device, tuple) and state.uop.axis == 0:
+        raise ValueError("with cu_seqlens, initial_state must not be sharded along its sequences, since their tokens are not; got axis 0")
     if isinstance(cu_seqlens, Tensor):
         if not dtypes.is_int(cu_seqlens.dtype):
             raise TypeError(f"cu_seqlens must hold integers, got {cu_seqlens.dtype}")
         if cu_seqlens.ndim != 1 or not isinstance(cu_seqlens.shape[0], int) or cu_seqlens.shape[0] < 2:
             raise ValueError(f"cu_seqlens must have one axis of at least two entries, [0, ..., total], got shape {cu_seqlens.shape}")
-        return cu_seqlens.cast(dtypes.int32)
+        return as_int32(cu_seqlens)
     if not isinstance(cu_seqlens, list | tuple) or not all(isinstance(n, numbers.Integral) for n in cu_seqlens):
         raise TypeError(f"cu_seqlens must be an int Tensor or a list of ints, got {cu_seqlens!r}")
     if len(cu_seqlens) < 2 or cu_seqlens[0] != 0 or cu_seqlens[-1] > length or any(a > b for a, b in itertools.pairwise(cu_seqlens)):
         raise ValueError(f"cu_seqlens must start at 0, never fall, and end at or before the length {length}, got {list(cu_seqlens)}")
-    return Tensor([int(n) for n in cu_seqlens], dtype=dtypes.int32, device=like.device)
+    return int_tensor([int(n) for n in cu_seqlens], like)
 
 
 def slot_counts(packed_sequences: int | None, batch: int, length: int, size: int) -> tuple[int, int]:

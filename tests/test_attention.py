@@ -52,6 +52,13 @@ def test_mixed_dtypes(main_target, kinds):
     check(qkv(1, 2, 70, 32), dtypes_of=kinds)
 
 
+def test_backward_weights_sum_to_one_when_float16_meets_float32(main_target):
+    inputs = qkv(1, 1, 32, 64)
+    q, k, v = tensor(inputs["q"] * 20), tensor(inputs["k"] * 20, F16), tensor(inputs["v"], F16)
+    (dv,) = flash_attention(q, k, v).sum().gradient(v)
+    np.testing.assert_allclose(array(dv).sum(2), 32, rtol=5e-3)
+
+
 def test_tiny_float32_gradients_survive_a_float16_cache(main_target):
     q, k, v = (tensor(x, dtype) for x, dtype in zip(qkv(1, 1, 70, 32).values(), (F32, F16, F16), strict=True))
     weights = randn(1, 1, 70, 32)
@@ -95,7 +102,8 @@ def test_very_negative_logits_do_not_leak_past_the_last_key(main_target):
     check(inputs, F16, limit=1e-2)
 
 
-@pytest.mark.parametrize("shape", [(0, 2, 5, 8), (1, 2, 0, 8, 2, 5), (1, 2, 5, 8, 2, 0)], ids=["no batch", "no queries", "no keys"])
+@pytest.mark.parametrize("shape", [(0, 2, 5, 8), (1, 2, 0, 8, 2, 5), (1, 2, 5, 8, 2, 0), (1, 0, 5, 8, 1)],
+                         ids=["no batch", "no queries", "no keys", "no heads"])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_empty_inputs(main_target, shape, is_causal):
     q, k, v = (tensor(x) for x in qkv(*shape).values())

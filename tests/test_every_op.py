@@ -1,4 +1,5 @@
 """What is true of every op: any shapes, dtypes, views and options; inside @function; sharded; and on huge tensors."""
+import functools
 import importlib
 
 import numpy as np
@@ -102,6 +103,21 @@ def assert_same(got, want):
 def test_inside_a_function(native, op):
     tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
     assert_same(outputs_and_gradients(function(first_output(op)), tensors), outputs_and_gradients(first_output(op), tensors))
+
+
+@pytest.mark.parametrize("op, options", [*((op, {"cu_seqlens": [0, 7, 20]}) for op in OPTIONAL), ("flash_attention", {"q_offset": 9, "is_causal": True})], ids=str)
+def test_python_positions_inside_a_function(cpu, op, options):
+    tensors = {name: tensor(x) for name, x in inputs_of(op, 1, 2, 20, 16, 16).items() if name not in OPTIONAL[op]}
+    run = functools.partial(first_output(op), **options)
+    assert error(function(lambda **given: run(**given))(**tensors), array(run(**tensors))) < 1e-6
+
+
+@pytest.mark.parametrize("op", ["hgrn", "linear_attention"])
+def test_states_sharded_by_packed_sequence_are_refused(cpu, op):
+    tensors = {name: tensor(x).shard(DEVICES) for name, x in inputs_of(op, 1, 2, 20, 16, 16).items()}
+    state = tensor(inputs_of(op, 2, 2, 20, 16, 16)["initial_state"]).shard(DEVICES, 0)
+    with pytest.raises(ValueError, match="initial_state must not be sharded along its sequences"):
+        first_output(op)(**tensors | {"initial_state": state}, cu_seqlens=[0, 7, 20])
 
 
 @pytest.mark.parametrize("op, axis", [(op, axis) for op in FOLDERS for axis in (0, 1) if (op, axis) != ("hgrn", 1)])

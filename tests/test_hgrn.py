@@ -93,7 +93,7 @@ def test_a_batch_of_65536(native):
     check(inputs(65536, 2, 2))
 
 
-def test_one_long_sequence_fills_the_gpu_and_repeats_to_the_bit(native):
+def test_one_long_sequence_is_split_and_repeats_to_the_bit(native):
     hopper = tk.targets.choose.named("sm_90")
     tile = hgrn_tiles(hopper, 1, 32768, 1024)
     assert 32768 // tile.segment * 1024 // tile.cols > 0.9 * hopper.multiprocessors

@@ -51,6 +51,24 @@ def test_what_overhangs_a_tensor_or_a_slice_loads_as_zero(target):
     assert np.array_equal(run(windows, want.shape, x, np.array([2, 7])), want)
 
 
+def test_a_store_may_start_before_its_tensor(target):
+    def double(ker, out, x):
+        for rows in ker.work(tk.blocks(128, 64, start=-8)):
+            out[rows] = x[rows] * 2
+
+    x = rounded(randn(128, 32), F32)
+    assert np.array_equal(run(double, x.shape, x), 2 * x)
+
+
+def test_a_clamped_scalar_compares_with_its_bound(target):
+    def at_limit(ker, out, x):
+        for i in ker.work(x.shape[0]):
+            clamped = ker.let(tk.maximum(tk.minimum(x[i].item(), 40), 0))
+            out[i] = tk.where(clamped == 40, -1, clamped)
+
+    assert run(at_limit, (5,), np.array([-3, 0, 33, 40, 99])).tolist() == [0, 0, 33, -1, -1]
+
+
 def test_a_store_stops_at_a_run_time_edge(target):
     def fill(ker, out, bounds):
         for job in ker.work(2):
@@ -93,7 +111,7 @@ def test_mma_of_register_tiles_in_any_arrangement_of_warps(target, m, n, warps):
 
 MAPS = [
     lambda xp, x, y: x * y + x / (y * y + 1) - 2, lambda xp, x, y: 1 - xp.exp(-x) * xp.exp2(y), lambda xp, x, y: xp.log(x * x + 1e-3),
-    lambda xp, x, y: xp.log2(y * y + 1) + xp.sqrt(x * x), lambda xp, x, y: xp.tanh(x * 3) + xp.tanh(y * 1e-4) * 1e4,
+    lambda xp, x, y: xp.log2(y * y + 1) + xp.sqrt(x**2), lambda xp, x, y: xp.tanh(x * 3) + xp.tanh(y * 1e-4) * 1e4,
     lambda xp, x, y: xp.maximum(x, y) - xp.minimum(x, 0.5), lambda xp, x, y: xp.where((x < y) & ~(x >= 1) | (y == x) ^ (x > 2), x, -y),
 ]
 

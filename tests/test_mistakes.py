@@ -163,6 +163,16 @@ def overwrite_before_the_barrier(ker, out, x):
         out[:] = staged.T
 
 
+def two_stores_to_one_place(ker, out, x):
+    out[:] = x
+    out[50, None] = 0  # here
+
+
+def two_blocks_in_one_place(ker, out, x):
+    for _ in ker.work(2):
+        out[:] = x  # here
+
+
 def barrier_that_some_warps_skip(ker, out, x):
     with ker.when(ker.warp.index < 2):
         ker.sync()  # here
@@ -171,6 +181,7 @@ def barrier_that_some_warps_skip(ker, out, x):
 @pytest.mark.parametrize("function, words", [
     (out_of_bounds, "^out of bounds"), (unwritten_shared, "^unwritten memory"), (unwritten_global, "^unwritten memory"),
     (read_before_the_barrier, "^race: .* reads"), (overwrite_before_the_barrier, "^race: .* writes"), (barrier_that_some_warps_skip, "^deadlock"),
+    (two_stores_to_one_place, "^race: a warp"), (two_blocks_in_one_place, "^race: two blocks"),
 ], ids=lambda x: getattr(x, "__name__", ""))
 def test_faults_found_by_the_simulator(simulated, function, words):
     result = launch(function)

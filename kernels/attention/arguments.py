@@ -7,7 +7,7 @@ from typing import Any
 
 from tinygrad import Tensor, UOp, dtypes
 
-from ..checks import check_head_dim, check_shape, check_tensors, concrete
+from ..checks import as_int32, check_head_dim, check_shape, check_tensors, concrete, int_tensor
 from .jobs import FARTHEST
 
 
@@ -51,12 +51,12 @@ def q_offset(given: Any, q: Tensor) -> Tensor | None:
     if isinstance(given, numbers.Integral) and not isinstance(given, bool):
         if abs(int(given)) > FARTHEST:
             raise ValueError(f"q_offset must be within {FARTHEST} of 0, got {given}")
-        return Tensor([[int(given)]], dtype=dtypes.int32, device=q.device) if given else None
+        return int_tensor([[int(given)]], q) if given else None
     if not isinstance(given, UOp | Tensor) or not dtypes.is_int(given.dtype):
         raise TypeError(f"q_offset must be an int, a bound Variable or an int Tensor, got {getattr(given, 'dtype', type(given).__name__)}")
     if given.shape not in ((), (1,), q.shape[:1]):
         raise ValueError(f"q_offset must have one entry, or one for each of the batch's {q.shape[0]}; got shape {given.shape}")
-    return (Tensor(given) if isinstance(given, UOp) else given).cast(dtypes.int32).reshape(given.numel(), 1)
+    return as_int32(Tensor(given) if isinstance(given, UOp) else given).reshape(given.numel(), 1)
 
 
 def window(given: Any) -> tuple[int | None, int | None]:

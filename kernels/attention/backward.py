@@ -8,7 +8,7 @@ import math
 from functools import partial
 from typing import Any
 
-from tinygrad import dtypes
+from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
 
 import tinytk as tk
@@ -30,7 +30,7 @@ def stats_of(stats: tk.Global, jobs: Jobs, scores: Scores, number: Any) -> list[
     return [stats[scores.batch, scores.head, row, tokens] for row in range(stats.shape[2])]
 
 
-def operand_dtype(target: tk.Target, *tensors: tk.Global) -> DType:
+def operand_dtype(target: tk.Target, *tensors: tk.Global | Tensor) -> DType:
     """A float32 gradient may be of any size, so it must not be rounded to float16."""
     return target.operand_dtype(*(dtypes.bfloat16 if x.dtype == dtypes.float32 else x.dtype for x in tensors))
 

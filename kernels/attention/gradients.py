@@ -2,14 +2,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tinygrad import Tensor, dtypes
 
 import tinytk as tk
 
 from ..checks import round_up
-from .backward import STATS_ALIGNMENT, attention_backward, attention_finish, attention_prepare, attention_query_backward
+from .backward import STATS_ALIGNMENT, attention_backward, attention_finish, attention_prepare, attention_query_backward, operand_dtype
 from .bias_backward import attention_bias_backward, attention_sink_backward
+from .forward import attention_forward
 from .scores import Scoring, is_bias
 
 
@@ -17,6 +19,12 @@ def gradients(grads: Mapping[str, Tensor], o: Tensor, lse: Tensor, lse_residue: 
               mask: Tensor | None, sinks: Tensor | None, q_offset: Tensor | None, cu_seqlens: Tensor | None, seeds: Tensor | None,
               *_: Tensor, scoring: Scoring) -> dict[str, Tensor]:
     do = grads["o"].cast(o.dtype) if "o" in grads else o.const_like(0)
+    target = tk.target_for(q.device)
+    if (dtype := operand_dtype(target, q, k, v, do)) != target.operand_dtype(q.dtype, k.dtype):
+        # Backward will round q and k otherwise than forward did, and its weights must still sum to 1.
+        o, lse, *residue = attention_forward(tk.Output.like(o), tk.Output.like(lse), None if lse_residue is None else tk.Output.like(lse),
+                                             q, k, v, mask, sinks, q_offset, cu_seqlens, seeds, scoring=replace(scoring, key_dtype=dtype))
+        lse_residue = residue[0] if residue else None
     room = round_up(q.max_shape[2], STATS_ALIGNMENT) + (0 if cu_seqlens is None else STATS_ALIGNMENT * cu_seqlens.max_shape[0])
     stats, *sink_terms = attention_prepare(tk.Output((*q.shape[:2], 2 + (lse_residue is not None), room), dtypes.float32),
                                            None if sinks is None else tk.Output.like(lse), o, do, lse, grads.get("lse"), lse_residue, sinks,

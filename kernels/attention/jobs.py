@@ -17,7 +17,7 @@ class Jobs:
     def __init__(self, ker: tk.Block, scoring: Scoring, q: tk.Global, k: tk.Global, mask: tk.Global | None, q_offset: tk.Global | None,
                  cu_seqlens: tk.Global | None, seeds: tk.Global | None):
         self._ker, self._scoring, self._q, self._k, self._mask, self._q_offset, self._seeds = ker, scoring, q, k, mask, q_offset, seeds
-        self.packed, self.group = cu_seqlens is not None, max(q.shape[1] // k.shape[1], 1)
+        self.packed, self.group = cu_seqlens is not None, max(q.shape[1] // max(k.shape[1], 1), 1)
         # cu_seqlens divides the positions. The padding counts as one more sequence, in which nothing is seen.
         self.of_queries = Sequences(ker, cu_seqlens, q.shape[0], q.shape[2], shift=self._offset(0) if self.packed else 0, with_padding=True)
         self._of_keys = Sequences(ker, cu_seqlens, k.shape[0], k.shape[2], with_padding=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tinygrad import dtypes
+from tinygrad.dtype import DType
 
 import tinytk as tk
 
@@ -21,6 +22,7 @@ class Scoring:
     softcap: float | None = None
     dropout: float = 0.0
     deterministic: bool = False
+    key_dtype: DType | None = None  # what queries and keys are rounded to, if not the usual
     shared_position: bool = False  # the rows are the heads of one query, not consecutive queries
 
     def factor(self, mask: tk.Global | None) -> float:

@@ -3,6 +3,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import warnings
 from typing import Any
 
 from tinygrad import Tensor, dtypes
@@ -28,7 +29,8 @@ def replace_tinygrad_attention() -> contextlib.ExitStack:
         if not _suits(self, key, value, attn_mask, enable_gqa) or (is_causal and attn_mask is not None):
             return original(self, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
         q, k, v = (_with_four_axes(x) for x in (self, key, value))
-        out = flash_attention(q, k, v, attn_mask, bool(is_causal), dropout_p=dropout_p)
+        with warnings.catch_warnings(action="ignore"):  # the layout is tinygrad's own, however it looks
+            out = flash_attention(q, k, v, attn_mask, bool(is_causal), dropout_p=dropout_p)
         return out.reshape(*self.shape[:-1], value.shape[-1]).cast(least_upper_dtype(self.dtype, value.dtype))
 
     setattr(Tensor, _NAME, attention)

@@ -25,7 +25,7 @@ def hgrn(x: Tensor, g: Tensor, initial_state: Tensor | None = None, output_final
         raise ValueError(f"x must be [batch, time, width], got {x.shape}")
     check_shape("g", g, shape_of(x), "of x")
     (batch, length, width), x, g = shape_of(x), concrete(x), concrete(g)
-    bounds = check_cu_seqlens(cu_seqlens, batch, length, x)
+    bounds = check_cu_seqlens(cu_seqlens, batch, length, x, initial_state)
     states = batch if bounds is None else shape_of(bounds)[0] - 1, width
     if initial_state is not None:
         check_tensors(initial_state=initial_state)

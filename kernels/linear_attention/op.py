@@ -39,7 +39,7 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
     (batch, heads, length, key_dim), value_dim = shape_of(q), shape_of(v)[3]
     if length > 1:  # one token with many heads is decoding
         warn_if_swapped(heads, length, head_first)
-    bounds = check_cu_seqlens(cu_seqlens, batch, length, q)
+    bounds = check_cu_seqlens(cu_seqlens, batch, length, q, initial_state)
     state_shape = batch if bounds is None else shape_of(bounds)[0] - 1, heads, key_dim, value_dim + normalize
     if initial_state is not None and initial_state.shape != state_shape:
         raise ValueError(f"initial_state must be [{'batch' if bounds is None else 'sequences'}, heads, key dim, value dim{' + 1' * normalize}] = "

@@ -7,7 +7,7 @@ from typing import Any
 from tinygrad import Tensor, dtypes
 from tinygrad.uop.ops import UOp
 
-from ..checks import check_flags, check_head_dim, check_tensors, concrete, scale_or_default, shape_of, warn_if_swapped
+from ..checks import as_int32, check_flags, check_head_dim, check_tensors, concrete, int_tensor, scale_or_default, shape_of, warn_if_swapped
 from ..packing import check_cu_seqlens
 from .attend import path_near
 from .backward import gradients
@@ -105,9 +105,9 @@ def _position(position: Any, batch: int, capacity: int, like: Tensor) -> Tensor:
     elif isinstance(position, numbers.Integral) and not isinstance(position, bool):
         if not 0 <= int(position) < capacity:
             raise ValueError(f"position must be from 0 to {capacity - 1}, the cache's last place, got {position}")
-        position = Tensor([int(position)], dtype=dtypes.int32, device=like.device)
+        position = int_tensor([int(position)], like)
     if not isinstance(position, Tensor) or not dtypes.is_int(position.dtype):
         raise TypeError(f"position must be an int, a bound Variable or an int Tensor, got {position!r}")
     if position.shape not in ((), (1,), (batch,)):
         raise ValueError(f"position must have one entry, or one for each of the {batch} rows of the batch, got shape {position.shape}")
-    return position.cast(dtypes.int32).reshape(-1)
+    return as_int32(position).reshape(-1)

@@ -15,7 +15,10 @@ from .passes import swiglu_forward, swiglu_gradients
 def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
     """silu(x) * y, in x's dtype. Without `y`, x is [..., 2N] with the gate first, and both halves are read in place."""
     shape = _output_shape(x, y)
-    if isinstance(x.device, tuple) and (axis := x.uop.axis):  # the kernel divides rows, so the sharded axis goes first
+    axes = {t.uop.axis for t in (x, y) if t is not None and isinstance(t.device, tuple)} - {None}
+    if len(axes) > 1:
+        raise ValueError(f"x and y must be sharded along one axis, got {sorted(map(str, axes))}")
+    if axis := next(iter(axes), None):  # the kernel divides rows, so the sharded axis goes first
         if axis == x.ndim - 1 and y is None:
             raise ValueError(f"without y, x holds both halves in its last axis, so it must not be sharded there; got {x.shape} along {axis}")
         return swiglu(x.transpose(0, axis), None if y is None else y.transpose(0, axis)).transpose(0, axis)

@@ -1,6 +1,7 @@
 """Python's operators, for scalars and tiles alike."""
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -42,6 +43,11 @@ class Operators(Generic[Result]):
     def __ne__(self, other: Any) -> Result: return self._apply(operator.ne, self, other)  # type: ignore[override]
     def __neg__(self) -> Result: return self._apply(operator.neg, self)
     def __invert__(self) -> Result: return self._apply(operator.invert, self)
+
+    def __pow__(self, exponent: int) -> Result:
+        if not isinstance(exponent, int) or exponent < 1:
+            raise KernelError(f"** takes a positive Python integer, not {exponent!r}. Use tinytk.sqrt(), or exp() and log()")
+        return functools.reduce(operator.mul, [self] * (exponent - 1), self * 1)  # type: ignore[arg-type]
 
     def __hash__(self) -> int:
         return id(self)

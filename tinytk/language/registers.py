@@ -14,7 +14,7 @@ from ..errors import KernelError
 from ..trace import backend, emit
 from .flow import at_once
 from .layout import Layout
-from .scalar import Int, Scalar, is_float, maximum, minimum, scalar, uop
+from .scalar import Int, Scalar, is_float, scalar, uop
 from .tile import Reader, Shape, Tile, broadcast_shape, broadcasting
 
 if TYPE_CHECKING:
@@ -41,7 +41,8 @@ class RegisterTile(Tile):
         self._words = layout.rows.held * self._row_words
         if self._words > target.registers:
             raise KernelError(f"a {layout.shape} tile needs {self._words} registers of each of {scope._threads} threads, "
-                              f"and {target.name} has {target.registers}. Use a smaller tile or more warps")
+                              f"and {target.name} has {target.registers}. Use a smaller tile or more warps. Sizes that are "
+                              "multiples of 16 or powers of two divide best, and a Span may overhang its tensor")
         held = dtypes.uint32 if self._packed else dtypes.float32 if dtype in ir.HALVES else dtype
         self._buffer = backend().trace.registers("tile", self._words, held)
 
@@ -85,23 +86,10 @@ class RegisterTile(Tile):
     def __iand__(self, other: Any) -> RegisterTile: return self._update(operator.and_, self, other)
     def __ior__(self, other: Any) -> RegisterTile: return self._update(operator.or_, self, other)
 
-    def sum(self, axis: int, *, partial: bool = False) -> RegisterTile:
-        """Sums along `axis`, which keeps size 1. With `partial` no threads talk, and a few terms remain for a later `sum`."""
-        from .reductions import reduce
-        return reduce(self, axis, operator.add, partial)
-
     def cumsum(self, axis: int, *, reverse: bool = False) -> RegisterTile:
         """Each element plus all before it along `axis`; with `reverse`, all after it."""
         from .scans import scan
         return scan(lambda a, b: (a[0] + b[0],), [self], [0], axis, reverse=reverse)[0][0]
-
-    def max(self, axis: int) -> RegisterTile:
-        from .reductions import reduce
-        return reduce(self, axis, maximum)
-
-    def min(self, axis: int) -> RegisterTile:
-        from .reductions import reduce
-        return reduce(self, axis, minimum)
 
     def __repr__(self) -> str:
         return f"RegisterTile({self.shape}, {self.dtype})"

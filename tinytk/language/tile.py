@@ -1,12 +1,13 @@
 """What all tiles share: element-wise arithmetic with broadcasting."""
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 from ..errors import KernelError
 from .operators import Operators
-from .scalar import Scalar, scalar
+from .scalar import Scalar, maximum, minimum, scalar
 
 if TYPE_CHECKING:
     from .layout import Layout
@@ -35,6 +36,21 @@ class Tile(Operators["RegisterTile"]):
     def _reader(self, scope: Scope, layout: Layout) -> Reader:
         """Brings the elements to where `layout` wants them. The result maps a thread's own row and column to the element."""
         raise NotImplementedError
+
+    def sum(self, axis: int, *, partial: bool = False) -> RegisterTile:
+        """Sums along `axis`, which keeps size 1. With `partial` no threads talk, and a few terms remain for a later `sum`."""
+        return self._reduce(axis, operator.add, partial)
+
+    def max(self, axis: int) -> RegisterTile:
+        return self._reduce(axis, maximum)
+
+    def min(self, axis: int) -> RegisterTile:
+        return self._reduce(axis, minimum)
+
+    def _reduce(self, axis: int, combine: Callable[[Scalar, Scalar], Scalar], partial: bool = False) -> RegisterTile:
+        from .reductions import reduce
+        from .registers import in_registers
+        return reduce(in_registers(self), axis, combine, partial)
 
     def _apply(self, op: Callable[..., Any], *operands: Any) -> RegisterTile:
         return cast("RegisterTile", elementwise(op, *operands))

@@ -103,7 +103,7 @@ def tensor_map_address(strand: Strand, draft: Pointer, tensor: Pointer) -> None:
 @model
 def tensor_map_publish(strand: Strand, published: Pointer, draft: Pointer) -> None:
     offset = strand.uniform(published.offset)
-    strand.block.buffers[published.memory].write(np.array([offset]), np.zeros((1, 128), np.uint8))
+    strand.block.buffers[published.memory].write(np.array([offset]), np.zeros((1, 128), np.uint8), strand.block.by(strand.warps[0]))
     strand.block.objects["map", offset] = dict(_draft(strand, draft))
 
 
@@ -133,7 +133,7 @@ def tensor_load(strand: Strand, target: Pointer, signal: Pointer, tensor_map: Po
     agent = block.clocks.engine("a background load", id(barrier))
     block.shared.write(cells, warp, strand.where, (agent, barrier.phase + 1), ordinary=False)
     block.shared.cells[cells] = 0
-    block.shared.cells[cells[inside]] = block.buffers[source.memory].read(source.offset, cells.shape[1] * CELL).view(np.uint16)
+    block.shared.cells[cells[inside]] = block.buffers[source.memory].read(source.offset, cells.shape[1] * CELL, block.by(warp)).view(np.uint16)
     barrier.gathering[agent] = barrier.phase + 1
     barrier.update(bytes_due=-cells.size * CELL)
 
@@ -142,13 +142,15 @@ def tensor_load(strand: Strand, target: Pointer, signal: Pointer, tensor_map: Po
 def tensor_store(strand: Strand, add: bool, source: Pointer, tensor_map: Pointer, *corner: Array) -> None:
     block = strand.block
     for warp, offset, map_offset, *coordinates in zip(*strand.active(strand.warp_of, source.offset, tensor_map.offset, *corner), strict=True):
+        if min(coordinates) < 0:
+            raise Fault("out of bounds: the copy engine stores at no negative coordinate")
         target, inside, cells = _box(strand, int(block.shared.address(source.memory, np.array([offset]), 16)[0]), map_offset, coordinates)
         block.shared.read(cells, warp, strand.where, strand.engine(_BULK_STORE, warp), needs_fence=True)
         data = block.shared.cells[cells[inside]]
         if add:
-            block.buffers[target.memory].add(target.offset, data.view(np.float32)[:, 0])
+            block.buffers[target.memory].add(target.offset, data.view(np.float32)[:, 0], block.by(warp))
         else:
-            block.buffers[target.memory].write(target.offset, data.view(np.uint8))
+            block.buffers[target.memory].write(target.offset, data.view(np.uint8), block.by(warp))
         strand.at_exit[warp] = lambda warp=warp, engine=strand.engine(_BULK_STORE, warp): _check_drained(strand, warp, *engine)
 
 

@@ -28,7 +28,8 @@ class Simulation:
     def __call__(self, *buffers: Any, wait: bool = False, **_: Any) -> float | None:
         started, program = time.perf_counter(), self._program
         memory = {param: GlobalMemory(param.tag, int(buffer.va_addr), param.max_numel() if param.arg.slot >= 0 else program.scratch_bytes,
-                                      slot in self._fresh) for slot, (param, buffer) in enumerate(zip(program.params, buffers, strict=True))}
+                                      param in program.written, slot in self._fresh)
+                  for slot, (param, buffer) in enumerate(zip(program.params, buffers, strict=True))}
         if unaligned := [each.name for each in memory.values() if each.bytes.ctypes.data % 16]:
             raise SimulationError(f"misaligned: {unaligned[0]} of {program.name} does not start at a multiple of 16 bytes")
         constants: defaultdict[range, dict[UOp, Any]] = defaultdict(dict)

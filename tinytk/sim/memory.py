@@ -34,33 +34,47 @@ def check_bounds(name: str, offsets: Array, width: int, size: int) -> None:
         raise Fault(f"misaligned: a {width}-byte access to {name}")
 
 
-class GlobalMemory:
-    """One of the kernel's buffers, in the CPU device's own memory."""
+class Accessor(NamedTuple):
+    block: int
+    warps: Array  # one for each offset, or one for all
+    clocks: Clocks
 
-    def __init__(self, name: str, address: int, size: int, fresh: bool):
+
+class GlobalMemory:
+    """One of the kernel's buffers, in the CPU device's own memory. For an output it remembers who last stored each byte, and when."""
+
+    def __init__(self, name: str, address: int, size: int, written: bool, fresh: bool):
         self.name, self.bytes = name, np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
-        self._written = np.zeros(size, bool) if fresh else None
+        self._fresh, self._last_store = fresh, np.zeros((3, size), np.int32) if written else None  # block + 1, warp, time
         if fresh:
             self.bytes[:] = 0xFF  # NaN in every float type, so that an element never stored shows in the result
 
-    def _bytes_at(self, offsets: Array, width: int) -> Array:
+    def _bytes_at(self, offsets: Array, width: int, by: Accessor, reading: bool) -> Array:
         check_bounds(self.name, offsets, width, self.bytes.size)
-        return offsets[:, None] + np.arange(width)
-
-    def read(self, offsets: Array, width: int) -> Array:
-        where = self._bytes_at(offsets, width)
-        if self._written is not None and not self._written[where].all():
+        where = offsets[:, None] + np.arange(width)
+        if self._last_store is None:
+            return where
+        block, warp, time = self._last_store[:, where]
+        if reading and self._fresh and not block.all():
             raise Fault(f"unwritten memory: {self.name} is read where nothing was stored")
-        return self.bytes[where]
+        if ((block != 0) & (block != by.block + 1)).any():
+            raise Fault(f"race: two blocks use the same part of {self.name}, and one stores there. Only atomic_add may share")
+        if (time > by.clocks.known[by.warps.reshape(-1, 1), warp]).any():
+            raise Fault(f"race: a warp uses a part of {self.name} that another stored, with no sync() between")
+        return where
 
-    def write(self, offsets: Array, data: Array) -> None:
-        where = self._bytes_at(offsets, data.shape[1])
+    def read(self, offsets: Array, width: int, by: Accessor) -> Array:
+        return self.bytes[self._bytes_at(offsets, width, by, reading=True)]
+
+    def write(self, offsets: Array, data: Array, by: Accessor) -> None:
+        where, warps = self._bytes_at(offsets, data.shape[1], by, reading=False), by.warps.reshape(-1, 1)
+        assert self._last_store is not None
         self.bytes[where] = data
-        if self._written is not None:
-            self._written[where] = True
+        for record, value in zip(self._last_store, (by.block + 1, warps, by.clocks.known[warps, warps]), strict=True):
+            record[where] = value
 
-    def add(self, offsets: Array, values: Array) -> None:
-        self.read(offsets, 4)
+    def add(self, offsets: Array, values: Array, by: Accessor) -> None:
+        self.read(offsets, 4, by)
         np.add.at(self.bytes.view(np.float32), offsets // 4, values)
 
 

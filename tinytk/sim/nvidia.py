@@ -49,11 +49,11 @@ def shared_address(strand: Strand, pointer: Pointer) -> Array:
 
 @model
 def atomic_add(strand: Strand, target: Pointer, *values: Array) -> None:
-    offsets, *addends = strand.active(target.offset, *values)
+    offsets, warps, *addends = strand.active(target.offset, strand.warp_of, *values)
     if (offsets % (4 * len(values))).any():
         raise Fault("misaligned: a vector atomic")
     for i, addend in enumerate(addends):
-        strand.block.buffers[target.memory].add(offsets + 4 * i, addend)
+        strand.block.buffers[target.memory].add(offsets + 4 * i, addend, strand.block.by(warps))
 
 
 # ---- barriers ----
@@ -139,7 +139,8 @@ def copy_async(strand: Strand, target: Pointer, source: Pointer, size: Array) ->
     for warp in np.unique(warps):
         shared.write(cells[warps == warp], warp, strand.where, strand.engine(_COPY, warp))
     shared.cells[cells] = 0
-    shared.cells[cells[sizes > 0]] = strand.block.buffers[source.memory].read(origins[sizes > 0], 16).view(np.uint16)
+    memory = strand.block.buffers[source.memory]
+    shared.cells[cells[sizes > 0]] = memory.read(origins[sizes > 0], 16, strand.block.by(warps[sizes > 0])).view(np.uint16)
 
 
 @model

@@ -15,7 +15,7 @@ from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from ..errors import Location, SimulationError
 from ..trace import Program, Statement
-from .memory import CELL, Clocks, Fault, GlobalMemory, Pointer, SharedMemory
+from .memory import CELL, Accessor, Clocks, Fault, GlobalMemory, Pointer, SharedMemory
 from .numbers import ARITHMETIC, NUMPY, Array
 
 Ready: TypeAlias = Callable[[], bool]
@@ -48,6 +48,9 @@ class RunningBlock:
     def __post_init__(self) -> None:
         self.clocks = Clocks(self.program.threads // self.lanes)
         self.shared = SharedMemory(self.program, self.clocks)
+
+    def by(self, warps: Array | int) -> Accessor:
+        return Accessor(self.index, np.asarray(warps), self.clocks)
 
 
 class Strand:
@@ -208,7 +211,7 @@ class Strand:
         offsets, warps, running = self.spread(pointer.offset, self.warp_of)
         result = np.zeros((*running.shape, width), np.uint8)
         if pointer.memory.arg.addrspace is AddrSpace.GLOBAL:
-            result[running] = self.block.buffers[pointer.memory].read(offsets[running], width)
+            result[running] = self.block.buffers[pointer.memory].read(offsets[running], width, self.block.by(warps[running]))
             return result
         cells, warps = self.shared_cells(pointer.memory, offsets[running], width), warps[running]
         for warp in np.unique(warps):
@@ -222,7 +225,7 @@ class Strand:
         offsets, warps, *values = self.active(pointer.offset, self.warp_of, *values)
         data = np.stack(values, axis=-1).view(np.uint8)
         if pointer.memory.arg.addrspace is AddrSpace.GLOBAL:
-            return self.block.buffers[pointer.memory].write(offsets, data)
+            return self.block.buffers[pointer.memory].write(offsets, data, self.block.by(warps))
         cells = self.shared_cells(pointer.memory, offsets, data.shape[1])
         for warp in np.unique(warps):
             self.block.shared.write(cells[warps == warp], warp, self.where)

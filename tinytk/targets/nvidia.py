@@ -51,6 +51,7 @@ class CUDARenderer(Renderer):
     preamble = (Renderer.preamble + "#define FUNCTION __device__ __forceinline__\n"
                 + "".join(map(_approximate, _APPROXIMATE.values())) + _pack("f16") + _pack("bf16")
                 + 'FUNCTION float widen_half(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }\n'
+                + 'FUNCTION int at_least_zero(int x) { int s; asm("shr.s32 %0, %1, 31;" : "=r"(s) : "r"(x)); return x & ~s; }\n'
                 + "FUNCTION u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }\n"
                 + "template <class To, class From> FUNCTION To bit_cast(From x) { union { From f; To t; } u; u.f = x; return u.t; }\n")
     code_for_op = {**Renderer.code_for_op, Ops.MAX: lambda a, b, dtype: f"fmaxf({a},{b})",
@@ -61,6 +62,13 @@ class CUDARenderer(Renderer):
 
     def signature(self) -> str:
         return f'extern "C" __global__ void __launch_bounds__({self.program.threads}, {self.program.occupancy})'
+
+    def _text(self, u: UOp) -> str:
+        # ptxas 13.0 fuses max(min(x, n), 0) and a comparison with n into one instruction, and gets the comparison wrong.
+        if u.op is Ops.WHERE and u.dtype == dtypes.int32 and u.src[0].op is Ops.CMPLT and u.src[0].src == (u.src[2], u.src[1]):
+            if uop(0) in u.src[1:]:
+                return f"at_least_zero({self[u.src[2] if u.src[1] is uop(0) else u.src[1]]})"
+        return super()._text(u)
 
     def shared_declaration(self) -> str:
         dynamic = _is_dynamic(self.program, self.kernel_target)

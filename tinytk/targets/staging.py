@@ -35,12 +35,15 @@ def store(back: Hopper, target: Global, tile: RegisterTile, add: bool) -> bool:
     if target._matrix[1].extent * dtype.itemsize % 16 or (found := boxes(target, arrangement)) is None:
         return False
     overwrites = not add and _may_repeat(back, target)  # then the earlier store must have landed, not only been read
-    with only_if(found.usable):
+    usable = found.usable
+    for axis in found.axes:  # the engine loads from before a tensor's start, but does not store there
+        usable &= axis.start >= 0
+    with only_if(usable):
         _stage(back, found, arrangement, tile, add, overwrites)
-    if known(found.usable):
+    if known(usable):
         back.note_access(target._memory)
     else:
-        with only_if(~found.usable):
+        with only_if(~usable):
             transfer.store(target, tile, add)
     return True
 
