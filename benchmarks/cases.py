@@ -91,7 +91,8 @@ def sparse_attention() -> Iterator[Case]:
 
 def linear(batch: int, length: int, heads: int, dim: int) -> Case:
     x, flops = Input((batch, length, heads, dim), np.s_[-1:, :, -1:]), 4 * batch * length * heads * dim * dim
-    return Case("linear", f"{batch},{length},{heads},{dim}", "linear_attention", dict.fromkeys("qkv", x), x, (flops, 3 * flops), {"head_first": False})
+    return Case("linear", f"{batch},{length},{heads},{dim}", "linear_attention", dict.fromkeys("qkv", x), x, (flops, 3 * flops),
+                {"head_first": False})
 
 
 def path(batch: int, length: int, heads: int, dim: int) -> Case:
@@ -114,9 +115,19 @@ def matmul(m: int, n: int, k: int) -> Case:
     return Case("matmul", f"{m},{n},{k}", "matmul", {"a": Input((m, k)), "b": Input((k, n))}, Input((m, n)), (2 * m * n * k, 6 * m * n * k))
 
 
+def ten_times_longer() -> Iterator[Case]:
+    """Each is a case above, at ten times its length."""
+    tall = matmul(163840, 768, 3072)
+    a, output = (replace(x, checked=np.s_[-64:,]) for x in (tall.inputs["a"], tall.output))
+    tall = replace(tall, inputs=tall.inputs | {"a": a}, output=output, passes=("forward",))
+    for case in linear(1, 327680, 8, 128), hgrn(1, 327680, 1024), swiglu(81920, 2816), tall:
+        yield replace(case, group="longer", shape=case.name)
+
+
 def all_cases() -> Iterator[Case]:
     dense = [attention(*shape, causal=False) for shape in ((16, 16, 16, 1024, 128), (4, 16, 16, 4096, 128), (1, 16, 16, 16384, 128))]
-    dense += [attention(*shape, causal=True) for shape in ((4, 16, 16, 4096, 128), (2, 32, 8, 8192, 128), (4, 32, 32, 4096, 64), (16, 12, 12, 1024, 64))]
+    dense += [attention(*shape, causal=True)
+              for shape in ((4, 16, 16, 4096, 128), (2, 32, 8, 8192, 128), (4, 32, 32, 4096, 64), (16, 12, 12, 1024, 64))]
     yield from dense
     yield from map(forced, dense)
     yield from itertools.starmap(decode, [(16, 32, 8, 8192, 128), (1, 32, 8, 131072, 128)])
@@ -126,6 +137,7 @@ def all_cases() -> Iterator[Case]:
     yield from itertools.starmap(hgrn, [(4, 2048, 512), (8, 4096, 2048), (1, 32768, 1024)])
     yield from itertools.starmap(swiglu, [(16384, 14336), (8192, 2816)])
     yield from itertools.starmap(matmul, [(8192, 8192, 8192), (16384, 3072, 768), (16384, 768, 3072)])
+    yield from ten_times_longer()
 
 
 def chosen(patterns: list[str]) -> list[Case]:

@@ -97,10 +97,10 @@ def main(out: str, *patterns: str) -> None:
     rows = []
     for case in chosen(list(patterns)):
         rows.append(run(case, "tinytk", getattr(tinytk.kernels, case.op)))
-        if case.op == "swiglu":
+        if case.group == "swiglu":
             rows.append(run(case, "tinygrad", lambda x, y: x.silu() * y))
         Device.default.allocator.free_cache()  # type: ignore[attr-defined]
-        print(f"timed tinytk on {case.name}", file=sys.stderr, flush=True)
+        print(f"timed tinytk on {case.name}: {rows[-1][case.passes[-1]]['ms']:.3f} ms", file=sys.stderr, flush=True)
     Path(out).write_bytes(pickle.dumps(rows))
 
 

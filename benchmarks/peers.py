@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib
 import json
+import math
 import multiprocessing
 import operator
 import os
@@ -78,7 +79,7 @@ def with_gradients(op: Callable[..., Any], case: Case, gradient: Any, inputs: li
     leaves = [x.detach().requires_grad_() for x in inputs]
     output = op(*leaves, **case.options)
     output = output[0] if isinstance(output, tuple) else output
-    return [output.detach(), *torch.autograd.grad(output, leaves, gradient)]
+    return [x.detach() for x in (output, *torch.autograd.grad(output, leaves, gradient))]
 
 
 def exact(case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
@@ -104,7 +105,7 @@ def run_peer(case: Case, who: str, gradient: Any, inputs: list[Any]) -> dict[str
     peak = torch.cuda.max_memory_allocated() - before - sum(x.bytes for x in case.inputs.values())
     both, (results, graph) = time_graph(functools.partial(with_gradients, op, case, gradient, inputs))
     for x, original in zip(inputs, fresh, strict=True):
-        x.copy_(original)
+        x.data.copy_(original)
     graph.replay()
     samples = [x[described.checked].clone() for x, described in zip(results, (case.output, *case.inputs.values()), strict=True)]
     return {"case": case.name, "who": who, "forward": forward, "both": both, "peak_bytes": peak, "samples": samples}
@@ -130,9 +131,13 @@ def run(case: Case, ours: list[dict[str, Any]]) -> list[dict[str, Any]]:
     for who in PEERS.get(case.group, ()):
         with _noting_failure(who, case):
             rows.append(run_peer(case, who, gradient, inputs))
-    wanted = exact(case, gradient, inputs)
-    for row in rows:
-        row["error"] = worst_error(row.pop("samples"), wanted)
+    samples = [row.pop("samples") for row in rows]
+    errors = [math.inf] * len(rows)
+    with _noting_failure("the float64 reference", case):
+        wanted = exact(case, gradient, inputs)
+        errors = [worst_error(sample, wanted) for sample in samples]
+    for row, error in zip(rows, errors, strict=True):
+        row["error"] = error
     return rows
 
 

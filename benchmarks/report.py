@@ -50,7 +50,8 @@ def wrong_results(run: dict[str, Any]) -> list[str]:
 def table(run: dict[str, Any]) -> str:
     bandwidth = run["machine"]["copy_bytes_per_s"]
     lines = [f"{run['machine']['gpu']}, copy {bandwidth / 1e12:.2f} TB/s. Each cell is forward / forward + backward.", "",
-             "| case | tinytk, ms | peer, ms | fastest peer | ratio | TFLOP/s | of copy | error: ours, peer | peak MB: ours, peer |", "| --- " * 9 + "|"]
+             "| case | tinytk, ms | peer, ms | fastest peer | ratio | TFLOP/s | of copy | error: ours, peer | peak MB: ours, peer |",
+             "| --- " * 9 + "|"]
     for group, members in itertools.groupby(comparisons(run), lambda comparison: comparison.case.group):
         rows = list(members)
         lines += [f"| {' | '.join(' / '.join(cell) for cell in row.cells(bandwidth))} |" for row in rows]

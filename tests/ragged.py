@@ -23,7 +23,8 @@ def calls(op):
 
 for op in sys.argv[1:] or FOLDERS:
     for length, dim, value_dim, dtype, optional, options in calls(op):
-        inputs = {name: tensor(x, dtype) for name, x in inputs_of(op, 1, 2, length, dim, value_dim).items() if optional or name not in OPTIONAL.get(op, ())}
+        inputs = {name: tensor(x, dtype) for name, x in inputs_of(op, 1, 2, length, dim, value_dim).items()
+                  if optional or name not in OPTIONAL.get(op, ())}
         output = first_output(op)(**inputs, **options)
         results = output, *output.gradient(*inputs.values(), gradient=tensor(np.ones(output.shape), dtype))
         output.realize(*results)

@@ -174,7 +174,8 @@ def test_hidden_blocks_are_skipped(monkeypatch):
     counts = {}
     with running_on("sim:sm_90"):
         q = tensor(randn(1, 1, 1024, 32), BF16)
-        for name, options in {"all": {}, "causal": {"is_causal": True}, "window": {"window": (128, 0)}, "packed": {"cu_seqlens": [*range(0, 1025, 128)]}}.items():
+        for name, options in {"all": {}, "causal": {"is_causal": True}, "window": {"window": (128, 0)},
+                              "packed": {"cu_seqlens": [*range(0, 1025, 128)]}}.items():
             products.clear()
             flash_attention(q, q, q, **options).realize()
             counts[name] = len(products)
@@ -184,8 +185,10 @@ def test_hidden_blocks_are_skipped(monkeypatch):
 def test_the_switch_is_opt_in_and_reversible(native):
     q, k, v = (tensor(x) for x in qkv(2, 4, 20, 16, key_heads=2).values())
     wide, mask = tensor(randn(1, 4, 300)), tensor(randn(20, 20))
-    calls = [lambda: q.scaled_dot_product_attention(k, v, is_causal=True, enable_gqa=True), lambda: q[0, 0].scaled_dot_product_attention(k[0, 0], v[0, 0], mask),
-             lambda: q.reshape(2, 2, 2, 20, 16).scaled_dot_product_attention(k.unsqueeze(2), v.unsqueeze(2), mask), lambda: wide.scaled_dot_product_attention(wide, wide)]
+    calls = [lambda: q.scaled_dot_product_attention(k, v, is_causal=True, enable_gqa=True),
+             lambda: q[0, 0].scaled_dot_product_attention(k[0, 0], v[0, 0], mask),
+             lambda: q.reshape(2, 2, 2, 20, 16).scaled_dot_product_attention(k.unsqueeze(2), v.unsqueeze(2), mask),
+             lambda: wide.scaled_dot_product_attention(wide, wide)]
 
     def uses_ours():
         return ["tk_attention_forward" in kernels_run(call()) for call in calls]
@@ -202,7 +205,8 @@ def test_the_switch_is_opt_in_and_reversible(native):
     ({"window": 5}, TypeError, r"window must be \(left, right\)"), ({"window": (-1, 0)}, ValueError, "None for no limit"),
     ({"softcap": 0}, ValueError, "softcap must be positive"), ({"dropout_p": 1.5}, ValueError, "dropout_p must be from 0 to 1"),
     ({"q_offset": 1.0}, TypeError, "q_offset must be an int"), ({"q_offset": lambda: tensor([1, 2, 3])}, ValueError, r"got shape \(3,\)"),
-    ({"sinks": lambda: tensor(randn(3))}, ValueError, r"sinks must have the shape \[heads\]"), ({"cu_seqlens": [0, 8]}, ValueError, "batch size must be 1"),
+    ({"sinks": lambda: tensor(randn(3))}, ValueError, r"sinks must have the shape \[heads\]"),
+    ({"cu_seqlens": [0, 8]}, ValueError, "batch size must be 1"),
 ])
 def test_wrong_calls(cpu, options, problem, words):
     x = tensor(randn(2, 2, 8, 8), F32)

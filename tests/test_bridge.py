@@ -83,8 +83,10 @@ VIEWS = {
 }
 COPIED = {
     "flipped": lambda x: x[:2, :8, :8].flip(1), "strided": lambda x: x[::2, :8, ::2], "padded": lambda x: x[:2, :7, :8].pad((0, 0, 1, 0)),
-    "computed": lambda x: (x * 0.5).transpose(1, 2)[:2, :8, :8], "bitcast slice": lambda x: x.flatten()[3:131].bitcast("int32").bitcast("float32").reshape(2, 8, 8),
-    "assigned slice": lambda x: x.detach().clone().realize()[2:, 4:, 8:].assign(x[:2, :8, :8].detach()).detach(), "constant": lambda x: Tensor(0.5).expand(2, 8, 8).float(),
+    "computed": lambda x: (x * 0.5).transpose(1, 2)[:2, :8, :8],
+    "bitcast slice": lambda x: x.flatten()[3:131].bitcast("int32").bitcast("float32").reshape(2, 8, 8),
+    "assigned slice": lambda x: x.detach().clone().realize()[2:, 4:, 8:].assign(x[:2, :8, :8].detach()).detach(),
+    "constant": lambda x: Tensor(0.5).expand(2, 8, 8).float(),
 }
 
 

@@ -14,7 +14,7 @@ from .support import traced
 FEW_BYTES = 32
 MATRIX_INSTRUCTIONS = {"sm_90": "wgmma.mma_async", "sm_": "mma.sync", "gfx9": "v_mfma_f32_16x16x16", "gfx1": "v_wmma_f32_16x16x16"}
 OTHER_TARGETS = ["sm_80", "sm_86", "sm_89-nv", "sm_100", "sm_120-nv", "gfx942", "gfx950", "gfx1100", "gfx1201"]
-CASES = [case for case in all_cases() if case.target is None]
+CASES = [case for case in all_cases() if case.target is None and case.group != "longer"]
 # The first case of each op and head dim. Elsewhere than on Hopper, the other shapes change only constants.
 SAMPLE = list({(case.group, case.output.shape[-1] if len(case.output.shape) == 4 else 0): case for case in reversed(CASES)}.values())
 
@@ -40,7 +40,8 @@ def resources(kernel):
         assert not re.search(r"C75\d\d", report), report  # serialized wgmma, or an ignored setmaxnreg
         return source, int(re.search(r"Used (\d+) registers", report)[1]), int(re.search(r"(\d+) bytes stack frame", report)[1])
     text = amd_compiler.with_clang(source, target._arch, "-S").decode()
-    found = {name: int(re.search(rf"\.{name}:\s+(\d+)", text)[1]) for name in ("vgpr_count", "private_segment_fixed_size", "group_segment_fixed_size")}
+    found = {name: int(re.search(rf"\.{name}:\s+(\d+)", text)[1])
+             for name in ("vgpr_count", "private_segment_fixed_size", "group_segment_fixed_size")}
     assert found["group_segment_fixed_size"] <= 64 * 1024
     # tinygrad's AMD device fills no hidden arguments, and links no calls or constant tables.
     assert "hidden_" not in text and "s_swappc" not in text and "@rel32" not in text
@@ -74,3 +75,9 @@ def test_the_largest_attention_with_a_bias_fits(target):
         q, k, v = (Tensor.empty(1, 2, 300, 256, dtype=dtype) for dtype in (dtypes.float32, dtypes.float16, dtypes.float16))
         both_passes(kernels.flash_attention, q, k, v, Tensor.empty(300, 300))
     check(traced(target, call), target, products=True, spills=None)
+
+
+if __name__ == "__main__":  # the figures in docs/hardware.md
+    for name in "sm_90", *OTHER_TARGETS:
+        passes = [k for k in kernels_of(CASES[0], name) if k.function.__name__ in ("attention_forward", "attention_backward")]
+        print(name, "registers", [resources(k)[1] for k in passes], "KB shared", [round(program.trace(k).shared_bytes / 1024) for k in passes])

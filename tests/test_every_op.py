@@ -105,7 +105,8 @@ def test_inside_a_function(native, op):
     assert_same(outputs_and_gradients(function(first_output(op)), tensors), outputs_and_gradients(first_output(op), tensors))
 
 
-@pytest.mark.parametrize("op, options", [*((op, {"cu_seqlens": [0, 7, 20]}) for op in OPTIONAL), ("flash_attention", {"q_offset": 9, "is_causal": True})], ids=str)
+@pytest.mark.parametrize("op, options", [*((op, {"cu_seqlens": [0, 7, 20]}) for op in OPTIONAL),
+                                         ("flash_attention", {"q_offset": 9, "is_causal": True})], ids=str)
 def test_python_positions_inside_a_function(cpu, op, options):
     tensors = {name: tensor(x) for name, x in inputs_of(op, 1, 2, 20, 16, 16).items() if name not in OPTIONAL[op]}
     run = functools.partial(first_output(op), **options)

@@ -150,7 +150,7 @@ def test_broadcasts_masks_and_transposes(target):
     def combine(ker, out, x, column, row, keep):
         rows, cols = tk.Span(5, 32), tk.Span(0, 48)
         out[0] = ker.load(x) * column + ker.load(row.T, wide=True)
-        out[1] = tk.where((cols.indices.T <= rows.indices) & keep, x, -math.inf)
+        out[1] = tk.where((rows.indices >= cols.indices.T) & keep, x, -math.inf)
         out[2] = ker.load(x.T).T + ker.load(column) * ker.load(row).T
         out[3] = (rows.indices - cols.indices.T) // 3 * 10 + (rows.indices - cols.indices.T) % 3
 

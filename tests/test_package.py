@@ -2,6 +2,7 @@
 import codecs
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -60,3 +61,11 @@ def test_bad_text_gets_a_clear_error(tmp_path):
     for name, words in ("short.txt", "must be longer than --length"), ("missing.txt", "cannot read"), ("binary", "not text"):
         done = run("examples/train.py", "--text", tmp_path / name)
         assert done.returncode == 2 and words in done.stderr
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/language.md"])
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    done = run(tmp_path / "page.py")
+    assert blocks and done.returncode == 0, done.stderr

@@ -45,7 +45,8 @@ def test_a_batch_of_65536(native):
     check_op(swiglu, reference.swiglu, {"x": randn(65536, 1, 4)})
 
 
-@pytest.mark.parametrize("shapes, words", [([(3, 5)], "last axis must be even"), ([(3, 4), (3, 5)], "y must have the shape of x"), ([()], "one axis")])
+@pytest.mark.parametrize("shapes, words", [([(3, 5)], "last axis must be even"), ([(3, 4), (3, 5)], "y must have the shape of x"),
+                                           ([()], "one axis")])
 def test_wrong_calls(cpu, shapes, words):
     with pytest.raises(ValueError, match=words):
         swiglu(*map(Tensor.empty, shapes))

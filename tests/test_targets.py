@@ -22,12 +22,15 @@ from tinygrad.runtime import ops_python
 
 
 def opened(arch, renderer="CUDARenderer"):
-    return SimpleNamespace(arch=arch, renderer=type(renderer, (), {})(), num_gpcs=7, num_tpc_per_gpc=6, num_sm_per_tpc=2, cu_cnt=38, xccs=8, cu_device=0)
+    return SimpleNamespace(arch=arch, renderer=type(renderer, (), {})(), num_gpcs=7, num_tpc_per_gpc=6, num_sm_per_tpc=2, cu_cnt=38,
+                           xccs=8, cu_device=0)
 
 
 @pytest.mark.parametrize("kind, arch, forced, name, compiled_for, kilobytes", [
-    ("CUDA", "sm_90", None, "sm_90", "sm_90a", 227), ("CUDA", "sm_90", "sm_80", "sm_80", "sm_90", 163), ("CUDA", "sm_86", "sm_80", "sm_80", "sm_86", 99),
-    ("CUDA", "sm_120", None, "sm_120", "sm_120", 99), ("NV", "sm_89", None, "sm_89-nv", "sm_89", 48), ("NV", "sm_120", None, "sm_120-nv", "sm_120a", 99),
+    ("CUDA", "sm_90", None, "sm_90", "sm_90a", 227), ("CUDA", "sm_90", "sm_80", "sm_80", "sm_90", 163),
+    ("CUDA", "sm_86", "sm_80", "sm_80", "sm_86", 99),
+    ("CUDA", "sm_120", None, "sm_120", "sm_120", 99), ("NV", "sm_89", None, "sm_89-nv", "sm_89", 48),
+    ("NV", "sm_120", None, "sm_120-nv", "sm_120a", 99),
     ("AMD", "gfx1101", None, "gfx1101", "gfx1101", 64), ("HIP", "gfx942:sramecc+:xnack-", None, "gfx942", "gfx942", 64),
 ])
 def test_the_target_follows_the_device(monkeypatch, kind, arch, forced, name, compiled_for, kilobytes):

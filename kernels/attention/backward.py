@@ -73,9 +73,9 @@ def attention_backward(ker: tk.Block, dk: tk.Global, dv: tk.Global, dq_sum: tk.G
         with ker.fetch(*(padded(first.of_seen_keys(x), dtype)[cols] for x in (k, v)), stages=tile.held_stages) as (keys, values):
             for member in ker.range(q.shape[1] // k.shape[1]):
                 scores = jobs.for_head(first, key_head * jobs.group + member)
-                sweep_queries(ker, tile, key_grads, value_grads, keys, values, *(padded(scores.of_queries(x), dtype) for x in (q, do)),
-                              stats_of(stats, jobs, scores, number), scores.query_blocks(cols, tile.rows),
-                              partial(scores.backward, cols=cols, transposed=True),
+                sweep_queries(ker, tile, key_grads, value_grads, keys, values, padded(scores.of_queries(q), dtype),
+                              padded(scores.of_queries(do), dtype), stats_of(stats, jobs, scores, number),
+                              scores.query_blocks(cols, tile.rows), partial(scores.backward, cols=cols, transposed=True),
                               None if dq_sum is None else scores.of_queries(dq_sum)[:, head_span(q)])
         first.of_keys(dv)[cols, head_span(v)] = value_grads
         first.of_keys(dk)[cols, head_span(k)] = key_grads * scoring.scale

@@ -19,7 +19,7 @@ def attention_bias_backward(ker: tk.Block, bias_grad: tk.Global, do: tk.Global, 
     """The logits' gradient, summed over the axes along which the bias is broadcast. A job owns a tile of it, and loops over those axes."""
     size, dtype = ker.choose(64, 32, 16), operand_dtype(ker.target, q, k, v, do)
     jobs = Jobs(ker, scoring, q, k, bias, q_offset, cu_seqlens, seeds)
-    axes = jobs.of_queries.count, q.shape[1], tk.blocks(q.shape[2], size), tk.blocks(k.shape[2], size)
+    axes: tuple[Any, ...] = jobs.of_queries.count, q.shape[1], tk.blocks(q.shape[2], size), tk.blocks(k.shape[2], size)
     summed = [extent == 1 for extent in bias.shape]
 
     for job in ker.work(*(1 if over else axis for axis, over in zip(axes, summed, strict=True))):

@@ -65,6 +65,6 @@ def attention_merge(ker: tk.Block, o: tk.Global, lse: tk.Global, lse_residue: tk
         peaks = tk.where(splits.indices < values.shape[3], ker.load(stats[*here, splits, PEAK], wide=True), -math.inf)
         peak = peaks.max(0)
         weights = tk.exp(peaks - tk.where(peak == -math.inf, 0, peak))
-        results = (None if x is None else x[*here, None] for x in (o, lse, lse_residue))
-        normalise(*results, (parts * weights).sum(0), peak, (weights * stats[*here, splits, TOTAL]).sum(0),
+        results = [None if x is None else x[*here, None] for x in (o, lse, lse_residue)]
+        normalise(results, (parts * weights).sum(0), peak, (weights * stats[*here, splits, TOTAL]).sum(0),
                   None if sinks is None else sinks[0, here[1]])

@@ -24,8 +24,8 @@ def attention_forward(ker: tk.Block, o: tk.Global, lse: tk.Global, lse_residue: 
     for number, head, rows in jobs.by_queries(tile.rows):
         scores = jobs.scores(number, head)
         out, peak, total = attend(ker, tile, scores, rows, q, k, v)
-        results = (None if x is None else scores.of_queries(x)[rows] for x in (o, lse, lse_residue))
-        normalise(*results, out, peak, total, None if sinks is None else sinks[0, head])
+        results = [None if x is None else scores.of_queries(x)[rows] for x in (o, lse, lse_residue)]
+        normalise(results, out, peak, total, None if sinks is None else sinks[0, head])
 
 
 def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span, q: tk.Global, k: tk.Global, v: tk.Global) -> tuple[Any, Any, Any]:
@@ -38,8 +38,9 @@ def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span, q: tk.Glob
     return out, softmax.peak * (scores.factor / LOG2_E), softmax.total.sum(1)
 
 
-def normalise(o: Any, lse: Any, lse_residue: Any, out: Any, peak: Any, total: Any, sink: tk.Global | None) -> None:
+def normalise(results: list[Any], out: Any, peak: Any, total: Any, sink: tk.Global | None) -> None:
     """A sink is one more logit, of a key with no value. A row with nothing to weigh gives zeros."""
+    o, lse, lse_residue = results
     shrink: Any = 1
     if sink is not None:
         before, peak = peak, tk.maximum(peak, sink.item())

@@ -124,7 +124,8 @@ class Scores:
     def _hide_edges(self, logits: tk.RegisterTile, cols: tk.Span, rows: tk.Span, transposed: bool) -> None:
         """Only a block that crosses an edge pays for it."""
         at, left, right = self._positions(rows), self.scoring.left, self.scoring.right
-        on_edge, first, last = cols.stop > self.seen.stop, None, self.seen.stop - 1
+        on_edge, last = cols.stop > self.seen.stop, self.seen.stop - 1
+        first: Any = None
         if right is not None:
             on_edge, last = on_edge | (cols.stop - 1 > at.start + right), tk.minimum(at.indices + right, last)
         if left is not None:

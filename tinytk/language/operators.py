@@ -47,7 +47,7 @@ class Operators(Generic[Result]):
     def __pow__(self, exponent: int) -> Result:
         if not isinstance(exponent, int) or exponent < 1:
             raise KernelError(f"** takes a positive Python integer, not {exponent!r}. Use tinytk.sqrt(), or exp() and log()")
-        return functools.reduce(operator.mul, [self] * (exponent - 1), self * 1)  # type: ignore[arg-type]
+        return functools.reduce(operator.mul, [self] * (exponent - 1), self * 1)
 
     def __hash__(self) -> int:
         return id(self)

@@ -26,7 +26,7 @@ TILE_DTYPES = (dtypes.float32, *ir.HALVES, dtypes.int32, dtypes.bool)
 def check_dtype(dtype: Any) -> DType:
     if dtype not in TILE_DTYPES:
         raise KernelError(f"a tile is float32, float16, bfloat16, int32 or bool, not {dtype}")
-    return dtype  # type: ignore[no-any-return]
+    return dtype
 
 
 class RegisterTile(Tile):

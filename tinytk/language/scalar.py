@@ -34,7 +34,7 @@ class Scalar(Operators["Scalar"]):
 
     def _apply(self, op: Callable[..., Any], *operands: Any) -> Scalar:
         if any(isinstance(x, Operators) and not isinstance(x, Scalar) for x in operands):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         return _OPERATORS[op](*map(scalar, operands))
 
     def __index__(self) -> int:
@@ -197,9 +197,8 @@ def _less(a: Scalar, b: Scalar) -> Scalar:
 
 
 def _equal(a: Scalar, b: Scalar) -> Scalar:
-    if not (is_float(a) or is_float(b)):
-        if a._uop is b._uop or a._high < b._low or b._high < a._low:
-            return scalar(a._uop is b._uop)
+    if not (is_float(a) or is_float(b)) and (a._uop is b._uop or a._high < b._low or b._high < a._low):
+        return scalar(a._uop is b._uop)
     return Scalar(_alu(Ops.CMPEQ, _common(a, b), a, b))
 
 

@@ -1,6 +1,7 @@
 """Models of Hopper's own instructions: warpgroup products and the tensor copy engine. They follow the PTX manual."""
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,7 +88,7 @@ def wgmma(strand: Strand, dtype: DType, offsets: Sequence[int], a_offsets: Seque
 # ---- the tensor copy engine ----
 
 def _draft(strand: Strand, pointer: Pointer) -> dict[Any, Any]:
-    return strand.block.objects.setdefault(address_of(strand, pointer, 128), {})  # type: ignore[no-any-return]
+    return strand.block.objects.setdefault(address_of(strand, pointer, 128), {})
 
 
 @model
@@ -151,7 +152,7 @@ def tensor_store(strand: Strand, add: bool, source: Pointer, tensor_map: Pointer
             block.buffers[target.memory].add(target.offset, data.view(np.float32)[:, 0], block.by(warp))
         else:
             block.buffers[target.memory].write(target.offset, data.view(np.uint8), block.by(warp))
-        strand.at_exit[warp] = lambda warp=warp, engine=strand.engine(_BULK_STORE, warp): _check_drained(strand, warp, *engine)
+        strand.at_exit[warp] = functools.partial(_check_drained, strand, warp, *strand.engine(_BULK_STORE, warp))
 
 
 def _check_drained(strand: Strand, warp: int, agent: int, time: int) -> None:

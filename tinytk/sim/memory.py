@@ -44,7 +44,7 @@ class GlobalMemory:
     """One of the kernel's buffers, in the CPU device's own memory. For an output it remembers who last stored each byte, and when."""
 
     def __init__(self, name: str, address: int, size: int, written: bool, fresh: bool):
-        self.name, self.bytes = name, np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        self.name, self.bytes = name, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
         self._fresh, self._last_store = fresh, np.zeros((3, size), np.int32) if written else None  # block + 1, warp, time
         if fresh:
             self.bytes[:] = 0xFF  # NaN in every float type, so that an element never stored shows in the result
@@ -70,8 +70,8 @@ class GlobalMemory:
         where, warps = self._bytes_at(offsets, data.shape[1], by, reading=False), by.warps.reshape(-1, 1)
         assert self._last_store is not None
         self.bytes[where] = data
-        for record, value in zip(self._last_store, (by.block + 1, warps, by.clocks.known[warps, warps]), strict=True):
-            record[where] = value
+        block, warp, time = self._last_store
+        block[where], warp[where], time[where] = by.block + 1, warps, by.clocks.known[warps, warps]
 
     def add(self, offsets: Array, values: Array, by: Accessor) -> None:
         self.read(offsets, 4, by)

@@ -65,9 +65,9 @@ class CUDARenderer(Renderer):
 
     def _text(self, u: UOp) -> str:
         # ptxas 13.0 fuses max(min(x, n), 0) and a comparison with n into one instruction, and gets the comparison wrong.
-        if u.op is Ops.WHERE and u.dtype == dtypes.int32 and u.src[0].op is Ops.CMPLT and u.src[0].src == (u.src[2], u.src[1]):
-            if uop(0) in u.src[1:]:
-                return f"at_least_zero({self[u.src[2] if u.src[1] is uop(0) else u.src[1]]})"
+        is_maximum = u.op is Ops.WHERE and u.dtype == dtypes.int32 and u.src[0].op is Ops.CMPLT and u.src[0].src == (u.src[2], u.src[1])
+        if is_maximum and uop(0) in u.src[1:]:
+            return f"at_least_zero({self[u.src[2] if u.src[1] is uop(0) else u.src[1]]})"
         return super()._text(u)
 
     def shared_declaration(self) -> str:

@@ -13,7 +13,7 @@ from tinygrad.uop.ops import UOp
 from .. import ir
 from ..language.flow import only_if
 from ..language.global_memory import Global, Window
-from ..language.scalar import INT32, Scalar, bounds, divides, known, uop
+from ..language.scalar import INT32, Scalar, alignment, bounds, known, uop
 from ..language.shared_memory import Arrangement
 from ..trace import emit
 from . import ptx
@@ -78,7 +78,7 @@ def boxes(window: Global, arrangement: Arrangement) -> Boxes | None:
     strides = tuple(axis.stride * size if axis.extent > 1 else 16 for axis in axes[1:])
     box_rows = arrangement.rows if arrangement.rows <= LARGEST_BOX else math.gcd(arrangement.rows, LARGEST_BOX)
     box = (arrangement.panel_cols, box_rows, 1, 1, 1)[:len(axes)]
-    if 0 in strides or box[0] > LARGEST_BOX or not all(divides(16, x) for x in (*strides, window._offset * size, cols.start * size, box[0] * size)):
+    if 0 in strides or box[0] > LARGEST_BOX or alignment(*strides, window._offset * size, cols.start * size, box[0] * size) % 16:
         return None
     return Boxes(TensorMap(window._memory, window._offset * size, _ELEMENT_CODES[window._stored], _SWIZZLE_CODES[arrangement.swizzle],
                            tuple(axis.extent for axis in axes), strides, box), axes, usable)
