@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 import tinytk as tk
+from tinytk.sim import memory
 
 from .support import GPU, RUNS, SIMULATED, randn, running_on
 
@@ -23,3 +25,12 @@ cpu_only = _fixture("cpu", ["cpu"], "For what happens before any kernel runs.")
 @pytest.fixture(autouse=True)
 def _same_numbers_in_any_order():
     randn.calls = 0
+
+
+@pytest.fixture
+def bounds_only(monkeypatch):
+    """Keeps the simulator going past races in global memory: a cu_seqlens that falls makes sequences overlap."""
+    def bytes_at(self, offsets, width, by, reading):
+        memory.check_bounds(self.name, offsets, width, self.bytes.size)
+        return offsets[:, None] + np.arange(width)
+    monkeypatch.setattr(memory.GlobalMemory, "_bytes_at", bytes_at)

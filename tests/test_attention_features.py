@@ -79,7 +79,7 @@ def test_padding_after_the_last_sequence_is_zero(main_target):
     assert all(array(x)[:, :, :6].all() and not array(x)[:, :, 6:].any() for x in (o, *o.gradient(q, k, v, gradient=q)))
 
 
-def test_wrong_packing_stays_in_bounds_and_new_packing_replays(main_target):
+def test_wrong_packing_stays_in_bounds_and_new_packing_replays(main_target, bounds_only):
     inputs = qkv(1, 1, 140, 16)
     q, k, v = (tensor(x) for x in inputs.values())
 

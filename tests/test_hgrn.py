@@ -45,7 +45,7 @@ def test_packed(target, bounds):
     assert not any(array(x)[:, bounds[-1]:].any() for x in (o, grads["x"], grads["g"]))
 
 
-def test_wrong_packing_stays_in_bounds_and_new_packing_replays(main_target):
+def test_wrong_packing_stays_in_bounds_and_new_packing_replays(main_target, bounds_only):
     given = inputs(1, 300, 16)
     x, g = (tensor(value) for value in given.values())
     step = TinyJit(lambda bounds: hgrn(x, g, cu_seqlens=bounds)[0])
