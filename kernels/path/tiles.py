@@ -48,7 +48,8 @@ def solve_launches(target: tk.Target, block: int, dim: int) -> list[Launch]:
 
 
 def solve_backward_launches(target: tk.Target, block: int, dim: int) -> list[Launch]:
-    return _sharing(target, block // 16, 2) if dim <= 64 else [Launch(block // 8), Launch(block // 16)]
+    widest = 64 if target.overlaps_products else 32  # without wgmma, operands take registers too
+    return _sharing(target, block // 16, 2) if dim <= widest else [Launch(block // 8), Launch(block // 16)]
 
 
 def row_launches(target: tk.Target, block: int, dim: int) -> list[Launch]:
