@@ -10,7 +10,7 @@ demo: $(VENV)/demo-ready
 	$(BIN)/python examples/train.py $(ARGS)
 
 test: $(VENV)/test-ready
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 lint: $(VENV)/test-ready
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 """Compiles every kernel for every GPU with a real compiler, and reads what came out."""
+import itertools
 import re
 
 import pytest
@@ -63,8 +64,14 @@ def test_benchmark_configurations_on_hopper(case):
     check(kernels_of(case, "sm_90"), "sm_90", products=bool(case.flops[0]))
 
 
-@pytest.mark.parametrize("target", OTHER_TARGETS)
-@pytest.mark.parametrize("case", SAMPLE, ids=lambda case: case.name)
+def elsewhere():
+    """PaTH has fifteen kernels, so its two dims share the targets."""
+    for case, target in itertools.product(SAMPLE, OTHER_TARGETS):
+        if case.group != "path" or case.output.shape[-1] == (64 if target.startswith("sm_") else 128):
+            yield pytest.param(case, target, id=f"{case.name}-{target}")
+
+
+@pytest.mark.parametrize("case, target", list(elsewhere()))
 def test_benchmark_configurations_elsewhere(case, target):
     check(kernels_of(case, target), target, products=bool(case.flops[0]))
 

@@ -48,6 +48,8 @@ def backward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
         return [Tiles(64, 64, 8, 2), *small]
     if target.name.startswith("sm") and not target.overlaps_products and dim <= 64 and not heavy:
         return [Tiles(32, 128, 4, 2), Tiles(32, 128, 4, 1), *small]
+    if target.name.startswith("sm_10"):  # 64 rows fit its shared memory, but spill with grouped heads
+        return [Tiles(32, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
     return [Tiles(128 if dim <= 64 and not heavy and target.overlaps_products else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
 
 

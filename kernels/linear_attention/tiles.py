@@ -49,7 +49,7 @@ def sweep_tiles(target: tk.Target, whole_dim: int, sliced_dim: int, reads: int, 
 
 def holds_whole_state(target: tk.Target, key_dim: int, value_dim: int) -> bool:
     """Whether one sweep can give both dk and dv."""
-    return max(key_dim, value_dim) <= (128 if target.shared_bytes >= _ROOMY else 64)
+    return max(key_dim, value_dim) <= (128 if target.overlaps_products else 64)  # without wgmma, operands take registers too
 
 
 def segment_size(target: tk.Target, sequences: int, heads: int, length: int, key_dim: int, value_dim: int, packed: bool) -> int | None:
