@@ -7,6 +7,9 @@ import warnings
 from typing import Any, cast
 
 from tinygrad import Tensor, dtypes
+from tinygrad.dtype import DType
+
+import tinytk as tk
 
 FLOATS = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
 
@@ -73,6 +76,11 @@ def warn_if_swapped(heads: int, length: int, head_first: bool) -> None:
 def check_shape(name: str, tensor: Tensor, wanted: tuple[int, ...], meaning: str) -> None:
     if tensor.shape != wanted:
         raise ValueError(f"{name} must have the shape {meaning} = {wanted}, got {tensor.shape}")
+
+
+def gradient_dtype(target: tk.Target, *given: DType) -> DType:
+    """Of backward's operands. A float32 gradient may be of any size, so it must not be rounded to float16."""
+    return target.operand_dtype(*(dtypes.bfloat16 if dtype == dtypes.float32 else dtype for dtype in given))
 
 
 def power_of_two_from(size: int) -> int:

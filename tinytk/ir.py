@@ -11,7 +11,6 @@ from tinygrad.dtype import AddrSpace, DType
 from tinygrad.uop.ops import Ops, UOp
 
 HALVES = (dtypes.float16, dtypes.bfloat16)
-UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32}
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ import math
 from functools import partial
 from typing import Any
 
-from tinygrad import Tensor, dtypes
+from tinygrad import Tensor
 from tinygrad.dtype import DType
 
 import tinytk as tk
 
+from ..checks import gradient_dtype
 from .jobs import Jobs
 from .scores import Scores, Scoring
 from .sweeps import LOG2_E, sweep_queries
@@ -31,8 +32,7 @@ def stats_of(stats: tk.Global, jobs: Jobs, scores: Scores, number: Any) -> list[
 
 
 def operand_dtype(target: tk.Target, *tensors: tk.Global | Tensor) -> DType:
-    """A float32 gradient may be of any size, so it must not be rounded to float16."""
-    return target.operand_dtype(*(dtypes.bfloat16 if x.dtype == dtypes.float32 else x.dtype for x in tensors))
+    return gradient_dtype(target, *(x.dtype for x in tensors))
 
 
 def padded(window: tk.Global, dtype: DType) -> tk.Global:

@@ -1,12 +1,12 @@
 """A chunk's numbers per token. They wait in shared memory, from where they broadcast along rows or columns alike."""
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import tinytk as tk
 
-LOG2_E = math.log2(math.e)
+from ..attention.sweeps import LOG2_E
+
 ERASING = -104.0  # exp of this is 0 in float32. Lower gates are raised to it, so that sums of gates are finite and can be subtracted
 
 

@@ -40,8 +40,8 @@ def _gradients(grads: Mapping[str, Tensor], c: Tensor, a: Tensor, b: Tensor, *, 
 def _product_like(like: Tensor, left: Tensor, right: Tensor, grad: Tensor) -> Tensor:
     # A float32 gradient may be of any size, so it must not be rounded to float16.
     dtype = tk.target_for(grad.device).operand_dtype(left.dtype, right.dtype, dtypes.bfloat16 if grad.dtype == dtypes.float32 else grad.dtype)
-    if tk.Output.like(like).order[-1] == like.ndim - 1:
-        return product(tk.Output.like(like), left, right, dtype=dtype)[0]
+    if (result := tk.Output.like(like)).order[-1] == like.ndim - 1:
+        return product(result, left, right, dtype=dtype)[0]
     # A weight that came transposed gets its gradient the way it is stored.
     return product(tk.Output.like(like.transpose(-1, -2)), right.transpose(-1, -2), left.transpose(-1, -2), dtype=dtype)[0].transpose(-1, -2)
 

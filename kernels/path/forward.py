@@ -6,12 +6,12 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
-from ..checks import round_up, shape_of
+from ..checks import gradient_dtype, round_up, shape_of
 from .attend import path_far, path_near
 from .carry import path_cache, path_carry, path_products
 from .gates import path_gates
 from .solve import path_solve
-from .tiles import attention_dtype, block_size, padded_dim, reflection_dtype
+from .tiles import block_size, padded_dim, reflection_dtype
 from .tree import Plan
 
 
@@ -30,7 +30,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor 
     target, packed = tk.target_for(q.device), cu_seqlens is not None
     dim, value_dim = padded_dim(shape_of(q)[3]), round_up(shape_of(v)[3], 32)
     plan = Plan(block_size(target, max(dim, value_dim)), shape_of(q)[2], None if cu_seqlens is None else shape_of(cu_seqlens)[0] - 1, scale)
-    fine, dtype, tokens = reflection_dtype(target), attention_dtype(target, q.dtype, k.dtype, v.dtype), plan.tokens
+    fine, dtype, tokens = reflection_dtype(target), gradient_dtype(target, q.dtype, k.dtype, v.dtype), plan.tokens
 
     per_key = per_head(k, tokens, dim, dtype=fine)
     q_start, k_end, local, w_kept, u, z, inverses = path_solve(

@@ -9,6 +9,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..attention.tiles import Tiles
+from ..checks import power_of_two_from
 
 
 class Launch(NamedTuple):
@@ -19,7 +20,7 @@ class Launch(NamedTuple):
 
 def padded_dim(dim: int) -> int:
     """The key dim of every intermediate."""
-    return max(1 << (dim - 1).bit_length(), 32)
+    return max(power_of_two_from(dim), 32)
 
 
 def block_size(target: tk.Target, dim: int) -> int:
@@ -30,11 +31,6 @@ def block_size(target: tk.Target, dim: int) -> int:
 def reflection_dtype(target: tk.Target) -> DType:
     """Reflections keep a vector's length, so they need precision more than range."""
     return target.operand_dtype(dtypes.float16)
-
-
-def attention_dtype(target: tk.Target, *given: DType) -> DType:
-    """Of attention's operands and of gradients between kernels. A float32 gradient may be of any size, so it must not be rounded to float16."""
-    return target.operand_dtype(*(dtypes.bfloat16 if dtype == dtypes.float32 else dtype for dtype in given))
 
 
 def _sharing(target: tk.Target, warps: int, occupancy: int, stages: int = 1) -> list[Launch]:
