@@ -2,7 +2,7 @@
 from . import _environment  # noqa: F401  (it must run before anything else imports tinygrad's compilers)
 
 # isort: split
-from .bridge.kernel import Kernel, kernel
+from .bridge.kernel import Kernel, Resources, kernel
 from .bridge.output import Output
 from .errors import KernelError, SimulationError, TargetError
 from .language.block import Block
@@ -20,7 +20,7 @@ from .targets.base import Target
 from .targets.choose import target_for, use_target
 
 __all__ = [
-    "Block", "Blocks", "Global", "Kernel", "KernelError", "Output", "RegisterTile", "Scalar", "Scope", "SharedTile", "SimulationError",
-    "Span", "Stream", "Target", "TargetError", "Tile", "apply", "blocks", "exp", "exp2", "kernel", "log", "log2", "maximum", "minimum",
-    "scan", "sigmoid", "sqrt", "tanh", "target_for", "uniform", "use_target", "where",
+    "Block", "Blocks", "Global", "Kernel", "KernelError", "Output", "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile",
+    "SimulationError", "Span", "Stream", "Target", "TargetError", "Tile", "apply", "blocks", "exp", "exp2", "kernel", "log", "log2",
+    "maximum", "minimum", "scan", "sigmoid", "sqrt", "tanh", "target_for", "uniform", "use_target", "where",
 ]

@@ -3,7 +3,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias, overload
 
 from tinygrad import Tensor, dtypes
@@ -16,13 +17,23 @@ from ..language.block import Block
 from ..language.global_memory import Global
 from ..language.spans import blocks
 from ..targets.choose import forced_name, target_for
-from . import sharding
+from . import sharding, tuning
 from .gradient import Backward, interned, standing_for
 from .output import Output, Storage
-from .program import Argument, Specialisation, build, render
+from .program import Argument, Specialisation, build, render, trace
 from .views import Devices, Strided, allocate, locate
 
 Gradient: TypeAlias = Callable[..., Mapping[str, Tensor | None]]
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a compiled kernel takes. The CPU's compiler does not report the first two, which are then None."""
+    registers: int | None  # of each thread, at launch
+    spilled_bytes: int | None  # of each thread
+    shared_bytes: int  # of each block
+    threads: int  # of each block, loading warps included
+    blocks: int
 
 
 class Kernel:
@@ -50,6 +61,24 @@ class Kernel:
     def source(self, *arguments: Output | Tensor | None, **options: Any) -> str:
         """The C, CUDA or HIP that this call would compile."""
         return render(_Call(self, arguments, options).kernel)
+
+    def resources(self, *arguments: Output | Tensor | None, **options: Any) -> Resources:
+        """Compiles this call, without running it. Under a simulated target it compiles for the real GPU."""
+        kernel = _Call(self, arguments, options).kernel
+        program = trace(kernel)
+        return Resources(*kernel.target._backend.usage(render(kernel), kernel.target), program.shared_bytes, program.threads, program.blocks)
+
+    def tune(self, candidates: Iterable[Mapping[str, Any]], /, *arguments: Output | Tensor | None, **options: Any) -> dict[str, Any]:
+        """The fastest of `candidates`, each a dict of keywords to add to this call. Those that raise a KernelError are passed over.
+
+        The answer is kept on disk, for this kernel's source, target, shapes, strides, dtypes, keywords and candidates.
+        """
+        listed = list(candidates) if isinstance(candidates, Iterable) and not isinstance(candidates, Tensor) else []
+        if not listed or not all(isinstance(candidate, Mapping) for candidate in listed):
+            raise TypeError(f"tune first takes a list of dicts of keywords, such as [{{'rows': 64}}, {{'rows': 128}}]; got {candidates!r}")
+        calls = [_Call(self, arguments, {**options, **candidate}) for candidate in listed]
+        measure = functools.partial(tuning.measure, [call.kernel for call in calls], calls[0]._bases, list(calls[0]._sizes), calls[0]._device)
+        return dict(listed[tuning.winner(calls[0].kernel, listed, measure)])
 
     def __call__(self, *arguments: Output | Tensor | None, **options: Any) -> tuple[Tensor, ...]:
         return _Call(self, arguments, options).launch()

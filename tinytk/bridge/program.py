@@ -23,6 +23,7 @@ from ..language.scalar import Scalar, assume
 from ..sim.machine import Simulation
 from ..targets.base import Plan, Replan, Target
 from ..trace import Program, active_backend
+from .printed import Printed, remembered
 from .views import Devices, Strided
 
 
@@ -96,27 +97,33 @@ def render(kernel: Specialisation) -> str:
     return kernel.target._backend.renderer(trace(kernel), kernel.target).source()
 
 
+def _printed(kernel: Specialisation) -> Printed:
+    program = trace(kernel)
+    return Printed(program.name, render(kernel), program.blocks, program.threads, tuple(param in program.written for param in program.params),
+                   program.shared_bytes, program.scratch_bytes)
+
+
 @functools.cache
 def build(kernel: Specialisation, device: Devices) -> tuple[UOp, int]:
     """The PROGRAM, and the bytes of scratch memory that it wants as one more argument."""
-    program, source, target = trace(kernel), render(kernel), kernel.target
+    target, devices = kernel.target, to_tuple(device)
+    printed = _printed(kernel) if target.simulated else remembered(kernel, functools.partial(_printed, kernel))
     if DEBUG >= 4:
-        print(source)
+        print(printed.source)
     # The simulator also depends on what the source does not show: the buffers' sizes, and the author's full paths.
-    binary = hashlib.sha256(repr(kernel).encode()).digest() if target.simulated else target._backend.compile(source, target)
-    slots = tuple(range(len(program.params)))
+    binary = hashlib.sha256(repr(kernel).encode()).digest() if target.simulated else target._backend.binary(printed.source, target, devices[0])
+    slots = tuple(range(len(printed.written)))
     fresh = [slot for slot, argument in enumerate(kernel.tensors) if not argument.initialised] + [*slots[len(kernel.tensors) + kernel.sizes:]]
     # Without outs and ins, a captured graph would run the kernel out of order.
-    info = ProgramInfo(program.name, (program.blocks, 1, 1), (program.threads, 1, 1), globals=slots,
-                       outs=tuple(slot for slot in slots if program.params[slot] in program.written),
-                       ins=tuple(slot for slot in slots if slot not in fresh))
+    info = ProgramInfo(printed.name, (printed.blocks, 1, 1), (printed.threads, 1, 1), globals=slots,
+                       outs=tuple(slot for slot in slots if printed.written[slot]), ins=tuple(slot for slot in slots if slot not in fresh))
     moved = sum(argument.view.size * argument.view.dtype.itemsize for argument in kernel.tensors)
     # It holds no PARAMs, which @function would count as its own.
-    sink = UOp.sink(arg=KernelInfo(program.name, estimates=Estimates(lds=moved, mem=moved)))
-    built = UOp(Ops.PROGRAM, src=(sink, UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=source), UOp(Ops.BINARY, arg=binary)), arg=info)
-    for each in to_tuple(device):
+    sink = UOp.sink(arg=KernelInfo(printed.name, estimates=Estimates(lds=moved, mem=moved)))
+    built = UOp(Ops.PROGRAM, src=(sink, UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=printed.source), UOp(Ops.BINARY, arg=binary)), arg=info)
+    for each in devices:
         # As the device's loaded program, a simulation is lazy and JIT-able, and its exceptions reach the caller.
-        loaded = Simulation(program, target, fresh) if target.simulated else target._backend.load(program, target, built, each)
+        loaded = Simulation(trace(kernel), target, fresh) if target.simulated else target._backend.load(built, printed.shared_bytes, target, each)
         if loaded is not None:
             runtime_cache[built.key, each] = loaded
-    return built, program.scratch_bytes
+    return built, printed.scratch_bytes

@@ -13,6 +13,7 @@ from .. import ir
 from ..errors import KernelError
 from ..trace import backend, emit
 from .flow import at_once
+from .inspection import picture
 from .layout import Layout
 from .scalar import Int, Scalar, is_float, scalar, uop
 from .tile import Reader, Shape, Tile, broadcast_shape, broadcasting
@@ -90,6 +91,10 @@ class RegisterTile(Tile):
         """Each element plus all before it along `axis`; with `reverse`, all after it."""
         from .scans import scan
         return scan(lambda a, b: (a[0] + b[0],), [self], [0], axis, reverse=reverse)[0][0]
+
+    def picture(self) -> str:
+        """Which thread holds each element, as a grid of text. Print it while the kernel is traced."""
+        return picture(self._layout, self._scope._threads, backend().target.lanes)
 
     def __repr__(self) -> str:
         return f"RegisterTile({self.shape}, {self.dtype})"

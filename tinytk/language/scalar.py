@@ -1,6 +1,7 @@
 """Run-time numbers. Integers carry their bounds, which remove needless edge checks and choose 32 or 64 bits."""
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import numbers
@@ -53,12 +54,16 @@ def scalar(value: Any) -> Scalar:
         return value
     if isinstance(value, bool):
         return Scalar(ir.const(value, dtypes.bool), value, value)
-    if isinstance(value, numbers.Integral):
-        value = int(value)
-        return Scalar(ir.const(value, _int_dtype(value, value)), value, value, abs(value))
+    if isinstance(value, (int, numbers.Integral)):
+        return _integer_constant(int(value))
     if isinstance(value, numbers.Real):
         return Scalar(ir.const(float(value), dtypes.float32))
     raise KernelError(f"expected a number, got {type(value).__name__}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _integer_constant(value: int) -> Scalar:
+    return Scalar(ir.const(value, _int_dtype(value, value)), value, value, abs(value))
 
 
 def integer(value: Any) -> Scalar:

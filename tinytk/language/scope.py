@@ -11,13 +11,14 @@ from .. import ir
 from ..errors import KernelError
 from ..trace import backend
 from .flow import Counter, let
+from .inspection import print_tile
 from .layout import FRAGMENT, Layout, matrix_layout, wide_layout
 from .memory import MemoryTile
 from .registers import RegisterTile, in_registers
 from .scalar import Scalar, scalar
 from .shared_memory import SharedTile
 from .spans import Span, static_size
-from .tile import Shape, Tile
+from .tile import Formula, Shape, Tile
 from .transfer import load, store
 
 
@@ -125,6 +126,14 @@ class Scope:
             into += self.mma(a, b)
             return into
         return back.mma(into, a, b, accumulate=True)
+
+    def print(self, value: Tile | Scalar | float, label: str = "") -> None:
+        """In the simulator, prints a tile or a number each time a block gets here. On other targets it does nothing."""
+        if not isinstance(value, Tile):
+            number = scalar(value)
+            value = Formula((1, 1), lambda *_: number)
+        if backend().target.simulated:
+            print_tile(in_registers(value, self), str(label))
 
     @property
     def _warps(self) -> int:

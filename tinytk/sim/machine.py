@@ -12,7 +12,7 @@ from tinygrad.uop.ops import UOp
 from ..errors import SimulationError
 from ..targets.base import Target
 from ..trace import Program
-from . import amd, hopper, nvidia  # noqa: F401  (they register their instructions)
+from . import amd, hopper, nvidia, printing  # noqa: F401  (they register their instructions)
 from .memory import GlobalMemory
 from .strand import Ready, RunningBlock, Strand
 

@@ -64,6 +64,10 @@ class AMD(FragmentBackend):
     def compiler(target: Target) -> str:
         return amd_compiler.name()
 
+    @staticmethod
+    def usage(source: str, target: Target) -> tuple[int, int]:
+        return amd_compiler.usage(amd_compiler.compile_cached(source, target._arch))
+
     def uniform(self, value: UOp) -> UOp:
         return FIRST_LANE(value, dtype=value.dtype)
 

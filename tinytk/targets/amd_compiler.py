@@ -37,6 +37,16 @@ def with_clang(source: str, arch: str, emit: str = "-emit-obj") -> bytes:
     return done.stdout
 
 
+def usage(binary: bytes) -> tuple[int, int]:
+    """The vector registers of one thread and the bytes that it spills, from the object's notes, which are MessagePack."""
+    def field(name: bytes) -> int:
+        at = binary.index(name) + len(name)
+        size = {0xCC: 1, 0xCD: 2, 0xCE: 4}.get(binary[at])
+        return int.from_bytes(binary[at + 1:at + 1 + size], "big") if size else binary[at]
+
+    return field(b".vgpr_count"), field(b".private_segment_fixed_size")
+
+
 class _Objects(Compiler):
     def __init__(self, arch: str):
         super().__init__(f"tinytk_clang_{arch.split(':')[0]}")

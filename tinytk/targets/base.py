@@ -108,7 +108,17 @@ class Backend:
         raise NotImplementedError
 
     @staticmethod
-    def load(program: Program, target: Target, built: UOp, device: str) -> object | None:
+    def usage(source: str, target: Target) -> tuple[int | None, int | None]:
+        """The registers of one thread and the bytes that it spills, if the compiler tells."""
+        return None, None
+
+    @classmethod
+    def binary(cls, source: str, target: Target, device: str) -> bytes:
+        """What the PROGRAM holds. It may stand for a compilation that `load` will wait for."""
+        return cls.compile(source, target)
+
+    @staticmethod
+    def load(built: UOp, shared_bytes: int, target: Target, device: str) -> object | None:
         """The loaded program, if tinygrad's own way of loading it would not do."""
         return None
 

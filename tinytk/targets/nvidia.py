@@ -1,8 +1,10 @@
 """NVIDIA from sm_80 on: mma.sync, ldmatrix and cp.async. Hopper builds on this."""
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from tinygrad import Context, Device, dtypes
 from tinygrad.dtype import DType
@@ -15,7 +17,7 @@ from ..language.layout import FRAGMENT, Axis, Digit, Layout
 from ..language.registers import RegisterTile
 from ..language.scalar import Int, Scalar, divides, uop, where
 from ..language.shared_memory import SharedTile
-from ..trace import Program, Statement, emit
+from ..trace import Statement, emit
 from . import nvrtc, ptx
 from .base import Target, block_barrier
 from .fragments import Fragment, FragmentBackend
@@ -42,9 +44,29 @@ def _pack(kind: str) -> str:
 _APPROXIMATE = {Ops.EXP2: "ex2_", Ops.LOG2: "lg2_", Ops.RECIPROCAL: "rcp_", Ops.SQRT: "sqrt_"}
 
 
-def _is_dynamic(program: Program, target: Target) -> bool:
+def _is_dynamic(shared_bytes: int, target: Target) -> bool:
     """Beyond 48 KB only the chip-specific architectures take static shared memory. Elsewhere the launch must ask for it."""
-    return program.shared_bytes > STATIC_SHARED_BYTES and not target._arch.endswith("a")
+    return shared_bytes > STATIC_SHARED_BYTES and not target._arch.endswith("a")
+
+
+class _LoadedOnUse:
+    """Stands for tinygrad's CUDAProgram, so that nothing waits for the compiler until the kernel runs."""
+
+    def __init__(self, built: UOp, dynamic_bytes: int, device: str):
+        self._built, self._dynamic_bytes, self._device = built, dynamic_bytes, device
+
+    @functools.cached_property
+    def _loaded(self) -> Any:
+        from tinygrad.runtime.ops_cuda import CUDAProgram
+        elf = replace(self._built.to_elf(), lib=self._built.src[-1].arg.cubin())
+        with Context(ALLOW_DEVICE_USAGE=1, DEBUG=0):
+            return CUDAProgram(Device[self._device], elf, smem=self._dynamic_bytes)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loaded, name)
+
+    def __call__(self, *buffers: Any, **launch: Any) -> Any:
+        return self._loaded(*buffers, **launch)
 
 
 class CUDARenderer(Renderer):
@@ -71,7 +93,7 @@ class CUDARenderer(Renderer):
         return super()._text(u)
 
     def shared_declaration(self) -> str:
-        dynamic = _is_dynamic(self.program, self.kernel_target)
+        dynamic = _is_dynamic(self.program.shared_bytes, self.kernel_target)
         return "extern __shared__ __align__(1024) u8 shared[];" if dynamic else f"__shared__ __align__(1024) u8 shared[{self.program.shared_bytes}];"
 
     def vector_definition(self, name: str, element: str, count: int, size: int) -> str:
@@ -101,12 +123,16 @@ class Nvidia(FragmentBackend):
         return f"NVRTC {'.'.join(map(str, nvrtc.version()))}"
 
     @staticmethod
-    def load(program: Program, target: Target, built: UOp, device: str) -> object | None:
-        if not _is_dynamic(program, target) or not device.startswith("CUDA"):
-            return None
-        from tinygrad.runtime.ops_cuda import CUDAProgram
-        with Context(ALLOW_DEVICE_USAGE=1, DEBUG=0):
-            return CUDAProgram(Device[device], built.to_elf(), smem=program.shared_bytes)  # type: ignore[arg-type]
+    def usage(source: str, target: Target) -> tuple[int, int]:
+        return nvrtc.usage(nvrtc.build(source, target._arch)[1])
+
+    @classmethod
+    def binary(cls, source: str, target: Target, device: str) -> bytes:
+        return nvrtc.Compilation(source, target._arch) if device.startswith("CUDA") else cls.compile(source, target)
+
+    @staticmethod
+    def load(built: UOp, shared_bytes: int, target: Target, device: str) -> object | None:
+        return _LoadedOnUse(built, shared_bytes * _is_dynamic(shared_bytes, target), device) if device.startswith("CUDA") else None
 
     @property
     def lane(self) -> Scalar:

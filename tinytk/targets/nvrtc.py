@@ -1,11 +1,17 @@
 """Compiles CUDA to machine code, and reports what the assembler said."""
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
+import hashlib
+import os
+import re
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from tinygrad.device import Compiler
-from tinygrad.helpers import to_char_p_p
+from tinygrad.helpers import diskcache_get, to_char_p_p
 
 from ..errors import TargetError
 from . import toolchain
@@ -43,14 +49,51 @@ def build(source: str, arch: str) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 
 
+def usage(report: str) -> tuple[int, int]:
+    """The registers of one thread, and the bytes that it spills."""
+    registers, spilled = (int(re.findall(pattern, report)[0]) for pattern in (r"Used (\d+) registers", r"(\d+) bytes stack frame"))
+    return registers, spilled
+
+
 class _Cubins(Compiler):
     def __init__(self, arch: str):
         super().__init__(f"tinytk_{arch}_nvrtc_{version()[0]}_{version()[1]}")
         self.arch = arch
+        self.started: Future[tuple[bytes, str]] | None = None
 
     def compile(self, src: str) -> bytes:
-        return build(src, self.arch)[0]
+        return (self.started.result() if self.started else build(src, self.arch))[0]
 
 
 def compile_cached(source: str, arch: str) -> bytes:
     return _Cubins(arch).compile_cached(source)
+
+
+@functools.cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """A pool for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "tinytk-nvrtc")
+
+
+class Compilation(bytes):
+    """Stands for a cubin while a thread builds it, so that a model's kernels compile side by side. Its own bytes only identify it."""
+
+    def __new__(cls, source: str, arch: str) -> Compilation:
+        return super().__new__(cls, hashlib.sha256(f"{arch} {source}".encode()).digest())
+
+    def __init__(self, source: str, arch: str):
+        self._source, self._compiler = source, _Cubins(arch)
+        if self._compiler.cachekey is None or diskcache_get(self._compiler.cachekey, source) is None:
+            self._compiler.started = _threads(os.getpid()).submit(build, source, arch)
+            atexit.register(self._keep)
+
+    def cubin(self) -> bytes:
+        return self._compiler.compile_cached(self._source)
+
+    def _keep(self) -> None:
+        """Caches a kernel that never ran. The thread cannot, since tinygrad's cache belongs to the main one."""
+        if (started := self._compiler.started) and started.done() and started.exception() is None:
+            self.cubin()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (self.cubin(),)

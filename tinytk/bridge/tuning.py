@@ -1,0 +1,117 @@
+"""Times a kernel's configurations, and remembers the fastest on disk."""
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import inspect
+import json
+import math
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tinygrad import Context, Tensor, dtypes
+from tinygrad.device import Buffer
+from tinygrad.engine.realize import get_runtime
+from tinygrad.helpers import DEBUG, cache_dir, to_tuple
+from tinygrad.uop.ops import UOp
+
+from ..errors import KernelError, TargetError
+from ..sim.numbers import narrow
+from .program import Argument, Specialisation, build
+
+FORMAT = 1
+_RUNS, _SECONDS = (3, 50), 0.1  # each candidate runs this often at least and at most, and between those for this long
+
+
+def winner(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]], measure: Callable[[], list[float | None]]) -> int:
+    """The index of the fastest candidate. `kernel` has the first one's options."""
+    if kernel.target.simulated:  # its times say nothing about a GPU's
+        raise TargetError(f"the simulator does not model time, so it cannot tune {kernel.function.__name__}")
+    problem = _problem(kernel, candidates)
+    digest = hashlib.sha256(json.dumps(problem, sort_keys=True).encode()).hexdigest()[:24]
+    path = Path(os.environ.get("TINYTK_TUNING") or Path(cache_dir, "tinytk", "tuning"), f"{digest}.json")
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a missing or damaged file is measured again
+        return range(len(candidates)).index(json.loads(path.read_bytes())["winner"])
+    seconds = measure()
+    best = min((taken, index) for index, taken in enumerate(seconds) if taken is not None)[1]
+    if DEBUG >= 1:
+        for candidate, taken in zip(candidates, seconds, strict=True):
+            print(f"{kernel.function.__name__} {dict(candidate)}: {'does not fit' if taken is None else f'{taken * 1e3:.3f} ms'}")
+    _write(path, {"format": FORMAT, "problem": problem, "seconds": seconds, "winner": best})
+    return best
+
+
+def _problem(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What a result holds for. Stored results are found by it, so it must be the same in every release."""
+    def described(argument: Argument | None) -> Any:
+        return argument and [argument.view.dtype.name, argument.view.shape, argument.view.strides]
+
+    def printed(options: Mapping[str, Any]) -> dict[str, str]:
+        return {name: repr(value) for name, value in options.items()}
+
+    try:
+        source = inspect.getsource(kernel.function)
+    except OSError:  # typed at a prompt
+        source = repr((kernel.function.__code__.co_code, kernel.function.__code__.co_names))
+    return {"kernel": kernel.function.__qualname__, "source": hashlib.sha256(source.encode()).hexdigest(),
+            "target": [kernel.target.name, kernel.target.multiprocessors], "arguments": list(map(described, kernel.arguments)),
+            "options": printed(kernel.keywords), "candidates": list(map(printed, candidates))}
+
+
+def _write(path: Path, result: dict[str, Any]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # another process never sees half a file
+            (draft := Path(folder, path.name)).write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
+            draft.replace(path)
+    except OSError as problem:
+        warnings.warn(f"the tuning result was not saved: {problem}. Point TINYTK_TUNING at a folder that can be written", stacklevel=4)
+
+
+def measure(kernels: Sequence[Specialisation], inputs: Mapping[str, UOp], sizes: Sequence[UOp], devices: str | tuple[str, ...]) -> list[float | None]:
+    """Each one's shortest run in seconds, or None if it cannot be built. They run in scratch memory, so no Tensor changes."""
+    device, problems = to_tuple(devices)[0], []
+
+    def attempt(kernel: Specialisation) -> tuple[UOp, int] | None:
+        try:
+            return build(kernel, device)
+        except KernelError as problem:
+            problems.append(problem)
+            return None
+
+    with Context(ALLOW_DEVICE_USAGE=1, CAPTURING=0):
+        if not any(programs := [attempt(kernel) for kernel in kernels]):
+            raise problems[0]
+        buffers = [_stand_in(argument, inputs.get(argument.name), device) for argument in kernels[0].tensors]
+        buffers += [_holding(np.array([size.vmax], np.int32).tobytes(), device) for size in sizes]
+        return [built and _shortest_run(built[0], buffers + [_holding(bytes(built[1]), device)] * bool(built[1]), device) for built in programs]
+
+
+def _holding(contents: bytes, device: str) -> Buffer:
+    return Buffer(device, max(len(contents), 16), dtypes.uint8, initial_value=contents.ljust(16, b"\0"))
+
+
+def _stand_in(argument: Argument, given: UOp | None, device: str) -> Buffer:
+    """Floats are random, since computing the real ones would cut their graph. Other inputs may decide how much work there is."""
+    view = argument.view
+    if given is not None and not dtypes.is_float(view.dtype):
+        return _holding(bytes(Tensor(given).to(device).flatten()[:view.size].data()), device)
+    values = np.random.default_rng(0).standard_normal(min(view.size, 2**20), np.float32)
+    pattern = (narrow(values, view.dtype).astype(np.uint16) if view.dtype.itemsize == 2 else values).view(np.uint8)
+    return _holding(np.resize(pattern, view.size * view.dtype.itemsize).tobytes(), device)
+
+
+def _shortest_run(program: UOp, buffers: list[Buffer], device: str) -> float:
+    run, shortest, deadline = get_runtime(device, program), math.inf, math.inf
+    for count in range(_RUNS[1]):
+        if count >= _RUNS[0] and time.perf_counter() > deadline:
+            break
+        taken = run(*(buffer._buf for buffer in buffers), global_size=program.arg.global_size, local_size=program.arg.local_size, wait=True)
+        shortest, deadline = min(shortest, taken), min(deadline, time.perf_counter() + _SECONDS)
+    return shortest
