@@ -1,36 +1,48 @@
-"""A small byte-level transformer."""
+"""A language model: GPT-2's shape with RMS norms, a SwiGLU MLP and a choice of mixer. Weights and the residual stream are float32."""
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
-from tinygrad import Tensor, nn
-
-Attention = Callable[..., Tensor]
-
-
-class Layer:
-    def __init__(self, width: int, heads: int):
-        self.heads = heads
-        self.before_attention, self.before_mlp = nn.RMSNorm(width), nn.RMSNorm(width)
-        self.qkv, self.mix = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
-        self.up, self.down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
-
-    def __call__(self, x: Tensor, attention: Attention) -> Tensor:
-        batch, length, width = x.shape
-        qkv = self.qkv(self.before_attention(x)).reshape(batch, length, 3, self.heads, -1)
-        q, k, v = (qkv[:, :, i].transpose(1, 2) for i in range(3))
-        x = x + self.mix(attention(q, k, v, is_causal=True).transpose(1, 2).reshape(batch, length, width))
-        return x + self.down(self.up(self.before_mlp(x)).gelu())
+from layers import Maker, Module, Norm, Projection, Settings
+from mixers import MIXERS, Memory
+from tinygrad import Tensor
 
 
-class Transformer:
-    def __init__(self, layers: int, width: int, heads: int, length: int):
-        self.embed, self.positions = nn.Embedding(256, width), Tensor.randn(length, width) * 0.02
-        self.layers = [Layer(width, heads) for _ in range(layers)]
-        self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, 256, bias=False)
+class Layer(Module):
+    def __init__(self, maker: Maker, width: int):
+        super().__init__(maker)
+        hidden = -(-8 * width // 3 // 32) * 32  # as many weights as an MLP of two matrices and 4 * width
+        self.before_mixer, self.before_mlp = Norm(maker), Norm(maker)
+        self.mixer: Any = MIXERS[maker.settings.mixer](maker, width)
+        self.up, self.down = Projection(maker, width, 2 * hidden), Projection(maker, hidden, width, residual=True)
 
-    def __call__(self, tokens: Tensor, attention: Attention) -> Tensor:
-        x = self.embed(tokens) + self.positions
-        for layer in self.layers:
-            x = layer(x, attention)
-        return self.head(self.norm(x))
+    def __call__(self, stream: Tensor, update: Tensor | None, memory: Memory | None) -> tuple[Tensor, Tensor]:
+        """Each update to the stream is added by the norm that follows it, which saves a pass over memory."""
+        stream, x = self.before_mixer(stream, update)
+        stream, x = self.before_mlp(stream, self.mixer(x, memory))
+        return stream, self.down(self.ops.swiglu(self.up(x)))
+
+
+class LanguageModel(Module):
+    def __init__(self, settings: Settings, baseline: bool = False, seed: int = 0):
+        super().__init__(maker := Maker(settings, baseline, seed))
+        self.settings, width = settings, settings.width
+        self.tokens = Projection(maker, width, settings.vocabulary)  # both the embedding and the last layer
+        self.positions = maker.weight(settings.length, width) if settings.mixer == "attention" else None  # the others know order by themselves
+        self.layers = [Layer(maker, width) for _ in range(settings.layers)]
+        self.norm = Norm(maker)
+
+    def __call__(self, tokens: Tensor, memories: Sequence[Memory] | None = None) -> Tensor:
+        """The logits for tokens [batch, time]. With a memory for each layer, time is 1."""
+        stream, update = self.ops.embed(self.tokens.weight, tokens), None
+        if self.positions is not None:
+            stream = stream + (self.positions[:tokens.shape[1]] if memories is None else self.ops.embed(self.positions, memories[0].position[None]))
+        for index, layer in enumerate(self.layers):
+            stream, update = layer(stream, update, memories[index] if memories else None)
+        return self.tokens(self.norm(stream, update)[1])
+
+    def loss(self, tokens: Tensor) -> Tensor:
+        """Of predicting each token after the first."""
+        loss: Tensor = self.ops.cross_entropy(self(tokens[:, :-1]), tokens[:, 1:])
+        return loss

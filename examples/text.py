@@ -2,6 +2,7 @@
 from __future__ import annotations
 
 import codecs
+import sys
 import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -21,6 +22,12 @@ def decode(raw: bytes) -> str:
     if "\0" in text:
         raise ValueError("it holds NUL characters, so it is not text, or it is UTF-16 without a byte order mark. Save it as UTF-8")
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def printable(raw: bytes) -> str:
+    """A young model writes bytes that are not text, or that a terminal would obey."""
+    text = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in raw.decode(errors="replace"))
+    return text.encode(encoding := sys.stdout.encoding or "utf-8", errors="replace").decode(encoding)
 
 
 def load(path: Path | None) -> NDArray[np.uint8]:

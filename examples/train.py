@@ -1,63 +1,198 @@
-"""Trains a small transformer through tinytk's flash attention, on the GPU if there is one."""
+"""Trains a byte-level language model on tinytk's kernels, on the GPU if there is one, and samples from it."""
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tinytk.kernels import flash_attention
+import tinytk
 
 # isort: split
+import checkpoint
 import numpy as np
 import text
-from model import Transformer
-from tinygrad import Context, Device, Tensor, TinyJit, nn
-from tinygrad.helpers import trange
+from layers import Settings
+from mixers import MIXERS
+from model import LanguageModel
+from numpy.typing import NDArray
+from sampling import sample
+from tinygrad import Device, nn
+from tinygrad.helpers import tqdm
+from trainer import Trainer
+
+OPTIONS = {"batch": 8, "seed": 0, "rate": 3e-3}  # kept in a checkpoint
+SHAPE = "layers", "width", "heads", "length"
+HELD_OUT_SHARE, HELD_OUT_BATCHES = 0.05, 4
+LARGEST_HEAD = {"attention": 256, "linear": 256, "path": 128}
 
 
-def positive(given: str) -> int:
-    if int(given) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, got {given}")
-    return int(given)
+def at_least(lowest: int) -> Callable[[str], int]:
+    def integer(given: str) -> int:
+        if int(given) < lowest:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}, got {given}")
+        return int(given)
+    return integer
+
+
+def rate(given: str) -> float:
+    if not 0 < float(given) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be a positive number, got {given}")
+    return float(given)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--text", type=Path, help="a text file to learn (default: Python's language reference)")
+    add("--mixer", choices=MIXERS, help=f"default: {Settings.mixer}")
+    add("--baseline", action="store_true", help="run the same model on plain tinygrad ops")
+    add("--steps", type=at_least(0), default=200, help="in all, counting a checkpoint's (default: %(default)s)")
+    for name in SHAPE:
+        add(f"--{name}", type=at_least(1), help=f"default: {getattr(Settings, name)}")
+    for name, kind in ("batch", at_least(1)), ("seed", at_least(0)):
+        add(f"--{name}", type=kind, help=f"default: {OPTIONS[name]}")
+    add("--rate", type=rate, help=f"the learning rate (default: {OPTIONS['rate']})")
+    add("--devices", type=at_least(1), default=1, help="how many to divide each batch among (default: %(default)s)")
+    add("--checkpoint", type=Path, help="a safetensors file to save to, and to resume from if it exists")
+    add("--every", type=at_least(1), default=100, help="steps between held-out losses and checkpoints (default: %(default)s)")
+    add("--prompt", default="The ", help="the text that the sample continues (default: %(default)r)")
+    add("--generate", type=at_least(0), default=200, help="bytes to sample after training (default: %(default)s)")
+    add("--losses", type=Path, help="write each step's loss to this JSON file")
+    return parser
+
+
+def starting_point(args: argparse.Namespace) -> checkpoint.Progress:
+    """The flags, over the checkpoint's values, over the defaults."""
+    shape, options = ({name: value for name in names if (value := getattr(args, name)) is not None} for names in (("mixer", *SHAPE), OPTIONS))
+    if args.checkpoint is None or not args.checkpoint.exists():
+        return checkpoint.Progress(Settings(**shape), OPTIONS | options, [])
+    try:
+        saved = checkpoint.read_progress(args.checkpoint)
+    except (OSError, ValueError) as problem:
+        raise ValueError(f"cannot resume from {args.checkpoint}: {problem}") from None
+    if changed := [name for name, value in shape.items() if value != getattr(saved.settings, name)]:
+        raise ValueError(f"{args.checkpoint} holds a model with --{changed[0]} {getattr(saved.settings, changed[0])}. "
+                         "Leave that flag out, or name another file")
+    return saved._replace(options=saved.options | options)
+
+
+def check(args: argparse.Namespace, progress: checkpoint.Progress, text_bytes: int) -> None:
+    settings, batch = progress.settings, progress.options["batch"]
+    if text_bytes <= settings.length:
+        raise ValueError(f"the text ({text_bytes} bytes) must be longer than --length ({settings.length})")
+    if (largest := LARGEST_HEAD.get(settings.mixer)) and settings.width % settings.heads:
+        raise ValueError(f"--heads ({settings.heads}) must divide --width ({settings.width})")
+    if largest and not args.baseline and settings.width // settings.heads > largest:
+        raise ValueError(f"--width over --heads must be at most {largest} for {settings.mixer}, got {settings.width // settings.heads}")
+    if batch % args.devices:
+        raise ValueError(f"--devices ({args.devices}) must divide --batch ({batch})")
+    if args.devices > 1 and Device.DEFAULT != "CPU" and (present := Device.default.count()) < args.devices:
+        raise ValueError(f"--devices is {args.devices}, but there are only {present} of kind {Device.DEFAULT}")
+    outputs = [path for path in (args.checkpoint, args.losses) if path]
+    for path in outputs:
+        if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"cannot write {path}: it must be a file, in a folder that exists and can be written")
+    if len({path.resolve() for path in (*outputs, args.text) if path}) < len(outputs) + bool(args.text):
+        raise ValueError("--text, --checkpoint and --losses must be different files")
+
+
+def windows(data: NDArray[np.uint8], starts: NDArray[np.int64], length: int) -> NDArray[np.int32]:
+    return data[starts[..., None] + np.arange(length + 1)].astype(np.int32)
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM lets the step end, so that what is saved is consistent. A second one stops at once."""
+    requested, usual = threading.Event(), {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def request(number: int, _: object) -> None:
+        requested.set()
+        signal.signal(number, usual[signal.Signals(number)])
+
+    for number in usual:
+        signal.signal(number, request)
+    try:
+        yield requested
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+
+def train(trainer: Trainer, progress: checkpoint.Progress, data: NDArray[np.uint8], args: argparse.Namespace) -> bool:
+    """Adds to `progress.losses`, and says whether it got to the end. A step's batch depends only on the seed and the step's number."""
+    length, batch, losses = progress.settings.length, progress.options["batch"], progress.losses
+    held = max(int(len(data) * HELD_OUT_SHARE), length + 1) if len(data) >= 4 * (length + 1) else 0
+    seen, unseen = data[:len(data) - held], data[len(data) - held:]
+    held_out = windows(unseen, np.linspace(0, held - length - 1, HELD_OUT_BATCHES * batch, dtype=int).reshape(-1, batch), length) if held else []
+    if not held:
+        print("The text is too short to hold any out.")
+    seconds = []
+    with stop_requests() as stop:
+        for step in (bar := tqdm(range(len(losses), args.steps), disable=not sys.stderr.isatty())):
+            starts, start = np.random.default_rng([progress.options["seed"], step]).integers(len(seen) - length, size=batch), time.perf_counter()
+            if not math.isfinite(loss := trainer.step(windows(seen, starts, length))):
+                sys.exit(f"\nThe loss at step {step + 1} is {loss}, so nothing more is saved. Try a lower --rate")
+            losses.append(loss)
+            seconds.append(time.perf_counter() - start)
+            recent = seconds[2:][-20:]  # the first two steps compile
+            status = f"loss {loss:.3f}" + (f", {batch * length * len(recent) / sum(recent):,.0f} tokens/s" if recent else "")
+            bar.set_description(status)
+            stopping = stop.is_set()
+            if len(losses) % args.every == 0 or len(losses) == args.steps or stopping:
+                status += f", held-out loss {np.mean([trainer.loss(tokens) for tokens in held_out]):.3f}" if held and not stopping else ""
+                if args.checkpoint:
+                    checkpoint.save(args.checkpoint, progress, trainer.state())
+                print("\r\033[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
+                print(f"step {len(losses)}: {status}" + ", saved" * bool(args.checkpoint), flush=True)
+            if stopping:
+                return False
+    return True
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, help="a text file to learn (default: Python's language reference)")
-    parser.add_argument("--baseline", action="store_true", help="use tinygrad's own attention")
-    for name, default in {"steps": 200, "batch": 8, "length": 128, "layers": 2, "width": 64, "heads": 2}.items():
-        parser.add_argument(f"--{name}", type=positive, default=default, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--losses", type=Path, help="write each step's loss to this JSON file")
+    parser = make_parser()
     args = parser.parse_args()
     try:
         data = text.load(args.text)
     except (OSError, ValueError) as problem:
         parser.error(f"cannot read {args.text}: {problem}")
-    if len(data) <= args.length or args.width % args.heads:
-        parser.error(f"the text ({len(data)} bytes) must be longer than --length, and --heads must divide --width")
+    try:
+        progress = starting_point(args)
+        check(args, progress, len(data))
+        if not args.baseline:
+            tinytk.target_for(None)
+    except (ValueError, tinytk.TargetError) as problem:
+        parser.error(str(problem))
 
-    Tensor.manual_seed(args.seed)
-    model, random = Transformer(args.layers, args.width, args.heads, args.length), np.random.default_rng(args.seed)
-    optimizer = nn.optim.AdamW(nn.state.get_parameters(model), lr=3e-3)
-    attention = Tensor.scaled_dot_product_attention if args.baseline else flash_attention
-
-    @TinyJit
-    @Context(TRAINING=1)
-    def step(tokens: Tensor) -> Tensor:
-        optimizer.zero_grad()
-        loss = model(tokens[:, :-1], attention).sparse_categorical_crossentropy(tokens[:, 1:]).backward()
-        return loss.realize(*optimizer.schedule_step())
-
-    print(f"Training on {Device.DEFAULT}. The first two steps compile the kernels.")
-    losses = []
-    for _ in (progress := trange(args.steps)):
-        starts = random.integers(len(data) - args.length, size=(args.batch, 1))
-        losses.append(step(Tensor(data[starts + np.arange(args.length + 1)].astype(np.int32))).item())
-        progress.set_description(f"loss {losses[-1]:.3f}")
-    print(f"loss {losses[0]:.3f} -> {np.mean(losses[-10:]):.3f}")
+    model = LanguageModel(progress.settings, args.baseline, progress.options["seed"])
+    trainer = Trainer(model, progress.options["rate"], args.devices)
+    if progress.losses:
+        try:
+            checkpoint.restore(args.checkpoint, trainer.state())
+        except ValueError as problem:
+            parser.error(f"cannot resume from {args.checkpoint}: {problem}")
+        print(f"Resuming {args.checkpoint} after step {len(progress.losses)}.")
+    weights = sum(weight.numel() for weight in nn.state.get_parameters(model))
+    print(f"{progress.settings.mixer}, {weights:,} weights, on {f'{args.devices} x ' * (args.devices > 1)}{Device.DEFAULT}. "
+          "The first steps compile the kernels.", flush=True)
+    finished = train(trainer, progress, data, args)
     if args.losses:
-        args.losses.write_text(json.dumps(losses))
+        args.losses.write_text(json.dumps(progress.losses))
+    if not finished:
+        sys.exit("Stopped." + " Run the same command to go on." * bool(args.checkpoint))
+    if progress.losses:
+        print(f"loss {progress.losses[0]:.3f} -> {np.mean(progress.losses[-10:]):.3f}")
+    if args.generate:
+        prompt = text.decode(os.fsencode(args.prompt)).encode()
+        print(f"\n{text.printable(prompt + bytes(sample(model, prompt, args.generate, progress.options['seed'])))}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,113 @@
+"""The layers that move information along time. Each takes whole sequences, or with a `memory`, one token."""
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from layers import Maker, Module, Norm, Projection
+from tinygrad import Tensor, dtypes
+from tinygrad.dtype import DType
+
+from tinytk.kernels import path_attention_step
+
+
+class Memory(NamedTuple):
+    """What a mixer keeps of the tokens before `position`, in up to `capacity` places. The sampler realizes `kept` after each token."""
+    kept: dict[str, Tensor]
+    position: Tensor
+    capacity: int
+
+    def get(self, name: str, shape: tuple[int, ...], dtype: DType = dtypes.float32) -> Tensor:
+        if name not in self.kept:
+            self.kept[name] = Tensor.zeros(shape, dtype=dtype).contiguous().realize()
+        return self.kept[name]
+
+    def state(self, shape: tuple[int, ...]) -> Tensor:
+        return (self.position.reshape(()) > 0).where(self.get("state", shape), 0)
+
+    def appended(self, name: str, token: Tensor) -> Tensor:
+        """A cache of [batch, heads, capacity, dim], with this token's entry in it."""
+        batch, heads, _, dim = map(int, token.shape)
+        cache = self.get(name, (batch, heads, self.capacity, dim), token.dtype)
+        return cache.assign((Tensor.arange(self.capacity) == self.position)[:, None].where(token, cache))
+
+
+class _Heads(Module):
+    def __init__(self, maker: Maker, width: int):
+        super().__init__(maker)
+        self.heads = maker.settings.heads
+        self.query, self.key, self.value = (Projection(maker, width, width) for _ in range(3))
+        self.out = Projection(maker, width, width, residual=True)
+
+    def split(self, x: Tensor) -> Tensor:
+        return x.reshape(*x.shape[:2], self.heads, -1).transpose(1, 2)
+
+    def projected(self, x: Tensor) -> list[Tensor]:
+        return [self.split(layer(x)) for layer in (self.query, self.key, self.value)]
+
+    @staticmethod
+    def joined(x: Tensor) -> Tensor:
+        return x.transpose(1, 2).flatten(2)
+
+
+class Attention(_Heads):
+    def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
+        q, k, v = self.projected(x)
+        if memory is None:
+            return self.out(self.joined(self.ops.flash_attention(q, k, v, is_causal=True)))
+        o = self.ops.flash_attention(q, memory.appended("keys", k), memory.appended("values", v), is_causal=True, q_offset=memory.position)
+        return self.out(self.joined(o))
+
+
+class Linear(_Heads):
+    """Linear attention, with a learned rate of forgetting for each head and token."""
+
+    def __init__(self, maker: Maker, width: int):
+        super().__init__(maker, width)
+        self.forget, self.norm = Projection(maker, width, self.heads), Norm(maker)
+
+    def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
+        (q, k, v), g = self.projected(x), (self.forget(x).float() + 1).logsigmoid().transpose(1, 2)
+        if memory is None:
+            o, _ = self.ops.linear_attention(q, k, v, g=g)
+        else:
+            before = memory.state((*map(int, q.shape[:2]), int(k.shape[3]), int(v.shape[3])))
+            o, state = self.ops.linear_attention(q, k, v, initial_state=before, output_final_state=True, g=g)
+            memory.kept["state"].assign(state)
+        return self.out(self.norm(self.joined(o))[1])
+
+
+class Path(_Heads):
+    def __init__(self, maker: Maker, width: int):
+        super().__init__(maker, width)
+        self.direction, self.strength = Projection(maker, width, width), Projection(maker, width, self.heads)
+
+    def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
+        (q, k, v), w = self.projected(x), self.split(self.direction(x).float())
+        w, beta = w * (w.square().sum(-1, keepdim=True) + 1e-12).rsqrt(), 2 * self.strength(x).float().sigmoid().transpose(1, 2)
+        if memory is None:
+            return self.out(self.joined(self.ops.path_attention(q, k, v, w, beta)[0]))
+        keys = memory.get("keys", (*map(int, k.shape[:2]), memory.capacity, int(k.shape[3])))
+        o, carried = path_attention_step(q, k, w, beta, keys, memory.appended("values", v), memory.position)
+        keys.assign(carried)
+        return self.out(self.joined(o))
+
+
+class Hgrn(Module):
+    def __init__(self, maker: Maker, width: int):
+        super().__init__(maker)
+        self.norm = Norm(maker)
+        self.input, self.forget, self.gate = (Projection(maker, width, width) for _ in range(3))
+        self.out = Projection(maker, width, width, residual=True)
+
+    def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
+        forget = self.forget(x).float()
+        written, g = self.ops.swiglu(self.input(x), (-forget).sigmoid()), forget.logsigmoid()
+        if memory is None:
+            h, _ = self.ops.hgrn(written, g)
+        else:
+            h, state = self.ops.hgrn(written, g, memory.state((int(x.shape[0]), int(x.shape[2]))), output_final_state=True)
+            memory.kept["state"].assign(state)
+        return self.out(self.ops.swiglu(self.gate(x), self.norm(h)[1]))
+
+
+MIXERS = {"attention": Attention, "hgrn": Hgrn, "linear": Linear, "path": Path}
