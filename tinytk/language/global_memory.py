@@ -15,7 +15,7 @@ from ..trace import Role, backend, emit
 from .flow import only_if
 from .memory import MemoryTile, slice_bounds
 from .registers import check_dtype
-from .scalar import Int, Scalar, alignment, bounds, integer, known, maximum, minimum, scalar, uop
+from .scalar import Int, Scalar, alignment, bounds, integer, known, maximum, minimum, scalar, split_constant, uop
 from .spans import Span
 from .tile import Shape
 
@@ -160,7 +160,15 @@ class Global(MemoryTile):
         backend().note_access(self._memory)
         (rows, cols), size = self._matrix, self._stored.itemsize
         corner = sum((axis.start * (axis.stride * size) for axis in (*self._picked, rows, cols)), scalar(self._offset * size))
-        return ir.pointer(self._memory, (corner + (row * (rows.stride * size) + col * (cols.stride * size)))._uop)
+
+        def step(down: Int, across: Int) -> Scalar:
+            return scalar(down * (rows.stride * size) + across * (cols.stride * size))
+
+        def split() -> tuple[Scalar, Scalar]:
+            common, constant = map(step, split_constant(row), split_constant(col))
+            return corner + common, constant
+
+        return backend().pointer(self._memory, corner + step(row, col), split)
 
     def _contains(self, row: Int, col: Int) -> Scalar:
         inside = self._matrix[0].contains(row) & self._matrix[1].contains(col)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from tinygrad import dtypes
 from tinygrad.dtype import DType
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad.uop.ops import AxisType, GroupOp, Ops, UOp
 
 from .. import ir
 from ..errors import KernelError
@@ -104,6 +104,24 @@ def assume(value: Int, low: int, high: int) -> Scalar:
     """The same value, with bounds that the caller can prove and interval arithmetic cannot."""
     x = scalar(value)
     return _bounded(x._uop, max(low, x._low), min(high, x._high), x._multiple)
+
+
+def split_constant(value: Int, multiple: int = 1) -> tuple[Scalar, Scalar]:
+    """Two terms that sum to `value`. The second is a multiple of `multiple`, and constant once loops are unrolled."""
+    def is_constant(term: UOp) -> bool:
+        return all(u.op in GroupOp.ALU or u.op is Ops.CONST or (u.op is Ops.RANGE and u.arg[-1] is not AxisType.LOOP) for u in term.toposort())
+
+    def total(terms: list[UOp]) -> UOp:
+        return functools.reduce(lambda a, b: UOp(Ops.ADD, src=(a, b)), terms) if terms else uop(0)
+
+    x = scalar(value)
+    terms = list(x._uop.split_uop(Ops.ADD))
+    found = [term for term in terms if is_constant(term) and term.const_factor() % multiple == 0 and 0 <= term.vmin <= term.vmax <= x._high]
+    if not found or x.dtype != dtypes.int32:
+        return x, scalar(0)
+    constant, rest = total(found), [term for term in terms if term not in found]
+    low, high = int(constant.vmin), int(constant.vmax)
+    return _bounded(total(rest), x._low - high, x._high - low) if rest else scalar(0), _bounded(constant, low, high, multiple)
 
 
 def _int_dtype(low: int, high: int) -> DType:

@@ -8,13 +8,12 @@ from tinygrad import dtypes
 from tinygrad.dtype import DType
 from tinygrad.uop.ops import UOp
 
-from .. import ir
 from ..errors import KernelError
 from ..trace import backend
 from .global_memory import Global
 from .memory import MemoryTile, static_span
 from .registers import check_dtype
-from .scalar import Int, Scalar, alignment, known, scalar, uop
+from .scalar import Int, Scalar, alignment, known, scalar, split_constant, uop
 from .tile import Shape
 
 if TYPE_CHECKING:
@@ -143,7 +142,14 @@ class SharedTile(MemoryTile):
         return self._base + self._arrangement.offset(self._corner[0] + down, self._corner[1] + across, swizzled)
 
     def _pointer(self, row: Int, col: Int) -> UOp:
-        return ir.pointer(self._memory, uop(self._offset(row, col)))
+        return backend().pointer(self._memory, Scalar(uop(self._offset(row, col))), lambda: self._split_offset(row, col))
+
+    def _split_offset(self, row: Int, col: Int) -> tuple[Scalar, Scalar]:
+        """A swizzle repeats with every 8 rows and every panel, so steps of those sizes add a constant."""
+        arrangement, (down, across) = self._arrangement, (col, row) if self._transposed else (row, col)
+        (down, more_down), (across, more_across) = split_constant(self._corner[0] + down, 8), split_constant(self._corner[1] + across)
+        within = more_across % arrangement.panel_cols if arrangement.swizzle else scalar(0)
+        return self._base + arrangement.offset(down, across + within), arrangement.offset(more_down, more_across - within, swizzled=False)
 
     def _contains(self, row: Int, col: Int) -> Scalar:
         return scalar(True)

@@ -27,6 +27,11 @@ def first_lane(strand: Strand, value: Array) -> Array:
 
 
 @model
+def common_offset(strand: Strand, value: Array) -> Array:
+    return value
+
+
+@model
 def shuffle_xor(strand: Strand, value: Array, bits: Array) -> Array:
     strand.require_whole_warps("a shuffle")
     return strand.spread(value)[0][..., strand.columns ^ strand.uniform(bits)]

@@ -3,7 +3,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar, NoReturn
 
@@ -258,6 +258,10 @@ class Backend:
 
     def atomic_add(self, target: UOp, values: Sequence[UOp]) -> None:
         raise NotImplementedError
+
+    def pointer(self, memory: UOp, offset: Scalar, split: Callable[[], tuple[Scalar, Scalar]]) -> UOp:
+        """`split` gives the same offset as a run-time term that many accesses have in common, and a constant."""
+        return ir.pointer(memory, offset._uop)
 
     def carrier(self, stream: Stream) -> Carrier:
         return CopyWhenTaken(stream)

@@ -10,6 +10,7 @@ from ..language.flow import at_once, in_turn
 from ..language.layout import FRAGMENT, Axis, Digit, Layout
 from ..language.registers import RegisterTile, in_registers
 from ..language.scalar import Scalar, scalar
+from ..language.scope import Scope
 from ..language.shared_memory import SharedTile
 from ..language.spans import Span
 from ..language.transfer import load
@@ -72,11 +73,14 @@ class FragmentBackend(Backend):
             left, left_k = self.left_from_registers(a, k) if isinstance(a, RegisterTile) else (
                 load(a[:, depth], scope, Layout(layout.rows, self.operand_cols)), scalar(0))
             for group in in_turn(own_fragments // at_a_time):
-                right = load(b.T[Span(first_col + group * (at_a_time * FRAGMENT), at_a_time * FRAGMENT), depth], scope, right_layout)
+                right = self.load_right(b.T[Span(first_col + group * (at_a_time * FRAGMENT), at_a_time * FRAGMENT), depth], scope, right_layout)
                 for n in at_once(at_a_time):
                     for m in at_once(layout.rows.held // fragment.rows.held):
                         self.multiply(Fragment(result, m, group * at_a_time + n), Fragment(left, m, left_k), Fragment(right, n, scalar(0)))
         return result
+
+    def load_right(self, source: SharedTile, scope: Scope, layout: Layout) -> RegisterTile:
+        return load(source, scope, layout)
 
     @property
     def operand_cols(self) -> Axis:

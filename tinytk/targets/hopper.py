@@ -47,6 +47,7 @@ class Hopper(Nvidia):
         self._maps: dict[TensorMap, tuple[UOp, UOp]] = {}
         self._accesses: Tally[UOp] = Tally()
         self._staged: set[UOp] = set()
+        self._summed: set[UOp] = set()
         self._takes_turns = False
 
     def most_blocks(self, persistent: bool) -> int:
@@ -110,10 +111,14 @@ class Hopper(Nvidia):
 
     def store_global(self, target: Global, tile: RegisterTile, add: bool) -> None:
         staged = self.persistent and not self.plan.frugal and target._memory not in self.plan.ordered
-        if not (staged and staging.store(self, target, tile, add)):
+        before = self._accesses[target._memory]
+        if staged and staging.store(self, target, tile, add):
+            self._staged.add(target._memory)
+        else:
             super().store_global(target, tile, add)
-            return
-        self._staged.add(target._memory)
+        if add:  # sums need no order among themselves, so all count as one access
+            self._accesses[target._memory] = before + (target._memory not in self._summed)
+            self._summed.add(target._memory)
 
     @functools.cached_property
     def staging_memory(self) -> UOp:

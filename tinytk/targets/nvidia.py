@@ -2,7 +2,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +13,9 @@ from tinygrad.uop.ops import AxisType, Ops, UOp
 from .. import ir
 from ..language import transfer
 from ..language.flow import at_once, in_turn, loop, only_if
-from ..language.layout import FRAGMENT, Axis, Digit, Layout
+from ..language.layout import Axis, Digit, Layout
 from ..language.registers import RegisterTile
-from ..language.scalar import Int, Scalar, divides, uop, where
+from ..language.scalar import Int, Scalar, divides, known, uop, where
 from ..language.shared_memory import SharedTile
 from ..trace import Statement, emit
 from . import nvrtc, ptx
@@ -75,6 +75,7 @@ class CUDARenderer(Renderer):
                 + 'FUNCTION float widen_half(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x)); return y; }\n'
                 + 'FUNCTION int at_least_zero(int x) { int s; asm("shr.s32 %0, %1, 31;" : "=r"(s) : "r"(x)); return x & ~s; }\n'
                 + "FUNCTION u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }\n"
+                + 'FUNCTION u8* opaque(u8* p) { u32 x = shared_address(p); asm("" : "+r"(x)); return (u8*)__cvta_shared_to_generic(x); }\n'
                 + "template <class To, class From> FUNCTION To bit_cast(From x) { union { From f; To t; } u; u.f = x; return u.t; }\n")
     code_for_op = {**Renderer.code_for_op, Ops.MAX: lambda a, b, dtype: f"fmaxf({a},{b})",
                    **{op: lambda x, dtype, name=name: f"{name}({x})" for op, name in _APPROXIMATE.items()}}
@@ -86,6 +87,8 @@ class CUDARenderer(Renderer):
         return f'extern "C" __global__ void __launch_bounds__({self.program.threads}, {self.program.occupancy})'
 
     def _text(self, u: UOp) -> str:
+        if u.op is Ops.INDEX and u.src[1].op is Ops.ADD and (common := u.src[1].src[0]).arg == ptx.COMMON_OFFSET:
+            return f"({'opaque' * (u.src[0].op is Ops.BUFFER)}({self[u.src[0]]}+{self[common]})+{self[u.src[1].src[1]]})"
         # ptxas 13.0 fuses max(min(x, n), 0) and a comparison with n into one instruction, and gets the comparison wrong.
         is_maximum = u.op is Ops.WHERE and u.dtype == dtypes.int32 and u.src[0].op is Ops.CMPLT and u.src[0].src == (u.src[2], u.src[1])
         if is_maximum and uop(0) in u.src[1:]:
@@ -156,6 +159,14 @@ class Nvidia(FragmentBackend):
     def atomic_add(self, target: UOp, values: Sequence[UOp]) -> None:
         emit(*(ptx.atomic_add(1)(ir.advanced(target, 4 * i), value) for i, value in enumerate(values)))
 
+    def pointer(self, memory: UOp, offset: Scalar, split: Callable[[], tuple[Scalar, Scalar]]) -> UOp:
+        """The constant can be part of the instruction, if the compiler does not mix it into the rest of the address."""
+        common, constant = split()
+        if known(constant) is not None or known(common) is not None:
+            return super().pointer(memory, offset, split)
+        dtype = offset.dtype if memory.op is Ops.BUFFER else (common + constant).dtype
+        return ir.pointer(memory, UOp(Ops.ADD, src=(ptx.COMMON_OFFSET(uop(common, dtype), dtype=dtype), uop(constant, dtype))))
+
     def copy_async(self, target: SharedTile, source: Global, thread: Scalar, threads: int, kind: AxisType) -> bool:
         """Copies in the background if 16 bytes can move at a time unconverted, and says whether it did."""
         width = 16 // target.dtype.itemsize
@@ -181,14 +192,20 @@ class Nvidia(FragmentBackend):
                 block_barrier()
         return super().assemble()
 
-    def load_fragments(self, source: MemoryTile, scope: Scope, layout: Layout) -> RegisterTile | None:
+    def load_fragments(self, source: MemoryTile, scope: Scope, layout: Layout, by_rows: bool = False) -> RegisterTile | None:
+        """A load fills four adjacent registers, down a fragment's columns first unless `by_rows`."""
         if not self._moves_as_matrices(source, layout):
             return None
         assert isinstance(source, SharedTile)
         tile = RegisterTile(scope, layout, source.dtype)
-        for r, c, address in self._matrices(source, tile):
-            emit(ptx.load_matrices(word_offsets(tile), source._transposed)(tile._cell(r, c), address))
+        for r, c, address in self._matrices(source, tile, by_rows):
+            emit(ptx.load_matrices(sorted(word_offsets(tile)) if by_rows else word_offsets(tile), source._transposed)(tile._cell(r, c), address))
         return tile
+
+    def load_right(self, source: SharedTile, scope: Scope, layout: Layout) -> RegisterTile:
+        """mma.sync wants each row's two registers adjacent. In the other order, most of the loop would be moves."""
+        loaded = self.load_fragments(source, scope, layout, by_rows=True)
+        return super().load_right(source, scope, layout) if loaded is None else loaded
 
     def multiply(self, result: Fragment, a: Fragment, b: Fragment) -> None:
         instruction = ptx.mma_sync(a.tile.dtype, accumulator_offsets(result.tile, 8))
@@ -208,10 +225,11 @@ class Nvidia(FragmentBackend):
             return found == lower and top.stride == last.stride and top.size % last.size == 0
         return starts_with(layout.rows, self.fragment.rows) and starts_with(layout.cols, self.fragment.cols)
 
-    def _matrices(self, memory: SharedTile, tile: RegisterTile) -> Iterator[tuple[Scalar, Scalar, UOp]]:
+    def _matrices(self, memory: SharedTile, tile: RegisterTile, by_rows: bool = False) -> Iterator[tuple[Scalar, Scalar, UOp]]:
         """Visits a warp's fragments. Each is four 8 x 8 matrices, and each lane gives the address of one stored row."""
         lane, first_lane, layout = self.lane, tile._scope._thread // LANES * LANES, tile._layout
-        down, across = (lane // 8 % 2 * 8, lane // 16 * 8 + lane % 8) if memory._transposed else (lane % FRAGMENT, lane // 16 * 8)
+        down, across = (lane // 16 * 8, lane // 8 % 2 * 8) if by_rows else (lane // 8 % 2 * 8, lane // 16 * 8)
+        down, across = (down, across + lane % 8) if memory._transposed else (down + lane % 8, across)
         for m in at_once(layout.rows.held // 2):
             for n in at_once(layout.cols.held // 4):
                 row, col = layout.rows.position(first_lane, m * 2), layout.cols.position(first_lane, n * 4)
