@@ -1,4 +1,4 @@
-"""matmul: one kernel, whose gradients are itself on transposed views."""
+"""matmul: one kernel, whose gradients are itself on transposed views. A small result with a long sum is made in parts."""
 from __future__ import annotations
 
 import math
@@ -11,28 +11,48 @@ from tinygrad.uop.ops import sint
 
 import tinytk as tk
 
-from ..checks import check_tensors, concrete, shape_of
-from .tiles import matmul_tiles
+from ..checks import check_tensors, concrete, power_of_two_from, round_up, shape_of
+from .tiles import depth_parts, matmul_tiles
 
 _BAND = 16  # jobs go down this many rows of tiles before moving right, so that those running together share operands in the cache
 
 
 @tk.kernel(independent=1)
-def product(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, *, dtype: DType) -> None:
-    *batches, m, n = c.shape
-    tile = ker.choose(*matmul_tiles(ker.target, math.prod(batches), m, n))
-    band = math.gcd(-(-m // tile.rows), _BAND)
+def product(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, *, dtype: DType, parts: int = 1) -> None:
+    """With several `parts`, c has an axis for them before its rows, and each sums over its own share of the depth."""
+    (*batches, m, depth), n = a.shape, b.shape[-1]
+    tile = ker.choose(*matmul_tiles(ker.target, math.prod(batches) * parts, m, n))
+    band, share = math.gcd(-(-m // tile.rows), _BAND), round_up(-(-depth // parts), tile.depth)
     ker.launch(tile.warps)
-    for *batch, top, cols, level in ker.work(*batches, tk.blocks(m, band * tile.rows), tk.blocks(n, tile.cols), band):
+    for *batch, part, top, cols, level in ker.work(*batches, parts, tk.blocks(m, band * tile.rows), tk.blocks(n, tile.cols), band):
         rows, total = tk.Span(top.start + level * tile.rows, tile.rows), ker.zeros(tile.rows, tile.cols)
-        for _, (left, right) in ker.pipeline(tk.blocks(a.shape[-1], tile.depth), a[*batch, rows].cast(dtype).T,
-                                             b[*batch, :, cols].cast(dtype), stages=tile.stages):
+        steps = tk.blocks(tk.minimum((part + 1) * share, depth), tile.depth, start=part * share)
+        for _, (left, right) in ker.pipeline(steps, a[*batch, rows].cast(dtype).T, b[*batch, :, cols].cast(dtype), stages=tile.stages):
             ker.mma(left.T, right, into=total)
-        c[*batch, rows, cols] = total
+        c[*batch, *[part] * (parts > 1), rows, cols] = total
+
+
+@tk.kernel(independent=1)
+def product_sum(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, partial: tk.Global, *, dtype: DType) -> None:
+    """Adds the parts in a fixed order. The gradient hangs on this kernel, so it also takes a and b."""
+    *batches, m, n = c.shape
+    width = min(power_of_two_from(n), 256)
+    for *batch, rows, cols in ker.work(*batches, tk.blocks(m, 1024 // width), tk.blocks(n, width), persistent=False):
+        first, *others = (ker.load(partial[*batch, part, rows, cols], wide=4) for part in range(partial.shape[-3]))
+        c[*batch, rows, cols] = sum(others, first)
+
+
+def _multiply(result: tk.Output, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    (*batches, m, depth), n = shape_of(a), shape_of(b)[-1]
+    if (parts := depth_parts(tk.target_for(a.device or b.device), math.prod(batches), m, n, depth)) == 1:
+        return product(result, a, b, dtype=dtype)[0]
+    (partial,) = product(tk.Output((*batches, parts, m, n), dtypes.float32), a.detach(), b.detach(), dtype=dtype, parts=parts)
+    return product_sum(result, a, b, partial, dtype=dtype)[0]
 
 
 @product.gradient
-def _gradients(grads: Mapping[str, Tensor], c: Tensor, a: Tensor, b: Tensor, *, dtype: DType) -> dict[str, Tensor]:
+@product_sum.gradient
+def _gradients(grads: Mapping[str, Tensor], c: Tensor, a: Tensor, b: Tensor, *_: Tensor, dtype: DType) -> dict[str, Tensor]:
     grad = grads["c"].cast(c.dtype)
     return {"a": _product_like(a, grad, b.transpose(-1, -2), grad), "b": _product_like(b, a.transpose(-1, -2), grad, grad)}
 
@@ -41,9 +61,9 @@ def _product_like(like: Tensor, left: Tensor, right: Tensor, grad: Tensor) -> Te
     # A float32 gradient may be of any size, so it must not be rounded to float16.
     dtype = tk.target_for(grad.device).operand_dtype(left.dtype, right.dtype, dtypes.bfloat16 if grad.dtype == dtypes.float32 else grad.dtype)
     if (result := tk.Output.like(like)).order[-1] == like.ndim - 1:
-        return product(result, left, right, dtype=dtype)[0]
+        return _multiply(result, left, right, dtype)
     # A weight that came transposed gets its gradient the way it is stored.
-    return product(tk.Output.like(like.transpose(-1, -2)), right.transpose(-1, -2), left.transpose(-1, -2), dtype=dtype)[0].transpose(-1, -2)
+    return _multiply(tk.Output.like(like.transpose(-1, -2)), right.transpose(-1, -2), left.transpose(-1, -2), dtype).transpose(-1, -2)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -67,7 +87,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     dtype = tk.target_for(a.device or b.device).operand_dtype(a.dtype, b.dtype)
-    return product(tk.Output((*a.shape[:-1], b.shape[-1]), a.dtype), a, b, dtype=dtype)[0]
+    return _multiply(tk.Output((*a.shape[:-1], b.shape[-1]), a.dtype), a, b, dtype)
 
 
 def _sharded_axis(a: Tensor, b: Tensor, rank: int) -> int | None:
