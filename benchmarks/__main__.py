@@ -1,4 +1,4 @@
-"""Times tinytk and its peers on an NVIDIA GPU, checks the results, and writes results.json, results.md and results.png."""
+"""Times tinytk and its peers on an NVIDIA GPU, checks the results, and writes results.json, results.md and the plots."""
 from __future__ import annotations
 
 import argparse
@@ -7,30 +7,69 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from . import report
-from .cases import all_cases, chosen
+from . import plots, report
+from .cases import EXAMPLES, FIRST_CALLS, all_cases, chosen
+
+OTHERS = "training", "curves", "first call"
+MIXERS = "attention", "hgrn", "linear", "path"
+CURVE_FLAGS = "--steps 300 --batch 32 --length 256 --layers 2 --width 128 --heads 2 --rate 1e-3 --generate 0"
+
+
+def python(*arguments: object, **environment: str) -> str:
+    """The two frameworks do not share a GPU context, so everything runs in a process of its own."""
+    done = subprocess.run([sys.executable, *map(str, arguments)], env=os.environ | {"DEV": "CUDA"} | environment, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(map(str, arguments[:2]))} failed. It needs an NVIDIA GPU, and: pip install '.[cuda,bench]'")
+    return done.stdout
+
+
+def curve(folder: str, mixer: str, who: str) -> dict[str, Any]:
+    path, flags = Path(folder, f"{mixer} {who}.json"), ["--baseline"] * (who == "tinygrad")
+    python(EXAMPLES / "train.py", "--mixer", mixer, *CURVE_FLAGS.split(), *flags, "--losses", path, PARALLEL="2")
+    return {"mixer": mixer, "who": who, "losses": json.loads(path.read_text())}
+
+
+def first_calls(case: str) -> list[float]:
+    """With an empty cache, and then with what that call left in it."""
+    with tempfile.TemporaryDirectory() as cache:
+        return [float(python("-m", "benchmarks.first_call", case, CACHEDB=f"{cache}/cache.db", CUDA_CACHE_DISABLE="1")) for _ in range(2)]
+
+
+def measure(patterns: list[str], results: Path) -> dict[str, Any]:
+    others = [name for name in OTHERS if not patterns or any(map(name.startswith, patterns))]
+    with tempfile.TemporaryDirectory() as folder:
+        with ThreadPoolExecutor(2 * len(MIXERS)) as pool:  # nothing here is timed, so it all runs at once
+            curves = [pool.submit(curve, folder, mixer, who) for mixer in MIXERS for who in ("tinytk", "tinygrad") if "curves" in others]
+            if not os.environ.get("PEERS_ARE_COMPILED"):
+                python("-m", "benchmarks.peers", "--compile", *patterns)
+        python("-m", "benchmarks.ours", ours := Path(folder, "ours.pickle"), *patterns)
+        python("-m", "benchmarks.peers", results, ours, *patterns)
+        run: dict[str, Any] = json.loads(results.read_text()) | {"curves": [each.result() for each in curves]}
+        run["training"] = {who: json.loads(python("-m", "benchmarks.training", who, Path(folder, "weights.npz")))
+                           for who in ("tinytk", "PyTorch", "tinygrad") if "training" in others}
+    return run | {"first_calls": {op: first_calls(case) for op, case in FIRST_CALLS.items() if "first call" in others}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"how the cases' names start; all by default. The groups: {sorted({c.group for c in all_cases()})}")
+    groups = ", ".join([*dict.fromkeys(case.group for case in all_cases()), *OTHERS])
+    parser.add_argument("cases", nargs="*", help=f"how the cases' names start; all by default. The groups: {groups}")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="the folder to write (default: %(default)s)")
     args = parser.parse_args()
-    if unknown := [pattern for pattern in args.cases if not chosen([pattern])]:
+    if unknown := [pattern for pattern in args.cases if not chosen([pattern]) and not any(name.startswith(pattern) for name in OTHERS)]:
         parser.error(f"no case's name starts with {unknown[0]!r}")
     args.out.mkdir(parents=True, exist_ok=True)
-    results = args.out / "results.json"
-    with tempfile.TemporaryDirectory() as folder:
-        ours = Path(folder, "ours.pickle")
-        for module, files in (("ours", [ours]), ("peers", [results, ours])):  # the two frameworks do not share a GPU context
-            if subprocess.run([sys.executable, "-m", f"benchmarks.{module}", *files, *args.cases], env=os.environ | {"DEV": "CUDA"}).returncode:
-                sys.exit(f"benchmarks.{module} failed. It needs an NVIDIA GPU, and: pip install '.[cuda,bench]'")
-    run = json.loads(results.read_text())
+    run = measure(args.cases, results := args.out / "results.json")
+    results.write_text(json.dumps(run, indent=1))
     print(table := report.table(run))
     (args.out / "results.md").write_text(table + "\n")
-    report.plot(run, args.out / "results.png")
+    plots.ratios(run, args.out / "results.png")
+    if run["curves"]:
+        plots.curves(run, args.out / "training.png")
     if wrong := report.wrong_results(run):
         sys.exit("failed or wrong:\n" + "\n".join(wrong))
 

@@ -6,11 +6,13 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
 _POOL = 2**22 + 15  # random values are drawn once and repeated; a prime, so that no two rows of a tensor match
 
 
@@ -51,6 +53,7 @@ class Case:
     passes: tuple[str, ...] = ("forward", "both")
     target: str | None = None  # forced
     against: str | None = None  # another of our own cases, where that is the comparison
+    like: str | None = None  # the group whose peers it has, if not its own
 
     @property
     def name(self) -> str:
@@ -61,6 +64,26 @@ class Case:
         """The least that must move: forward reads the inputs and writes the output; backward reads them again, and writes gradients."""
         inputs = sum(x.bytes for x in self.inputs.values())
         return inputs + self.output.bytes, 3 * inputs + 2 * self.output.bytes
+
+
+class Model(NamedTuple):
+    batch: int
+    length: int
+    layers: int
+    width: int
+    heads: int
+    vocabulary: int
+
+    @property
+    def flops(self) -> float:
+        """Of one step: six for each token and weight in a matrix, and causal attention's."""
+        weights = 12 * self.layers * self.width**2 + self.vocabulary * self.width
+        return self.batch * self.length * (6 * weights + 7 * self.layers * self.length * self.width)
+
+
+GPT2 = Model(batch=16, length=1024, layers=12, width=768, heads=12, vocabulary=50304)
+FIRST_CALLS = {"attention": "attention 4,16,16,4096,128 causal", "linear": "linear 1,32768,8,128", "path": "path 2,4096,16,128",
+               "hgrn": "hgrn 1,32768,1024", "swiglu": "swiglu 8192,2816", "matmul": "matmul 16384,768,3072"}  # each op's case with the most kernels
 
 
 def attention(batch: int, heads: int, key_heads: int, length: int, dim: int, causal: bool) -> Case:
@@ -124,6 +147,13 @@ def ten_times_longer() -> Iterator[Case]:
         yield replace(case, group="longer", shape=case.name)
 
 
+def between() -> Iterator[Case]:
+    """Sizes that are no multiple of a tile, and a weight's gradient, whose result is small."""
+    for case in (attention(3, 20, 20, 3001, 128, causal=True), linear(5, 3001, 24, 128), path(3, 3001, 16, 64), hgrn(3, 5001, 1000),
+                 swiglu(10001, 3000), matmul(5000, 3000, 1000), matmul(768, 768, 16384)):
+        yield replace(case, group="between", shape=case.name, like=case.group)
+
+
 def all_cases() -> Iterator[Case]:
     dense = [attention(*shape, causal=False) for shape in ((16, 16, 16, 1024, 128), (4, 16, 16, 4096, 128), (1, 16, 16, 16384, 128))]
     dense += [attention(*shape, causal=True)
@@ -137,6 +167,7 @@ def all_cases() -> Iterator[Case]:
     yield from itertools.starmap(hgrn, [(4, 2048, 512), (8, 4096, 2048), (1, 32768, 1024)])
     yield from itertools.starmap(swiglu, [(16384, 14336), (8192, 2816)])
     yield from itertools.starmap(matmul, [(8192, 8192, 8192), (16384, 3072, 768), (16384, 768, 3072)])
+    yield from between()
     yield from ten_times_longer()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 CALLS, ROUNDS = 10, 7
 HOLD_CYCLES = 60_000_000  # about 30 ms
-COPY_BYTES = 2**31
+COPY_BYTES, PRODUCT_SIZE = 2**31, 8192  # of the copy and the product that measure the GPU's two limits
 
 
 def measure(replay: Callable[[], object], hold: Callable[[], object], timed: Callable[[Callable[[], None]], float]) -> dict[str, float]:

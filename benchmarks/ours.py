@@ -46,6 +46,10 @@ def upload(name: str, described: Input) -> Tensor:
     return tensor
 
 
+def uploaded(case: Case) -> list[Tensor]:
+    return [upload("gradient", case.output), *(upload(name, described) for name, described in case.inputs.items())]
+
+
 def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Tensor]]]:
     # A position or a packing lives on the GPU, as it would in a model.
     options = case.options | {name: Tensor(np.array(case.options[name], np.int32, ndmin=1)).realize()
@@ -64,7 +68,7 @@ def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Te
 
 
 @contextlib.contextmanager
-def _peak_memory() -> Iterator[list[int]]:
+def peak_memory() -> Iterator[list[int]]:
     allocate, peaks = Buffer.allocate, [GlobalCounters.mem_used]
 
     def watched(*args: Any, **options: Any) -> Buffer:
@@ -77,12 +81,12 @@ def _peak_memory() -> Iterator[list[int]]:
 
 
 def run(case: Case, who: str, op: Callable[..., Any]) -> dict[str, Any]:
-    tensors = [upload("gradient", case.output), *(upload(name, described) for name, described in case.inputs.items())]
+    tensors = uploaded(case)
     row: dict[str, Any] = {"case": case.name, "who": who, "first_call_s": 0.0}
     for name, step in steps(case, op).items():
         jitted, results, start = TinyJit(step), [], time.perf_counter()
         before = GlobalCounters.mem_used
-        with _peak_memory() as peaks:
+        with peak_memory() as peaks:
             jitted(*tensors)
         row["peak_bytes"] = max(peaks) - before
         Device.default.synchronize()

@@ -19,7 +19,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .cases import Case, Input, chosen
-from .method import COPY_BYTES, HOLD_CYCLES, measure
+from .method import COPY_BYTES, HOLD_CYCLES, PRODUCT_SIZE, measure
 
 FAILURES: list[str] = []
 
@@ -43,6 +43,10 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     "swiglu": {"Liger": _imported("liger_kernel.ops.swiglu", "LigerSiLUMulFunction.apply")},
     "matmul": {"cuBLAS": torch.matmul},
 }
+
+
+def peers_of(case: Case) -> dict[str, Callable[..., Any]]:
+    return PEERS.get(case.like or case.group, {})
 
 
 def _hold() -> None:
@@ -83,7 +87,7 @@ def with_gradients(op: Callable[..., Any], case: Case, gradient: Any, inputs: li
 
 
 def exact(case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
-    module = "benchmarks.path_exact" if case.group == "path" else f"tinytk.kernels.{case.op.removeprefix('flash_')}.reference"
+    module = "benchmarks.path_exact" if case.op == "path_attention" else f"tinytk.kernels.{case.op.removeprefix('flash_')}.reference"
     reference = getattr(importlib.import_module(module), case.op)
     parts = [x[described.checked].double() for x, described in zip(inputs, case.inputs.values(), strict=True)]
     with torch.device("cuda"):
@@ -96,7 +100,7 @@ def worst_error(samples: list[Any], wanted: list[Any]) -> float:
 
 
 def run_peer(case: Case, who: str, gradient: Any, inputs: list[Any]) -> dict[str, Any]:
-    op, inputs = PEERS[case.group][who], [x.clone() for x in inputs]  # Liger's backward overwrites its inputs
+    op, inputs = peers_of(case)[who], [x.clone() for x in inputs]  # Liger's backward overwrites its inputs
     fresh = [x.clone() for x in inputs]
     forward, _ = time_graph(functools.partial(op, *inputs, **case.options))
     torch.cuda.reset_peak_memory_stats()
@@ -128,7 +132,7 @@ def uploaded(case: Case) -> tuple[Any, list[Any]]:
 def run(case: Case, ours: list[dict[str, Any]]) -> list[dict[str, Any]]:
     gradient, inputs = uploaded(case)
     rows = list(ours)
-    for who in PEERS.get(case.group, ()):
+    for who in peers_of(case):
         with _noting_failure(who, case):
             rows.append(run_peer(case, who, gradient, inputs))
     samples = [row.pop("samples") for row in rows]
@@ -143,13 +147,13 @@ def run(case: Case, ours: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _compile(case: Case, who: str) -> None:
     with _noting_failure(who, case):
-        with_gradients(PEERS[case.group][who], case, *uploaded(case))
+        with_gradients(peers_of(case)[who], case, *uploaded(case))
         torch.cuda.synchronize()
 
 
 def compile_all(cases: list[Case]) -> None:
     """Triton's kernels take minutes, so they go into its cache from many processes first."""
-    if jobs := [(case, who) for case in reversed(cases) for who in PEERS.get(case.group, ()) if who.startswith("FLA")]:
+    if jobs := [(case, who) for case in reversed(cases) for who in peers_of(case) if who.startswith("FLA")]:
         with multiprocessing.get_context("spawn").Pool(min(len(jobs), os.cpu_count() or 1)) as pool:
             pool.starmap(_compile, jobs, chunksize=1)
 
@@ -160,18 +164,21 @@ def copy_bandwidth() -> float:
     return 2 * COPY_BYTES / (measure(functools.partial(torch.empty_like(source).copy_, source), _hold, _timed)["ms"] / 1e3)
 
 
+def product_rate() -> float:
+    a, b = (torch.randn(PRODUCT_SIZE, PRODUCT_SIZE, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    return 2 * PRODUCT_SIZE**3 / (time_graph(functools.partial(torch.matmul, a, b))[0]["ms"] / 1e3)
+
+
 def main(out: str, ours_file: str, *patterns: str) -> None:
     ours, rows = pickle.loads(Path(ours_file).read_bytes()), []
-    if not os.environ.get("PEERS_ARE_COMPILED"):
-        compile_all(chosen(list(patterns)))
+    machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version(),
+               "copy_bytes_per_s": copy_bandwidth(), "flops_per_s": product_rate()}
     for case in chosen(list(patterns)):
         rows += run(case, [row for row in ours if row["case"] == case.name])
         torch.cuda.empty_cache()
         print(f"timed the peers on {case.name}", file=sys.stderr, flush=True)
-    machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version(),
-               "copy_bytes_per_s": copy_bandwidth()}
     Path(out).write_text(json.dumps({"machine": machine, "rows": rows, "failures": FAILURES}, indent=1))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    compile_all(chosen(sys.argv[2:])) if sys.argv[1] == "--compile" else main(*sys.argv[1:])

@@ -1,15 +1,20 @@
-"""Turns a run's JSON into a table and a plot. A ratio is the fastest peer's time over ours."""
+"""Turns a run's JSON into a table. A ratio is the fastest peer's time over ours."""
 from __future__ import annotations
 
 import itertools
 import statistics
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .cases import Case, all_cases
+import numpy as np
+from numpy.typing import NDArray
+
+from .cases import GPT2, Case, all_cases
 
 PASSES = {"forward": "forward", "both": "forward + backward"}
 ERROR_LIMIT = 2e-2
+SMOOTHING, GAP_LIMIT, LEAST_FALL = 10, 0.05, 1.0  # steps that a loss is averaged over; how far from its peer's it may be; what it must lose
+COLUMNS = "case", "tinytk, ms", "peer, ms", "fastest peer", "ratio", "floor, ms", "of floor", "error: ours, peer", "peak MB: ours, peer"
 
 
 class Comparison(NamedTuple):
@@ -23,13 +28,17 @@ class Comparison(NamedTuple):
     def ratio(self, name: str) -> float:
         return float(self.fastest(name)[name]["ms"] / self.ours[name]["ms"])
 
-    def cells(self, bandwidth: float) -> list[list[str]]:
+    def floors(self, machine: dict[str, Any]) -> list[float]:
+        """The longer of the times that the products and the fewest bytes would take, in milliseconds."""
+        return [max(flops / machine["flops_per_s"], size / machine["copy_bytes_per_s"]) * 1e3
+                for flops, size, _ in zip(self.case.flops, self.case.bytes, self.case.passes, strict=False)]
+
+    def cells(self, machine: dict[str, Any]) -> list[list[str]]:
         times, compared = [self.ours[name]["ms"] for name in self.case.passes], self.case.passes if self.peers else ()
-        both = [self.ours, *([self.fastest("both")] if self.peers else [])]
+        both, floors = [self.ours, *([self.fastest("both")] if self.peers else [])], self.floors(machine)
         return [[self.case.name], [f"{ms:.3f}" for ms in times], [f"{self.fastest(name)[name]['ms']:.3f}" for name in compared],
                 list(dict.fromkeys(self.fastest(name)["who"] for name in compared)), [f"{self.ratio(name):.2f}" for name in compared],
-                [f"{flops / ms / 1e9:.0f}" for flops, ms in zip(self.case.flops, times, strict=False) if flops],
-                [f"{size / ms * 1e3 / bandwidth:.0%}" for size, ms in zip(self.case.bytes, times, strict=False)],
+                [f"{floor:.3f}" for floor in floors], [f"{floor / ms:.0%}" for floor, ms in zip(floors, times, strict=True)],
                 [", ".join(f"{row['error']:.1e}" for row in both)], [", ".join(f"{row['peak_bytes'] / 1e6:.0f}" for row in both)]]
 
 
@@ -43,39 +52,58 @@ def comparisons(run: dict[str, Any]) -> list[Comparison]:
     return found
 
 
+def smoothed(losses: list[float]) -> NDArray[np.float64]:
+    return np.convolve(losses, np.ones(SMOOTHING) / SMOOTHING, "valid")
+
+
+def loss_pairs(run: dict[str, Any]) -> dict[str, tuple[list[float], list[float]]]:
+    """Our losses and a peer's, from the same weights and batches."""
+    curves = {(curve["mixer"], curve["who"]): curve["losses"] for curve in run["curves"]}
+    pairs = {f"loss curve, {mixer}": (losses, curves[mixer, "tinygrad"]) for (mixer, who), losses in curves.items() if who == "tinytk"}
+    return pairs | {f"training step, {who}": (run["training"]["tinytk"]["losses"], row["losses"])
+                    for who, row in run["training"].items() if who != "tinytk"}
+
+
+def gap(ours: list[float], theirs: list[float]) -> float:
+    return float(np.abs(smoothed(ours) - smoothed(theirs)).max())
+
+
 def wrong_results(run: dict[str, Any]) -> list[str]:
-    return run["failures"] + [f"{row['who']} on {row['case']}: error {row['error']:.1e}" for row in run["rows"] if not row["error"] <= ERROR_LIMIT]
+    wrong = [f"{row['who']} on {row['case']}: error {row['error']:.1e}" for row in run["rows"] if not row["error"] <= ERROR_LIMIT]
+    for name, (ours, theirs) in loss_pairs(run).items():
+        if not (gap(ours, theirs) <= GAP_LIMIT and ours[-1] < ours[0] - LEAST_FALL):
+            wrong.append(f"{name}: the loss went from {ours[0]:.3f} to {ours[-1]:.3f}, up to {gap(ours, theirs):.3f} from the peer's")
+    return [*run["failures"], *wrong]
+
+
+def _line(*cells: str) -> str:
+    return f"| {' | '.join(cells + ('',) * (len(COLUMNS) - len(cells)))} |"
+
+
+def _op_lines(run: dict[str, Any]) -> Iterator[str]:
+    for group, members in itertools.groupby(comparisons(run), lambda comparison: comparison.case.group):
+        rows = list(members)
+        yield from (_line(*map(" / ".join, row.cells(run["machine"]))) for row in rows)
+        if all(row.peers and not row.case.like for row in rows):
+            means = " / ".join(f"{statistics.geometric_mean(row.ratio(name) for row in rows):.2f}" for name in PASSES)
+            yield _line(f"**{group}, geometric mean**", "", "", "", f"**{means}**")
+        for row in rows:
+            if slower := [peer for peer in row.peers if peer["who"] == "tinygrad"]:
+                yield _line(*map(" / ".join, row._replace(peers=slower).cells(run["machine"])))
+
+
+def _training_lines(run: dict[str, Any]) -> Iterator[str]:
+    floor, ours = GPT2.flops / run["machine"]["flops_per_s"] * 1e3, run["training"].get("tinytk")
+    for who, peer in ((who, peer) for who, peer in run["training"].items() if peer is not ours):
+        yield _line("training step", f"{ours['ms']:.1f}", f"{peer['ms']:.1f}", who, f"**{peer['ms'] / ours['ms']:.2f}**", f"{floor:.1f}",
+                    f"{floor / ours['ms']:.0%}", f"loss within {gap(ours['losses'], peer['losses']):.4f}",
+                    f"{ours['peak_bytes'] / 1e6:.0f}, {peer['peak_bytes'] / 1e6:.0f}")
+    for name, (losses, theirs) in loss_pairs(run | {"training": {}}).items():
+        yield _line(f"{name}: {losses[0]:.2f} to {smoothed(losses)[-1]:.2f}", "", "", "tinygrad", "", "", "", f"loss within {gap(losses, theirs):.4f}")
 
 
 def table(run: dict[str, Any]) -> str:
-    bandwidth = run["machine"]["copy_bytes_per_s"]
-    lines = [f"{run['machine']['gpu']}, copy {bandwidth / 1e12:.2f} TB/s. Each cell is forward / forward + backward.", "",
-             "| case | tinytk, ms | peer, ms | fastest peer | ratio | TFLOP/s | of copy | error: ours, peer | peak MB: ours, peer |",
-             "| --- " * 9 + "|"]
-    for group, members in itertools.groupby(comparisons(run), lambda comparison: comparison.case.group):
-        rows = list(members)
-        lines += [f"| {' | '.join(' / '.join(cell) for cell in row.cells(bandwidth))} |" for row in rows]
-        if all(row.peers for row in rows):
-            means = " / ".join(f"{statistics.geometric_mean(row.ratio(name) for row in rows):.2f}" for name in PASSES)
-            lines.append(f"| **{group}, geometric mean** | | | | **{means}** | | | | |")
-    return "\n".join(lines)
-
-
-def plot(run: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-    rows = [row for row in comparisons(run) if row.peers]
-    figure = Figure(figsize=(9, 1.4 + 0.36 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    for shift, (name, label) in zip((-0.2, 0.2), PASSES.items(), strict=True):
-        ratios = [row.ratio(name) for row in rows]
-        bars = axes.barh([i + shift for i in range(len(rows))], [ratio - 1 for ratio in ratios], 0.4, left=1, label=label)
-        axes.bar_label(bars, [f"{ratio:.2f}" for ratio in ratios], padding=2, fontsize=8)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_xlim(min(0.5, axes.get_xlim()[0] / 1.2), max(2.0, axes.get_xlim()[1] * 1.2))
-    axes.set_yticks(range(len(rows)), [f"{row.case.name} vs {row.fastest('both')['who']}" for row in rows], fontsize=8)
-    axes.invert_yaxis()
-    axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlabel="the peer's time over tinytk's (right of 1 is faster)", title=f"tinytk on {run['machine']['gpu']}, bfloat16")
-    axes.legend()
-    figure.savefig(path, dpi=110)
+    machine = run["machine"]
+    title = f"{machine['gpu']}: a copy moves {machine['copy_bytes_per_s'] / 1e12:.2f} TB/s, and a product runs at {machine['flops_per_s'] / 1e12:.0f} TFLOP/s."
+    first_calls = [_line(f"first call, {op}", f"{cold:.1f} s; cached, {warm:.2f} s") for op, (cold, warm) in run["first_calls"].items()]
+    return "\n".join([title, "", _line(*COLUMNS), _line(*["---"] * len(COLUMNS)), *_op_lines(run), *_training_lines(run), *first_calls])
