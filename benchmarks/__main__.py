@@ -2,11 +2,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,11 +21,15 @@ MIXERS = "attention", "hgrn", "linear", "path"
 CURVE_FLAGS = "--steps 300 --batch 32 --length 256 --layers 2 --width 128 --heads 2 --rate 1e-3 --generate 0"
 
 
+class Failed(Exception):
+    pass
+
+
 def python(*arguments: object, **environment: str) -> str:
     """The two frameworks do not share a GPU context, so everything runs in a process of its own."""
     done = subprocess.run([sys.executable, *map(str, arguments)], env=os.environ | {"DEV": "CUDA"} | environment, stdout=subprocess.PIPE, text=True)
     if done.returncode:
-        sys.exit(f"{' '.join(map(str, arguments[:2]))} failed. It needs an NVIDIA GPU, and: pip install '.[cuda,bench]'")
+        raise Failed(f"python {' '.join(map(str, arguments[:3]))} failed")
     return done.stdout
 
 
@@ -39,6 +45,17 @@ def first_calls(case: str) -> list[float]:
         return [float(python("-m", "benchmarks.first_call", case, CACHEDB=f"{cache}/cache.db", CUDA_CACHE_DISABLE="1")) for _ in range(2)]
 
 
+@contextlib.contextmanager
+def kept(run: dict[str, Any], results: Path) -> Iterator[None]:
+    """A late failure should not cost what has been measured."""
+    try:
+        yield
+    except Failed as problem:
+        run["failures"].append(str(problem))
+    finally:
+        results.write_text(json.dumps(run, indent=1))
+
+
 def measure(patterns: list[str], results: Path) -> dict[str, Any]:
     others = [name for name in OTHERS if not patterns or any(map(name.startswith, patterns))]
     with tempfile.TemporaryDirectory() as folder:
@@ -48,10 +65,16 @@ def measure(patterns: list[str], results: Path) -> dict[str, Any]:
                 python("-m", "benchmarks.peers", "--compile", *patterns)
         python("-m", "benchmarks.ours", ours := Path(folder, "ours.pickle"), *patterns)
         python("-m", "benchmarks.peers", results, ours, *patterns)
-        run: dict[str, Any] = json.loads(results.read_text()) | {"curves": [each.result() for each in curves]}
-        run["training"] = {who: json.loads(python("-m", "benchmarks.training", who, Path(folder, "weights.npz")))
-                           for who in ("tinytk", "PyTorch", "tinygrad") if "training" in others}
-    return run | {"first_calls": {op: first_calls(case) for op, case in FIRST_CALLS.items() if "first call" in others}}
+        run: dict[str, Any] = json.loads(results.read_text()) | {"curves": [], "training": {}, "first_calls": {}}
+        with kept(run, results):
+            run["curves"] = [each.result() for each in curves]
+        for op, case in FIRST_CALLS.items() if "first call" in others else ():
+            with kept(run, results):
+                run["first_calls"][op] = first_calls(case)
+        with kept(run, results):
+            for who in ("tinytk", "PyTorch", "tinygrad") if "training" in others else ():
+                run["training"][who] = json.loads(python("-m", "benchmarks.training", who, Path(folder, "weights.npz")))
+    return run
 
 
 def main() -> None:
@@ -63,8 +86,10 @@ def main() -> None:
     if unknown := [pattern for pattern in args.cases if not chosen([pattern]) and not any(name.startswith(pattern) for name in OTHERS)]:
         parser.error(f"no case's name starts with {unknown[0]!r}")
     args.out.mkdir(parents=True, exist_ok=True)
-    run = measure(args.cases, results := args.out / "results.json")
-    results.write_text(json.dumps(run, indent=1))
+    try:
+        run = measure(args.cases, args.out / "results.json")
+    except Failed as problem:
+        sys.exit(f"{problem}. It needs an NVIDIA GPU, and: pip install '.[cuda,bench]'")
     print(table := report.table(run))
     (args.out / "results.md").write_text(table + "\n")
     plots.ratios(run, args.out / "results.png")

@@ -82,8 +82,9 @@ class Model(NamedTuple):
 
 
 GPT2 = Model(batch=16, length=1024, layers=12, width=768, heads=12, vocabulary=50304)
+# Each op's case with the most kernels.
 FIRST_CALLS = {"attention": "attention 4,16,16,4096,128 causal", "linear": "linear 1,32768,8,128", "path": "path 2,4096,16,128",
-               "hgrn": "hgrn 1,32768,1024", "swiglu": "swiglu 8192,2816", "matmul": "matmul 16384,768,3072"}  # each op's case with the most kernels
+               "hgrn": "hgrn 1,32768,1024", "swiglu": "swiglu 8192,2816", "matmul": "matmul 16384,768,3072"}
 
 
 def attention(batch: int, heads: int, key_heads: int, length: int, dim: int, causal: bool) -> Case:

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import pickle
 import sys
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -82,15 +81,12 @@ def peak_memory() -> Iterator[list[int]]:
 
 def run(case: Case, who: str, op: Callable[..., Any]) -> dict[str, Any]:
     tensors = uploaded(case)
-    row: dict[str, Any] = {"case": case.name, "who": who, "first_call_s": 0.0}
+    row: dict[str, Any] = {"case": case.name, "who": who}
     for name, step in steps(case, op).items():
-        jitted, results, start = TinyJit(step), [], time.perf_counter()
-        before = GlobalCounters.mem_used
+        jitted, results, before = TinyJit(step), [], GlobalCounters.mem_used
         with peak_memory() as peaks:
             jitted(*tensors)
         row["peak_bytes"] = max(peaks) - before
-        Device.default.synchronize()
-        row["first_call_s"] += time.perf_counter() - start
         results = jitted(*tensors)
         row[name] = time_replays(functools.partial(jitted, *tensors))
     row["samples"] = [x[described.checked].float().numpy() for x, described in zip(results, (case.output, *case.inputs.values()), strict=False)]

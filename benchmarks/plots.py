@@ -36,7 +36,8 @@ def ratios(run: dict[str, Any], path: Path) -> None:
     axes.set_yticks(range(len(groups)), list(groups), fontsize=9)
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlabel="the peer's time over tinytk's: right of 1 is faster, and a dot is one shape", title=f"tinytk on {run['machine']['gpu']}, bfloat16")
+    axes.set(xlabel="the peer's time over tinytk's: right of 1 is faster, and a dot is one shape",
+             title=f"tinytk on {run['machine']['gpu']}, bfloat16")
     if groups:
         axes.legend(loc="upper right")
     figure.savefig(path, dpi=110)

@@ -99,11 +99,13 @@ def _training_lines(run: dict[str, Any]) -> Iterator[str]:
                     f"{floor / ours['ms']:.0%}", f"loss within {gap(ours['losses'], peer['losses']):.4f}",
                     f"{ours['peak_bytes'] / 1e6:.0f}, {peer['peak_bytes'] / 1e6:.0f}")
     for name, (losses, theirs) in loss_pairs(run | {"training": {}}).items():
-        yield _line(f"{name}: {losses[0]:.2f} to {smoothed(losses)[-1]:.2f}", "", "", "tinygrad", "", "", "", f"loss within {gap(losses, theirs):.4f}")
+        yield _line(f"{name}: {losses[0]:.2f} to {smoothed(losses)[-1]:.2f}", "", "", "tinygrad", "", "", "",
+                    f"loss within {gap(losses, theirs):.4f}")
 
 
 def table(run: dict[str, Any]) -> str:
     machine = run["machine"]
-    title = f"{machine['gpu']}: a copy moves {machine['copy_bytes_per_s'] / 1e12:.2f} TB/s, and a product runs at {machine['flops_per_s'] / 1e12:.0f} TFLOP/s."
+    title = (f"{machine['gpu']}: a copy moves {machine['copy_bytes_per_s'] / 1e12:.2f} TB/s, "
+             f"and a product runs at {machine['flops_per_s'] / 1e12:.0f} TFLOP/s.")
     first_calls = [_line(f"first call, {op}", f"{cold:.1f} s; cached, {warm:.2f} s") for op, (cold, warm) in run["first_calls"].items()]
     return "\n".join([title, "", _line(*COLUMNS), _line(*["---"] * len(COLUMNS)), *_op_lines(run), *_training_lines(run), *first_calls])

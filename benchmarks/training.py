@@ -63,7 +63,8 @@ def in_torch(weights: Path) -> dict[str, Any]:
         for layer in (f"layers.{i}" for i in range(GPT2.layers)):
             x = norm(stream, f"{layer}.before_mixer")
             q, k, v = (linear(x, f"{layer}.mixer.{name}").unflatten(2, (GPT2.heads, -1)).transpose(1, 2) for name in ("query", "key", "value"))
-            stream = stream + linear(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2), f"{layer}.mixer.out")
+            mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+            stream = stream + linear(mixed.transpose(1, 2).flatten(2), f"{layer}.mixer.out")
             gate, value = linear(norm(stream, f"{layer}.before_mlp"), f"{layer}.up").chunk(2, -1)
             stream = stream + linear(functional.silu(gate) * value, f"{layer}.down")
         return functional.cross_entropy(linear(norm(stream, "norm"), "tokens").flatten(0, 1), tokens[:, 1:].flatten())

@@ -51,7 +51,7 @@ def _positions(x: Tensor) -> tuple[Tensor, Tensor]:
 def linear_attention(q: Tensor, k: Tensor, v: Tensor, *, g: Tensor) -> tuple[Tensor, None]:
     (row, col), sums = _positions(q), g.float().cumsum(2).contiguous()
     decay = (row >= col).where(sums[..., None] - sums[..., None, :], -1e4).exp()
-    return matmul((matmul(q, k.transpose(2, 3)) * decay * q.shape[3]**-0.5).cast(v.dtype), v), None
+    return matmul((matmul(q, k.transpose(2, 3)) * decay * int(q.shape[3])**-0.5).cast(v.dtype), v), None
 
 
 def path_attention(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor) -> tuple[Tensor, None]:
@@ -65,4 +65,4 @@ def path_attention(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor) -> 
         inverse = (inverse + matmul(corners, inverse)).contiguous()
     z = matmul(inverse, (row > col).where(strength * matmul(w, k.transpose(2, 3)), 0).contiguous())
     logits = matmul(q, k.transpose(2, 3)) - matmul((row >= col).where(matmul(q, w.transpose(2, 3)), 0), z)
-    return matmul((row >= col).where(logits * q.shape[3]**-0.5, -1e30).softmax(), v).cast(dtype), None
+    return matmul((row >= col).where(logits * int(q.shape[3])**-0.5, -1e30).softmax(), v).cast(dtype), None

@@ -25,8 +25,8 @@ class Predictor:
         """The logits of the next token."""
         if self._model.baseline:  # plain tinygrad's mixers keep nothing, so they read everything again
             self._window[0, position] = token
-            return self._whole_window(Tensor(self._window.copy()).realize()).numpy()[0, position]  # type: ignore[no-any-return]
-        return self._one_token(Tensor([[token]]).realize(), Tensor([position]).realize()).numpy()[0, 0]  # type: ignore[no-any-return]
+            return self._whole_window(Tensor(self._window.copy()).realize()).numpy()[0, position]
+        return self._one_token(Tensor([[token]]).realize(), Tensor([position]).realize()).numpy()[0, 0]
 
     def _advance(self, token: Tensor, position: Tensor) -> Tensor:
         logits = self._model(token, [Memory(kept, position, self._model.settings.length) for kept in self._kept]).float()

@@ -131,7 +131,7 @@ def train(trainer: Trainer, progress: checkpoint.Progress, data: NDArray[np.uint
     length, batch, losses = progress.settings.length, progress.options["batch"], progress.losses
     held = max(int(len(data) * HELD_OUT_SHARE), length + 1) if len(data) >= 4 * (length + 1) else 0
     seen, unseen = data[:len(data) - held], data[len(data) - held:]
-    held_out = windows(unseen, np.linspace(0, held - length - 1, HELD_OUT_BATCHES * batch, dtype=int).reshape(-1, batch), length) if held else []
+    held_out = windows(unseen, np.linspace(0, held - length - 1, HELD_OUT_BATCHES * batch * bool(held), dtype=int).reshape(-1, batch), length)
     if not held:
         print("The text is too short to hold any out.")
     seconds = []

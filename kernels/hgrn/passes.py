@@ -9,7 +9,7 @@ from .segments import DECAY, RUN, SUM, Tiles, compose, segments
 @tk.kernel(independent=1, whole=["cu_seqlens"])
 def hgrn_maps(ker: tk.Block, maps: tk.Global, x: tk.Global, g: tk.Global, cu_seqlens: tk.Global | None, *, tile: Tiles, reverse: bool) -> None:
     """Each segment's effect on the state that enters it. With `reverse`, x is the output's gradient."""
-    stages = ker.choose(4, 2, 1)
+    stages = ker.choose(tile.stages, 2, 1)
     for segment in segments(ker, tile, x.shape, cu_seqlens):
         whole = [ker.zeros(tile.steps, tile.cols, wide=RUN).sum(0) + start for start in (1, 0)]
         chunks = segment.chunks(tile.steps, tk.where(segment.is_first if reverse else segment.is_last, 0, segment.sequence.length))
@@ -25,7 +25,7 @@ def hgrn_maps(ker: tk.Block, maps: tk.Global, x: tk.Global, g: tk.Global, cu_seq
 @tk.kernel(independent=1, whole=["cu_seqlens"])
 def hgrn_forward(ker: tk.Block, o: tk.Global, final: tk.Global | None, x: tk.Global, g: tk.Global, initial: tk.Global | None,
                  cu_seqlens: tk.Global | None, maps: tk.Global | None, *, tile: Tiles) -> None:
-    stages = ker.choose(4, 2, 1)
+    stages = ker.choose(tile.stages, 2, 1)
     for segment in segments(ker, tile, x.shape, cu_seqlens):
         state = segment.entering_state(ker, tile, initial, maps, reverse=False)
         for steps, (inputs, gates) in ker.pipeline(segment.all_chunks(tile.steps), segment.of(x), segment.of(g), stages=stages):
@@ -41,7 +41,7 @@ def hgrn_forward(ker: tk.Block, o: tk.Global, final: tk.Global | None, x: tk.Glo
 def hgrn_backward(ker: tk.Block, dx: tk.Global, dg: tk.Global, initial_grad: tk.Global | None, do: tk.Global, g: tk.Global, o: tk.Global,
                   initial: tk.Global | None, final_grad: tk.Global | None, cu_seqlens: tk.Global | None, maps: tk.Global | None, *,
                   tile: Tiles) -> None:
-    stages = ker.choose(4, 2, 1)
+    stages = ker.choose(tile.stages, 2, 1)
     for segment in segments(ker, tile, g.shape, cu_seqlens):
         state = segment.entering_state(ker, tile, final_grad, maps, reverse=True)
         sources = segment.of(do), segment.of(g), lambda steps: segment.of(o)[tk.Span(steps.start - 1, steps.size)]

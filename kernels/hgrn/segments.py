@@ -22,16 +22,24 @@ class Tiles(NamedTuple):
     cols: int
     segment: int  # steps, a whole number of tiles
     warps: int = 8
+    stages: int = 4
 
 
 def hgrn_tiles(target: tk.Target, batch: int, length: int, width: int) -> Tiles:
-    cols = min(max(power_of_two_from(width), 16), 128 if target.overlaps_products and batch * width >= 1024 * 8 else 64)
-    steps = min(max(power_of_two_from(length), 16), 8192 // max(cols, 64) if target.overlaps_products else 64)
-    if not target.is_gpu:
-        return Tiles(steps, cols, round_up(max(length, 1), steps))
-    blocks = target.multiprocessors * (1 if target.overlaps_products else 4)
-    segments = max(blocks // max(batch * -(-width // cols), 1), 1)
-    return Tiles(steps, cols, round_up(max(-(-length // segments), 1), steps))
+    def jobs(cols: int) -> int:
+        return max(batch * -(-width // cols), 1)
+
+    cols, steps, blocks = min(max(power_of_two_from(width), 16), 64), 64, 4 * target.multiprocessors if target.is_gpu else 1
+    if target.overlaps_products:  # splitting time reads the inputs twice, so narrower columns come first
+        blocks = target.multiprocessors
+        filling = (cols for cols in (128, 64, 32, 16) if cols < 2 * width and jobs(cols) >= 0.6 * blocks)
+        cols = next(filling, min(cols, 32))
+        steps = min(8192 // cols, 256)
+    steps, segments = min(max(power_of_two_from(length), 16), steps), max(blocks // jobs(cols), 1)
+    tile = Tiles(steps, cols, round_up(max(-(-length // segments), 1), steps))
+    if not target.overlaps_products:
+        return tile
+    return tile._replace(warps=4) if cols == 16 else tile._replace(stages=2)
 
 
 def compose(earlier: Any, later: Any) -> tuple[Any, Any]:

@@ -49,8 +49,8 @@ def path_far(ker: tk.Block, far_o: tk.Global, far_lse: tk.Global, q_levels: tk.G
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_near(ker: tk.Block, o: tk.Global, lse: tk.Global, q: tk.Global, k: tk.Global, v: tk.Global, w: tk.Global, beta: tk.Global,
               g: tk.Global | None, cu_seqlens: tk.Global | None, far_o: tk.Global, far_lse: tk.Global, local: tk.Global, q_levels: tk.Global,
-              k_levels: tk.Global, gates: tk.Global | None, w_kept: tk.Global, u: tk.Global, z: tk.Global, inverses: tk.Global, *,
-              plan: Plan, deterministic: bool) -> None:
+              k_levels: tk.Global, gates: tk.Global | None, w_kept: tk.Global, u: tk.Global, z: tk.Global, inverse_high: tk.Global,
+              inverse_low: tk.Global, *, plan: Plan, deterministic: bool) -> None:
     """Attention inside each block and at the lowest level, merged with the far part.
 
     The whole op's gradient hangs on this kernel, so it also takes arguments that only backward reads.

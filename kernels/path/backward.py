@@ -18,7 +18,7 @@ from .tree import Plan
 
 def gradients(grads: Mapping[str, Tensor], o: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor | None,
               cu_seqlens: Tensor | None, far_o: Tensor, far_lse: Tensor, local: Tensor, q_levels: Tensor, k_levels: Tensor,
-              gates: Tensor | None, w_kept: Tensor, u: Tensor, z: Tensor, inverses: Tensor, *, plan: Plan,
+              gates: Tensor | None, w_kept: Tensor, u: Tensor, z: Tensor, inverse_high: Tensor, inverse_low: Tensor, *, plan: Plan,
               deterministic: bool) -> dict[str, Tensor]:
     do, dtype, dim, tokens, far_levels = grads["o"].cast(o.dtype), k_levels.dtype, shape_of(u)[3], plan.tokens, max(plan.levels - 1, 1)
 
@@ -50,7 +50,7 @@ def gradients(grads: Mapping[str, Tensor], o: Tensor, lse: Tensor, q: Tensor, k:
     (crossing_grads,) = path_descend(per_head(k, 2, tokens, dim, dtype=dtype), product_grads, products, w_kept, u, cu_seqlens, plan=plan)
 
     dq, dk, dw, dbeta = path_solve_backward(result(q), result(k), result(w), result(beta), q_start_grad, k_end_grad, local_grad,
-                                            crossing_grads, q, k, beta, w_kept, u, z, inverses, cu_seqlens, plan=plan)
+                                            crossing_grads, q, k, beta, w_kept, u, z, inverse_high, inverse_low, cu_seqlens, plan=plan)
     found = {"q": dq, "k": dk, "v": dv, "w": dw, "beta": dbeta}
     if g is not None:
         (found["g"],) = path_gates_backward(result(g), cu_seqlens, *key_flows, *query_flows, *near_flows, plan=plan)

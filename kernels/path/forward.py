@@ -32,10 +32,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor 
     plan = Plan(block_size(target, max(dim, value_dim)), shape_of(q)[2], None if cu_seqlens is None else shape_of(cu_seqlens)[0] - 1, scale)
     fine, dtype, tokens = reflection_dtype(target), gradient_dtype(target, q.dtype, k.dtype, v.dtype), plan.tokens
 
-    per_key = per_head(k, tokens, dim, dtype=fine)
-    q_start, k_end, local, w_kept, u, z, inverses = path_solve(
-        per_head(q, tokens, dim, dtype=fine), per_key, per_head(q, tokens, plan.block, dtype=fine), per_key, per_key,
-        per_head(k, tokens, plan.block, dtype=fine), per_head(k, 2, tokens, plan.block, dtype=fine),
+    per_key, square = per_head(k, tokens, dim, dtype=fine), per_head(k, tokens, plan.block, dtype=fine)
+    q_start, k_end, local, w_kept, u, z, *inverse = path_solve(
+        per_head(q, tokens, dim, dtype=fine), per_key, per_head(q, tokens, plan.block, dtype=fine), per_key, per_key, square, square, square,
         q.detach(), k.detach(), w.detach(), beta.detach(), cu_seqlens, plan=plan)
     q_levels, k_levels = path_carry(
         per_head(q, plan.levels, tokens // 2, dim, dtype=dtype), per_head(k, plan.levels, plan.key_tokens, dim, dtype=dtype),
@@ -44,7 +43,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor 
     far_o, far_lse = path_far(per_head(q, tokens, value_dim, dtype=dtype), per_head(q, tokens), q_levels, k_levels, v.detach(), gates,
                               cu_seqlens, plan=plan)
     o, _ = path_near(tk.Output.like(q, shape=(*q.shape[:3], v.shape[3]), zeroed=packed), per_head(q, tokens), q, k, v, w, beta, g, cu_seqlens,
-                     far_o, far_lse, local, q_levels, k_levels, gates, w_kept, u, z, inverses, plan=plan, deterministic=deterministic)
+                     far_o, far_lse, local, q_levels, k_levels, gates, w_kept, u, z, *inverse, plan=plan, deterministic=deterministic)
     if not use_cache:
         return o, None
     return o, path_cache(tk.Output.like(k, dtype=dtypes.float32, zeroed=packed), k_end, w_kept, u, cu_seqlens, plan=plan)[0]

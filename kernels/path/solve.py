@@ -55,9 +55,9 @@ def _invert(ker: tk.Block, lower: tk.RegisterTile, dtype: DType) -> tk.RegisterT
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_solve(ker: tk.Block, q_start: tk.Global, k_end: tk.Global, local: tk.Global, w_kept: tk.Global, u: tk.Global, z: tk.Global,
-               inverses: tk.Global, q: tk.Global, k: tk.Global, w: tk.Global, beta: tk.Global, cu_seqlens: tk.Global | None, *,
-               plan: Plan) -> None:
-    """`local` gets the logits inside each block, `w_kept` the rounded w, and `inverses` T as a high and a low part."""
+               inverse_high: tk.Global, inverse_low: tk.Global, q: tk.Global, k: tk.Global, w: tk.Global, beta: tk.Global,
+               cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
+    """`local` gets the logits inside each block, and `w_kept` the rounded w. The inverse is T, as a high and a low part."""
     dim, dtype = u.shape[-1], u.dtype
     launch = ker.choose(*solve_launches(ker.target, plan.block, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
@@ -76,8 +76,7 @@ def path_solve(ker: tk.Block, q_start: tk.Global, k_end: tk.Global, local: tk.Gl
         normals, keys = ker.share(rounded), ker.share(given_keys.cast(dtype))
 
         inverse = _invert(ker, tk.where(row > col, ker.mma(normals, normals.T) * -strength, 0.0), dtype)
-        for part, tile in enumerate(_split(inverse, dtype)):
-            inverses[place.batch, key_head, part, place.slot] = tile
+        inverse_high[here], inverse_low[here] = _split(inverse, dtype)
         high, low = _split(inverse * strength.T, dtype)
         overlaps = ker.share(tk.where(row > col, ker.mma(normals, keys.T), 0.0).cast(dtype))
         z[here] = z_found = ker.mma(low, overlaps, into=ker.mma(high, overlaps)).cast(dtype)

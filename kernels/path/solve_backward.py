@@ -21,8 +21,8 @@ def _largest(*tiles: tk.RegisterTile) -> Any:
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Global, dbeta: tk.Global, q_start_grad: tk.Global,
                         k_end_grad: tk.Global, local_grad: tk.Global, crossing_grads: tk.Global, q: tk.Global, k: tk.Global,
-                        beta: tk.Global, w: tk.Global, u: tk.Global, z: tk.Global, inverses: tk.Global, cu_seqlens: tk.Global | None, *,
-                        plan: Plan) -> None:
+                        beta: tk.Global, w: tk.Global, u: tk.Global, z: tk.Global, inverse_high: tk.Global, inverse_low: tk.Global,
+                        cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """`local_grad` is keys by queries. The incoming gradients lack the softmax's scale, which is applied here.
 
     These sums cancel, so they want float16's precision. Each block's gradients are divided by their largest, to fit its range.
@@ -72,7 +72,7 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
             u_right = ker.share((ker.load(crossing[U_GRAD]) * gain - u_grads).cast(dtype))
 
             # Through the solve, to the gradients of its right-hand sides, beta * below(w @ k.T) and beta * w, and of its triangle.
-            with ker.fetch(*(inverses[place.batch, key_head, part, place.slot] for part in range(2))) as (high, low):
+            with ker.fetch(inverse_high[here], inverse_low[here]) as (high, low):
                 z_side = tk.where(row > col, ker.mma(low.T, z_right, into=ker.mma(high.T, z_right)), 0.0)
                 strength_grads = (z_side * ker.mma(normals, keys.T)).sum(1)
                 overlap_grads = ker.share((z_side * strength).cast(dtype))

@@ -69,7 +69,8 @@ class Target:
 class Plan:
     """Choices that are known to be right only at the end of a trace."""
     choice: int = 0  # among the author's tile sizes
-    frugal: bool = False  # do without the shared memory that only buys speed
+    frugal: bool = False  # temporary tiles have one copy each, and share bytes
+    staged: bool = True  # whether stores may pass through shared memory, which only buys speed
     ordered: frozenset[UOp] = frozenset()  # outputs that are touched more than once, whose stores must not run in the background
 
 
@@ -91,7 +92,7 @@ class Backend:
     def __init__(self, target: Target, plan: Plan, outputs: frozenset[UOp]):
         self.target, self.plan, self.outputs = target, plan, outputs
         self.trace, self.block = Trace(), Block()
-        self.blocks, self.occupancy, self.persistent = 1, 1, False
+        self.blocks, self.occupancy, self.persistent, self.stages_stores = 1, 1, False, False
         self.scratch, self.scratch_bytes = ir.buffer("tinytk_scratch", 1, dtypes.uint8, -1, AddrSpace.GLOBAL), 0
         self._warps: int | None = None
         self._has_grid = False
@@ -193,6 +194,8 @@ class Backend:
     def _shrink(self) -> NoReturn:
         if not self.plan.frugal:
             raise Replan(replace(self.plan, frugal=True))
+        if self.stages_stores:
+            raise Replan(replace(self.plan, staged=False))
         if self.plan.choice + 1 < (self._choices or 1):
             raise Replan(Plan(choice=self.plan.choice + 1))
         sizes = ((last, arena.extent(arena.place(self._allocations[:i + 1], self.trace))) for i, last in enumerate(self._allocations))

@@ -110,7 +110,7 @@ class Hopper(Nvidia):
         return True
 
     def store_global(self, target: Global, tile: RegisterTile, add: bool) -> None:
-        staged = self.persistent and not self.plan.frugal and target._memory not in self.plan.ordered
+        staged = self.persistent and self.plan.staged and target._memory not in self.plan.ordered
         before = self._accesses[target._memory]
         if staged and staging.store(self, target, tile, add):
             self._staged.add(target._memory)
@@ -122,6 +122,7 @@ class Hopper(Nvidia):
 
     @functools.cached_property
     def staging_memory(self) -> UOp:
+        self.stages_stores = True
         return self.allocate_shared(self.warps * staging.WARP_BYTES, 1024)
 
     def tensor_map(self, description: TensorMap) -> UOp:
