@@ -26,7 +26,7 @@ def save(path: Path, progress: Progress, state: dict[str, Tensor]) -> None:
     arrays = {name: tensor.numpy() for name, tensor in state.items()} | {"losses": np.array(progress.losses, np.float32)}
     path = path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, "draft")
+        (draft := Path(folder, "draft")).touch()  # tinygrad would make it executable
         nn.state.safe_save({name: Tensor(x, device="NPY") for name, x in arrays.items()}, str(draft), {"tinytk": json.dumps(notes)})
         draft.replace(path)
 

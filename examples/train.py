@@ -142,7 +142,7 @@ def train(trainer: Trainer, progress: checkpoint.Progress, data: NDArray[np.uint
                 sys.exit(f"\nThe loss at step {step + 1} is {loss}, so nothing more is saved. Try a lower --rate")
             losses.append(loss)
             seconds.append(time.perf_counter() - start)
-            recent = seconds[2:][-20:]  # the first two steps compile
+            recent = seconds[1:][-20:]  # the first step compiles
             status = f"loss {loss:.3f}" + (f", {batch * length * len(recent) / sum(recent):,.0f} tokens/s" if recent else "")
             bar.set_description(status)
             stopping = stop.is_set()
@@ -182,7 +182,7 @@ def main() -> None:
         print(f"Resuming {args.checkpoint} after step {len(progress.losses)}.")
     weights = sum(weight.numel() for weight in nn.state.get_parameters(model))
     print(f"{progress.settings.mixer}, {weights:,} weights, on {f'{args.devices} x ' * (args.devices > 1)}{Device.DEFAULT}. "
-          "The first steps compile the kernels.", flush=True)
+          "The first step compiles the kernels.", flush=True)
     finished = train(trainer, progress, data, args)
     if args.losses:
         args.losses.write_text(json.dumps(progress.losses))

@@ -1,5 +1,9 @@
 """What the tests share: targets to run on, tensors to and from numpy, and the comparison of an op with its reference."""
 import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import autograd
@@ -15,6 +19,7 @@ from tinygrad import Context, Device, Tensor, UOp, dtypes
 from tinygrad.engine.realize import compile_linear, run_linear
 from tinygrad.uop.ops import Ops
 
+ROOT = Path(__file__).parents[1]
 BF16, F16, F32 = dtypes.bfloat16, dtypes.float16, dtypes.float32
 LIMITS = {BF16: 1e-2, F16: 2e-3, F32: 1e-2}  # of an output's relative error, and twice that for a gradient; GPUs round float32 operands
 SIMULATED = ["sim:sm_90", "sim:sm_80", "sim:sm_86-nv", "sim:gfx942", "sim:gfx1100", "sim:gfx1201"]  # the other targets trace as one of these does
@@ -37,6 +42,11 @@ def running_on(run):
     on_gpu = run.startswith("gpu")
     with Context(DEV=GPU_DEVICE if on_gpu else "CPU"), contextlib.nullcontext() if run == "gpu" else tk.use_target(run.removeprefix("gpu:")):
         yield
+
+
+def run_python(*arguments, cwd=ROOT, path=ROOT):
+    search = os.pathsep.join(filter(None, [str(path), *(p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if Path(p) != ROOT)]))
+    return subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, env=os.environ | {"PYTHONPATH": search}, capture_output=True, text=True)
 
 
 def randn(*shape, seed=None):

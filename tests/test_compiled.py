@@ -17,7 +17,7 @@ MATRIX_INSTRUCTIONS = {"sm_90": "wgmma.mma_async", "sm_": "mma.sync", "gfx9": "v
 OTHER_TARGETS = ["sm_80", "sm_86", "sm_89-nv", "sm_100", "sm_120-nv", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 CASES = [case for case in all_cases() if case.target is None and case.group != "longer"]
 # The first case of each op and head dim. Elsewhere than on Hopper, the other shapes change only constants.
-SAMPLE = list({(case.group, case.output.shape[-1] if len(case.output.shape) == 4 else 0): case for case in reversed(CASES)}.values())
+SAMPLE = list({(case.like or case.group, case.output.shape[3:]): case for case in reversed(CASES)}.values())
 
 
 def both_passes(op, *inputs, **options):
@@ -39,7 +39,7 @@ def resources(kernel):
     if target.name.startswith("sm_"):
         report = nvrtc.build(source, target._arch)[1]
         assert not re.search(r"C75\d\d", report), report  # serialized wgmma, or an ignored setmaxnreg
-        return source, int(re.search(r"Used (\d+) registers", report)[1]), int(re.search(r"(\d+) bytes stack frame", report)[1])
+        return source, *nvrtc.usage(report)
     text = amd_compiler.with_clang(source, target._arch, "-S").decode()
     found = {name: int(re.search(rf"\.{name}:\s+(\d+)", text)[1])
              for name in ("vgpr_count", "private_segment_fixed_size", "group_segment_fixed_size")}

@@ -100,6 +100,16 @@ def assert_same(got, want):
 
 
 @pytest.mark.parametrize("op", FOLDERS)
+def test_gradients_realized_one_by_one(native, op):
+    tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
+    want = outputs_and_gradients(first_output(op), tensors)
+    for order in (1, -1):
+        output = first_output(op)(**tensors)
+        found = output, *(output * output).sum().gradient(*tensors.values())
+        assert_same([array(x.realize()) for x in found[::order]][::order], want)
+
+
+@pytest.mark.parametrize("op", FOLDERS)
 def test_inside_a_function(native, op):
     tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
     assert_same(outputs_and_gradients(function(first_output(op)), tensors), outputs_and_gradients(first_output(op), tensors))

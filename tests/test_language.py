@@ -37,6 +37,16 @@ def test_loads_and_stores_at_ragged_edges(target, shape, given, stored, wide):
     assert np.array_equal(run(through_registers_and_shared, shape, tensor(x, given), dtype=stored), rounded(x, stored))
 
 
+def test_rescale_is_a_product_that_skips_ones(target):
+    def rescaled(ker, out, x, factors):
+        for index, wide in enumerate((False, True)):
+            out[index] = ker.load(x, wide=wide).rescale(ker.load(factors))
+
+    x, factors = rounded(randn(64, 32), F32), np.ones(64)
+    factors[[3, 40, 41, 63]] = 0.5, 0, -2, 4
+    assert np.array_equal(run(rescaled, (2, 64, 32), x, factors), [x * factors[:, None]] * 2)
+
+
 def test_what_overhangs_a_tensor_or_a_slice_loads_as_zero(target):
     def windows(ker, out, x, bounds):
         start, stop = bounds[0].item(), bounds[1].item()

@@ -21,6 +21,13 @@ def test_other_tiles(main_target, a, b):
     check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
 
 
+@pytest.mark.parametrize("a, b", [((40, 3000), (3000, 24)), ((2, 70, 2049), (2, 2049, 130))], ids=str)
+def test_a_long_sum_into_a_small_result_is_made_in_parts(main_target, a, b):
+    check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
+    ran = kernels_run(matmul(tensor(randn(*a), BF16), tensor(randn(*b), BF16)))
+    assert ran == ["tk_product", "tk_product_sum"][:1 + main_target.overlaps_products]
+
+
 def test_tiny_float32_gradients_survive_a_float16_weight(main_target):
     a, b, grad = tensor(randn(20, 30)), tensor(randn(30, 10), F16), randn(20, 10)
     assert error(array(matmul(a, b).gradient(a, gradient=tensor(grad * 2**-30))[0]) * 2**30, grad @ array(b).T) < 1e-2

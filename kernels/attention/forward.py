@@ -29,9 +29,10 @@ def attention_forward(ker: tk.Block, o: tk.Global, lse: tk.Global, lse_residue: 
 
 
 def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span, q: tk.Global, k: tk.Global, v: tk.Global) -> tuple[Any, Any, Any]:
-    """The weighted values, the largest logit and the sum of the weights, with weights relative to that logit."""
+    """The weighted values, a logit near the largest, and the sum of the weights, with weights relative to that logit."""
     key_dtype, value_dtype = scores.scoring.key_dtype or ker.target.operand_dtype(q.dtype, k.dtype), ker.target.operand_dtype(v.dtype)
-    out, softmax = ker.zeros(tile.rows, head_span(v).size), OnlineSoftmax(ker, tile, scores.factor)
+    slack = 0 if scores.scoring.dropout else 4  # dropout enlarges the weights too, and they must fit in float16
+    out, softmax = ker.zeros(tile.rows, head_span(v).size), OnlineSoftmax(ker, tile, scores.factor, slack)
     sweep_keys(ker, tile, out, softmax, scores.of_queries(q)[rows, head_span(k)].cast(key_dtype),
                scores.of_seen_keys(k)[:, head_span(k)].cast(key_dtype), scores.of_seen_keys(v)[:, head_span(v)].cast(value_dtype),
                scores.key_blocks(rows, tile.cols).reversed(), partial(scores.logits, rows=rows), partial(scores.dropped, rows=rows))

@@ -13,6 +13,7 @@ from .backward import STATS_ALIGNMENT, attention_backward, attention_finish, att
 from .bias_backward import attention_bias_backward, attention_sink_backward
 from .forward import attention_forward
 from .scores import Scoring, is_bias
+from .tiles import dq_sum_order
 
 
 def gradients(grads: Mapping[str, Tensor], o: Tensor, lse: Tensor, lse_residue: Tensor | None, q: Tensor, k: Tensor, v: Tensor,
@@ -30,7 +31,7 @@ def gradients(grads: Mapping[str, Tensor], o: Tensor, lse: Tensor, lse_residue: 
                                            None if sinks is None else tk.Output.like(lse), o, do, lse, grads.get("lse"), lse_residue, sinks,
                                            q_offset, cu_seqlens)
     shared = do, stats, q, k, v, mask, q_offset, cu_seqlens, seeds
-    dq_sum = None if scoring.deterministic else tk.Output(q.shape, dtypes.float32, zeroed=True)
+    dq_sum = None if scoring.deterministic else tk.Output(q.shape, dtypes.float32, zeroed=True, order=dq_sum_order(target))
     dk, dv, *summed = attention_backward(tk.Output.like(k), tk.Output.like(v), dq_sum, *shared, scoring=scoring)
     (dq,) = attention_finish(tk.Output.like(q), *summed, scale=scoring.scale) if summed else attention_query_backward(
         tk.Output.like(q), *shared, scoring=scoring)

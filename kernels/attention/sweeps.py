@@ -13,16 +13,20 @@ LOG2_E = math.log2(math.e)
 
 
 class OnlineSoftmax:
-    """Each row's largest logit so far, and its sum of weights relative to that. A weight is exp2(factor * logit)."""
+    """Each row's largest logit so far, and its sum of weights relative to that. A weight is exp2(factor * logit).
 
-    def __init__(self, ker: tk.Block, tile: Tiles, factor: float):
-        self.factor = factor
+    The peak lags until a weight would pass 2 ** `slack`, so that most steps shrink nothing.
+    """
+
+    def __init__(self, ker: tk.Block, tile: Tiles, factor: float, slack: int = 0):
+        self.factor, self._slack = factor, slack
         self.peak = ker.full(tile.rows, 1, -math.inf)
         self.total = ker.zeros(tile.rows, tile.cols).sum(1, partial=True)
 
     def step(self, logits: tk.RegisterTile) -> tuple[tk.RegisterTile, tk.RegisterTile]:
         """This block's weights, and how much the earlier ones shrink."""
-        peak = tk.maximum(self.peak, logits.max(1))
+        highest = logits.max(1)
+        peak = tk.where((highest - self.peak) * self.factor > self._slack, highest, self.peak) if self._slack else tk.maximum(self.peak, highest)
         shift = tk.where(peak == -math.inf, 0, peak)  # a row that has seen no key must not subtract two infinities
         decay = tk.exp2((self.peak - shift) * self.factor)
         # The second form is one instruction shorter; the first does not overflow on a bias near the lowest float.
@@ -47,14 +51,14 @@ def sweep_keys(ker: tk.Block, tile: Tiles, out: tk.RegisterTile, softmax: Online
         if not tile.skewed:
             for cols in ker.range(blocks):
                 weights, decay = weigh(ker.mma(queries, keys.take().T), cols)
-                out *= decay
+                out.rescale(decay)
                 ker.mma(weights.cast(v.dtype), values.take(), into=out)
                 values.release()
             return
         # The values run one block behind the keys, so that their product overlaps the next block's softmax.
         first, decay = weigh(ker.mma(queries, keys.take().T), blocks[0])
         waiting = first.cast(v.dtype)
-        out *= decay
+        out.rescale(decay)
         for cols in ker.range(blocks.skip(1)):
             key_tile = keys.take()
             with ker.turn():
@@ -63,7 +67,7 @@ def sweep_keys(ker: tk.Block, tile: Tiles, out: tk.RegisterTile, softmax: Online
             weights, decay = weigh(products, cols)
             values.release()
             waiting.assign(weights)
-            out *= decay
+            out.rescale(decay)
     ker.mma(waiting, values.take(), into=out)
     values.release()
 

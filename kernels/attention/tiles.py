@@ -53,6 +53,11 @@ def backward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     return [Tiles(128 if dim <= 64 and not heavy and target.overlaps_products else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
 
 
+def dq_sum_order(target: tk.Target) -> tuple[int, ...]:
+    """Where atomics add one float a lane, a fragment's adjacent lanes hold adjacent rows, so those should be adjacent in memory."""
+    return (0, 1, 3, 2) if target.name.startswith("sm") and not target.overlaps_products else (0, 1, 2, 3)
+
+
 def query_backward_tiles(target: tk.Target, dim: int) -> list[Tiles]:
     small = [Tiles(64, 32, 4 if dim <= 128 else 8, 1), Tiles(32, 16, 4, 1), Tiles(16, 16, 4, 1)]
     return [Tiles(128, 64 if dim <= 128 else 32, 8, 2), *small] if target.overlaps_products else small

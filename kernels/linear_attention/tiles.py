@@ -10,7 +10,7 @@ from ..checks import round_up
 PERIOD = 64  # tokens between the states saved for the gate's gradient. Every chunk size divides it, and it divides every segment
 SHORTEST_SEGMENT = 256
 SHORTEST_SPLIT = 1024  # below this length, two more launches cost more than they save
-MOST_STAGES = 4
+MOST_STAGES = 2
 _ROOMY = 160 * 1024  # bytes of shared memory
 _STATE_PER_WARP = 2048  # elements: 64 registers of 32 lanes
 

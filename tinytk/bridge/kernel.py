@@ -195,4 +195,5 @@ def _zeroed(buffer: UOp, device: Devices) -> UOp:
     """tinygrad's own fill reaches a fifth of a GPU's bandwidth."""
     memory = Argument("memory", Strided.dense(buffer.dtype, (buffer.max_numel(),)), written=True, initialised=False)
     program, _ = build(Specialisation(_zero_fill, (memory,), (), target_for(device)), device)
-    return buffer.custom_kernel(fxn=lambda _: program)[0]
+    # A kernel runs again if its outputs are realized one by one, so the fill must too. The empty tag stops tinygrad marking it as done.
+    return buffer.custom_kernel(fxn=lambda _: program)[0].rtag(())

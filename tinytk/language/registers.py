@@ -1,6 +1,7 @@
 """Tiles in registers."""
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from tinygrad.uop.ops import UOp
 from .. import ir
 from ..errors import KernelError
 from ..trace import backend, emit
-from .flow import at_once
+from .flow import at_once, only_if
 from .inspection import picture
 from .layout import Layout
 from .scalar import Int, Scalar, is_float, scalar, uop
@@ -86,6 +87,15 @@ class RegisterTile(Tile):
     def __itruediv__(self, other: Any) -> RegisterTile: return self._update(operator.truediv, self, other)
     def __iand__(self, other: Any) -> RegisterTile: return self._update(operator.and_, self, other)
     def __ior__(self, other: Any) -> RegisterTile: return self._update(operator.or_, self, other)
+
+    def rescale(self, factors: RegisterTile) -> RegisterTile:
+        """`self *= factors`, for a column of factors that are usually 1. A thread whose own are all 1 skips the work."""
+        if not isinstance(factors, RegisterTile) or factors.shape != (self.shape[0], 1):
+            raise KernelError(f"rescale() takes a register tile of shape {(self.shape[0], 1)}, not {factors!r}")
+        own = factors._moved_to(self._scope, self._layout.narrowed_to(factors.shape))
+        backend().finish_products(self._buffer, overwrite=True)
+        with only_if(functools.reduce(operator.or_, (own._get(r, 0) != 1 for r in range(own._layout.rows.held)))):
+            return self.__imul__(own)
 
     def cumsum(self, axis: int, *, reverse: bool = False) -> RegisterTile:
         """Each element plus all before it along `axis`; with `reverse`, all after it."""

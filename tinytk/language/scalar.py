@@ -205,6 +205,8 @@ def _modulo(a: Scalar, b: Scalar) -> Scalar:
     _check_division(a, b)
     if a._low >= 0 and a._high < b._low:
         return a
+    if known(a) is not None and known(b) is not None:
+        return scalar(a._low % b._low)
     multiple = alignment(a, b)
     if (divisor := known(b)) and divisor.bit_count() == 1:
         return _int_op(Ops.AND, a, b - 1, 0, divisor - multiple, multiple)

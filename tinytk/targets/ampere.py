@@ -30,7 +30,8 @@ class Ampere(Nvidia):
         return CopyAhead(stream, self)
 
     def store_global(self, target: Global, tile: RegisterTile, add: bool) -> None:
-        super().store_global(target, self._by_whole_sectors(tile) if add and self.tiles_fragments(tile._layout) else tile, add)
+        trades = add and self.tiles_fragments(tile._layout) and target._matrix[1].stride == 1
+        super().store_global(target, self._by_whole_sectors(tile) if trades else tile, add)
 
     def _by_whole_sectors(self, tile: RegisterTile) -> RegisterTile:
         """An atomic adds one float a lane, so a fragment would touch each 32-byte sector twice. Lanes of adjacent rows trade a column."""

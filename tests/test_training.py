@@ -1,0 +1,150 @@
+"""examples/train.py: each mixer against plain tinygrad, sampling, checkpoints, sharding and bad input."""
+import codecs
+import json
+import os
+import shutil
+import signal
+import sys
+import unicodedata
+
+import numpy as np
+import pytest
+
+from .support import BF16, F32, ROOT, array, check_op, error, randn, tensor
+
+# isort: split
+import checkpoint
+import fused
+import text
+import train as script
+from layers import Settings
+from mixers import MIXERS
+from model import LanguageModel
+from sampling import Predictor
+from tinygrad import nn
+from trainer import Trainer
+
+SMALL = "--layers 1 --width 32 --heads 1 --length 16 --batch 4".split()
+STORED = ROOT / "tests/stored/checkpoint-1.safetensors"
+
+
+@pytest.fixture
+def train(monkeypatch, tmp_path, capsys):
+    """Runs the script, and returns its losses and what it printed."""
+    def run(*flags):
+        monkeypatch.setattr(sys, "argv", ["train.py", "--generate", "0", "--losses", str(tmp_path / "losses.json"), *map(str, flags)])
+        script.main()
+        return np.array(json.loads((tmp_path / "losses.json").read_text())), capsys.readouterr().out
+    return run
+
+
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_the_loss_falls_and_tracks_the_baseline(native, train, mixer):
+    (ours, printed), (theirs, _) = (train(*SMALL, "--mixer", mixer, "--steps", 30, *flags) for flags in ([], ["--baseline"]))
+    assert ours[-5:].mean() < ours[0] - 1
+    np.testing.assert_allclose(ours, theirs, rtol=5e-3)
+    assert "tokens/s" in printed and "held-out loss" in printed
+
+
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_a_cache_or_state_gives_the_logits_of_the_whole_sequence(native, mixer):
+    model, random = LanguageModel(Settings(mixer, layers=1, width=32, heads=1, length=16)), np.random.default_rng(0)
+    for weight in nn.state.get_parameters(model.layers[0].mixer):  # so that the mixer is a large part of the logits
+        weight.replace(tensor(array(weight) * 8))
+    predict = Predictor(model)
+    for tokens in random.integers(256, size=(2, 1, 16)):  # the second starts on what the first left behind
+        stepwise = np.stack([predict(int(token), position) for position, token in enumerate(tokens[0])])
+        assert error(stepwise, array(model(tensor(tokens)))[0]) < (2e-2 if native.is_gpu else 1e-4)
+
+
+@pytest.mark.parametrize("flags", [[], ["--baseline"]], ids=str)
+def test_the_sample_continues_the_text_past_the_models_length(cpu, train, tmp_path, flags):
+    (tmp_path / "text").write_text("abcde" * 200)
+    _, printed = train(*SMALL, "--text", tmp_path / "text", "--steps", 150, "--rate", 1e-2, "--prompt", "cd", "--generate", 40, *flags)
+    assert printed.splitlines()[-1] == ("cdeab" * 9)[:42]
+
+
+def test_an_interrupted_run_resumes_where_it_stopped(cpu, train, tmp_path, monkeypatch):
+    whole, _ = train(*SMALL, "--steps", 12, "--seed", 3)
+    flags, step, taken = ("--steps", 12, "--checkpoint", tmp_path / "saved"), Trainer.step, []
+
+    def interrupted_step(trainer, tokens):
+        taken.append(tokens)
+        if len(taken) == 5:
+            os.kill(os.getpid(), signal.SIGINT)
+        return step(trainer, tokens)
+
+    monkeypatch.setattr(Trainer, "step", interrupted_step)
+    with pytest.raises(SystemExit, match="Run the same command"):
+        train(*SMALL, "--seed", 3, *flags)
+    resumed, printed = train(*flags)
+    assert "after step 5" in printed and len(taken) == 12
+    np.testing.assert_array_equal(resumed, whole)
+
+
+def test_a_checkpoint_of_format_1_opens_whole(cpu, train, tmp_path):
+    """It holds the first 3 steps of this run."""
+    whole, _ = train("--layers", 1, "--width", 4, "--heads", 1, "--length", 8, "--batch", 2, "--seed", 1, "--rate", 0.02, "--steps", 8)
+    resumed, printed = train("--checkpoint", shutil.copy(STORED, tmp_path), "--steps", 8)
+    assert "after step 3" in printed
+    np.testing.assert_allclose(resumed, whole, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mixer", ["attention", "hgrn"])
+def test_two_devices_learn_what_one_does_and_share_its_checkpoints(cpu, train, tmp_path, mixer):
+    flags = *SMALL, "--mixer", mixer
+    whole, _ = train(*flags, "--steps", 9)
+    for steps, devices in (3, 1), (6, 2), (9, 1):
+        resumed, _ = train(*flags, "--steps", steps, "--devices", devices, "--checkpoint", tmp_path / "saved", "--generate", 2 * (devices - 1))
+    np.testing.assert_allclose(resumed, whole, rtol=1e-4)
+
+
+@pytest.mark.parametrize("flags, words", [
+    ("--text short", "must be longer than --length"), ("--text missing", "cannot read"), ("--text binary", "not text"),
+    ("--heads 3", "must divide --width"), ("--width 512 --heads 1", "at most 256"), ("--devices 3", "must divide --batch"),
+    ("--rate 0", "positive"), ("--checkpoint nowhere/saved", "cannot write"), ("--checkpoint short", "not a checkpoint"),
+    ("--checkpoint cut", "damaged"), ("--checkpoint later", "from a later tinytk"), ("--checkpoint saved --width 8", "with --width 4"),
+    ("--checkpoint saved --losses saved", "different files")])
+def test_bad_input_gets_a_clear_error_and_harms_no_file(cpu, train, tmp_path, monkeypatch, capsys, flags, words):
+    stored = STORED.read_bytes()
+    later = stored.replace(b'\\"format\\": 1', b'\\"format\\": %d' % (checkpoint.FORMAT + 1))
+    files = {"short": b"hi", "binary": b"\0\1" * 999, "saved": stored, "cut": stored[:-9], "later": later}
+    for name, contents in files.items():
+        (tmp_path / name).write_bytes(contents)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as stopped:
+        train(*flags.split())
+    assert stopped.value.code == 2 and words in capsys.readouterr().err
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
+
+
+CLEAN = "Café au lait,\nnaïve – “quoted”\n"
+
+
+@pytest.mark.parametrize("raw", [
+    codecs.BOM_UTF8 + CLEAN.encode(), CLEAN.replace("\n", "\r\n").encode(), CLEAN.replace("\n", "\r").encode(), CLEAN.encode("utf-16"),
+    codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"), CLEAN.encode("cp1252"), unicodedata.normalize("NFD", CLEAN).encode()], ids=range(7))
+def test_text_reads_the_same_however_it_was_saved(raw):
+    assert text.decode(raw) == CLEAN
+
+
+def test_the_embedding_kernel(target):
+    inputs = {"table": randn(11, 72), "tokens": np.arange(26).reshape(2, 13) % 7}
+    check_op(fused.embed, lambda _, table, tokens: table[tokens], inputs, F32, limit=1e-6)
+
+
+def test_the_norm_kernel(target):
+    def reference(xp, stream, update, gain):
+        total = stream + update
+        return total, total / xp.sqrt(xp.mean(total**2, -1, keepdims=True) + fused.EPSILON) * gain
+
+    inputs = {"stream": randn(2, 19, 136), "update": randn(2, 19, 136), "gain": randn(136)}
+    check_op(lambda **given: fused.add_and_norm(**given, dtype=F32), reference, inputs, F32, limit=1e-5)
+
+
+def test_the_loss_kernel(target):
+    logits, targets = tensor(randn(2, 19, 300) * 3, BF16), np.arange(38).reshape(2, 19) * 37 % 300
+    loss = fused.cross_entropy(logits, tensor(targets))
+    (gradient,) = loss.gradient(logits)
+    chances, wanted = np.exp(array(logits)) / np.exp(array(logits)).sum(-1, keepdims=True), np.eye(300)[targets]
+    assert error(gradient, (chances - wanted) / 38) < 1e-2 and loss.item() == pytest.approx(-np.log((chances * wanted).sum(-1)).mean(), 1e-5)
