@@ -96,6 +96,15 @@ def test_extreme_biases(main_target):
     check(qkv(1, 1, 40, 32) | {"attn_mask": randn(40) + 200}, dtypes_of={"attn_mask": F32})
 
 
+@pytest.mark.parametrize("rise", [0.01, -0.01, 0.1])
+def test_logits_that_creep_or_leap_from_block_to_block(main_target, rise):
+    """The softmax's peak lags behind a slow rise, and float16 weights would overflow if it lagged for ever."""
+    inputs = qkv(1, 1, 70, 32, keys=1400)
+    inputs["q"][..., 0], inputs["k"][..., 0] = 8, np.arange(1400) * rise * 32**0.5 / 8
+    tensors = {name: tensor(x, F16) for name, x in inputs.items()}
+    assert error(flash_attention(**tensors), reference.flash_attention(np, *map(array, tensors.values()))) < 2e-3
+
+
 def test_very_negative_logits_do_not_leak_past_the_last_key(main_target):
     inputs = qkv(1, 1, 40, 32)
     inputs["q"][..., 0], inputs["k"][..., 0] = 32, -32
