@@ -53,10 +53,10 @@ def test_on_every_target(target):
     check(make())
 
 
-@pytest.mark.parametrize("spread", [0, 0.01, 100], ids=["equal w", "nearly equal w", "unrelated w"])
-def test_beta_at_two(rounding, spread, request):
-    if spread == 0.01 and "gpu" in request.node.callspec.id:
-        request.applymarker(pytest.mark.xfail(reason="dbeta's error on an H200 is 2.7e-2, over this test's 2e-2. See Precision in docs/path.md"))
+@pytest.mark.parametrize("spread, draw", [(0, 0), (0.01, 0), (0.01, 60), (0.01, 120), (100, 0)], ids=str)
+def test_beta_at_two(rounding, spread, draw):
+    """With equal, nearly equal and unrelated w. In the second case dbeta is small and its error varies, so it has several draws."""
+    randn.calls = draw
     check(make() | {"w": unit(unit(randn(DIM)) + spread * unit(randn(1, 1, LENGTH, DIM))), "beta": np.full((1, 1, LENGTH), 2.0)})
 
 

@@ -24,7 +24,7 @@ from sampling import Predictor
 from tinygrad import nn
 from trainer import Trainer
 
-SMALL = "--layers 1 --width 32 --heads 1 --length 16 --batch 4".split()
+SMALL = ["--layers", "1", "--width", "32", "--heads", "1", "--length", "16", "--batch", "4"]
 STORED = ROOT / "tests/stored/checkpoint-1.safetensors"
 
 

@@ -47,10 +47,11 @@ def gradients(grads: Mapping[str, Tensor], o: Tensor, lse: Tensor, q: Tensor, k:
         for levels, far, near, keys in ((q_levels, far_dq, near_dq, False), (k_levels, far_dk, near_dk, True)))
     (product_grads,) = path_products_backward(per_head(k, *shape_of(products)[2:], dtype=dtype), q_levels, k_levels, q_crossed_grads,
                                               k_crossed_grads, cu_seqlens, plan=plan)
-    (crossing_grads,) = path_descend(per_head(k, 2, tokens, dim, dtype=dtype), product_grads, products, w_kept, u, cu_seqlens, plan=plan)
+    crossings = path_descend(per_head(k, tokens, dim), per_head(k, tokens, dim, dtype=dtype), product_grads, products, w_kept, u, cu_seqlens,
+                             plan=plan)
 
     dq, dk, dw, dbeta = path_solve_backward(result(q), result(k), result(w), result(beta), q_start_grad, k_end_grad, local_grad,
-                                            crossing_grads, q, k, beta, w_kept, u, z, inverse_high, inverse_low, cu_seqlens, plan=plan)
+                                            *crossings, q, k, beta, w_kept, u, z, inverse_high, inverse_low, cu_seqlens, plan=plan)
     found = {"q": dq, "k": dk, "v": dv, "w": dw, "beta": dbeta}
     if g is not None:
         (found["g"],) = path_gates_backward(result(g), cu_seqlens, *key_flows, *query_flows, *near_flows, plan=plan)

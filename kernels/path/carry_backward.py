@@ -5,7 +5,7 @@ import contextlib
 
 import tinytk as tk
 
-from .solve_backward import U_GRAD, W_GRAD
+from .solve import split
 from .tiles import row_launches, square_launches
 from .tree import Plan, places
 
@@ -63,9 +63,12 @@ def path_products_backward(ker: tk.Block, product_grads: tk.Global, q_levels: tk
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def path_descend(ker: tk.Block, crossing_grads: tk.Global, product_grads: tk.Global, products: tk.Global, w: tk.Global, u: tk.Global,
-                 cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
-    """A parent's product is left @ right, so its gradient passes to both. Each block walks down from the root to its own u and w."""
+def path_descend(ker: tk.Block, u_crossing: tk.Global, w_crossing: tk.Global, product_grads: tk.Global, products: tk.Global, w: tk.Global,
+                 u: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
+    """A parent's product is left @ right, so its gradient passes to both. Each block walks down from the root to its own u and w.
+
+    u's gradient goes on through the solve, where the rows of a repeated w cancel, so they must not be rounded apart.
+    """
     dim, dtype = u.shape[-1], products.dtype
     launch, depth = ker.choose(*((launch, depth) for launch in square_launches(ker.target, dim, 1) for depth in (dim, 32, 16)))
     ker.launch(launch.warps, occupancy=launch.occupancy)
@@ -88,8 +91,9 @@ def path_descend(ker: tk.Block, crossing_grads: tk.Global, product_grads: tk.Glo
                 ker.sync()
                 held.store(grads)
                 ker.sync()
-        for plane, other, matrix in ((U_GRAD, normals, held.T), (W_GRAD, u_tile, held)):
+        for target, lefts, matrix in (u_crossing, split(-normals, dtype), held.T), (w_crossing, [(-u_tile).cast(dtype)], held):
             found = ker.zeros(plan.block, dim)
             with ker.when(place.node(0).is_crossed):
-                ker.mma((-other).cast(dtype), matrix, into=found)
-            crossing_grads[batch, head, plane, place.slot] = found
+                for left in lefts:
+                    ker.mma(left, matrix, into=found)
+            target[batch, head, place.slot] = found

@@ -26,8 +26,8 @@ def identity(ker: tk.Block, size: int) -> tk.RegisterTile:
     return ker.load(tk.where(row == col, 1.0, 0.0))
 
 
-def _split(x: tk.RegisterTile, dtype: DType) -> tuple[tk.RegisterTile, tk.RegisterTile]:
-    """Two 16-bit tiles whose sum is x to 22 bits."""
+def split(x: tk.RegisterTile, dtype: DType) -> tuple[tk.RegisterTile, tk.RegisterTile]:
+    """Two 16-bit tiles whose sum is x to twice their precision."""
     high = x.cast(dtype)
     return high, (x - high).cast(dtype)
 
@@ -38,7 +38,7 @@ def _invert(ker: tk.Block, lower: tk.RegisterTile, dtype: DType) -> tk.RegisterT
     Each round doubles the diagonal blocks that are inverted. Repeated w makes these sums cancel, so a Newton step then removes the rounding.
     """
     rounds = lower.shape[0].bit_length() - 2
-    (row, col), (high, low) = square_indices(lower.shape[0]), (ker.share(part) for part in _split(lower, dtype))
+    (row, col), (high, low) = square_indices(lower.shape[0]), (ker.share(part) for part in split(lower, dtype))
     inverse: tk.RegisterTile = tk.where(row == col, 1.0, tk.where(row // 2 == col // 2, lower, 0.0))
     for turn in ker.range(rounds):
         width, rounded = ker.let(2 * power_of_two(turn, rounds)), inverse.cast(dtype)
@@ -76,8 +76,8 @@ def path_solve(ker: tk.Block, q_start: tk.Global, k_end: tk.Global, local: tk.Gl
         normals, keys = ker.share(rounded), ker.share(given_keys.cast(dtype))
 
         inverse = _invert(ker, tk.where(row > col, ker.mma(normals, normals.T) * -strength, 0.0), dtype)
-        inverse_high[here], inverse_low[here] = _split(inverse, dtype)
-        high, low = _split(inverse * strength.T, dtype)
+        inverse_high[here], inverse_low[here] = split(inverse, dtype)
+        high, low = split(inverse * strength.T, dtype)
         overlaps = ker.share(tk.where(row > col, ker.mma(normals, keys.T), 0.0).cast(dtype))
         z[here] = z_found = ker.mma(low, overlaps, into=ker.mma(high, overlaps)).cast(dtype)
         z_tile = ker.share(z_found)

@@ -10,8 +10,6 @@ from .solve import square_indices
 from .tiles import solve_backward_launches
 from .tree import Plan, places
 
-U_GRAD, W_GRAD = range(2)  # the planes of `crossing_grads`
-
 
 def _largest(*tiles: tk.RegisterTile) -> Any:
     """The largest magnitude in tiles of one shape."""
@@ -20,7 +18,7 @@ def _largest(*tiles: tk.RegisterTile) -> Any:
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Global, dbeta: tk.Global, q_start_grad: tk.Global,
-                        k_end_grad: tk.Global, local_grad: tk.Global, crossing_grads: tk.Global, q: tk.Global, k: tk.Global,
+                        k_end_grad: tk.Global, local_grad: tk.Global, u_crossing: tk.Global, w_crossing: tk.Global, q: tk.Global, k: tk.Global,
                         beta: tk.Global, w: tk.Global, u: tk.Global, z: tk.Global, inverse_high: tk.Global, inverse_low: tk.Global,
                         cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
     """`local_grad` is keys by queries. The incoming gradients lack the softmax's scale, which is applied here.
@@ -40,9 +38,9 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
             return [ker.load(window, wide=True) for window in windows]
 
         # All loads start before the first barrier, so that their latencies overlap.
-        here, crossing, first = (place.batch, key_head, place.slot), crossing_grads[place.batch, key_head, :, place.slot], load_member(0)
+        here, first = (place.batch, key_head, place.slot), load_member(0)
         given_keys, given_end_grads = (ker.load(x, wide=True) for x in (place.of(k, key_head)[place.rows, dims], k_end_grad[here]))
-        strength, crossing_size = ker.load(place.of(beta, key_head)[place.rows]), ker.load(crossing[U_GRAD], wide=True)
+        strength, crossing_size = ker.load(place.of(beta, key_head)[place.rows]), ker.load(u_crossing[here], wide=True)
         size = tk.maximum(tk.maximum(_largest(given_end_grads, crossing_size, first[1]), _largest(first[2])), 1e-30)
         for member in ker.range(group - 1):
             size.assign(functools.reduce(tk.maximum, map(_largest, load_member(member + 1)[1:]), size))
@@ -69,7 +67,7 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
                 if not postpones:
                     add_from_queries()
             z_right = ker.share(tk.where(row > col, -ker.mma(normals, end_grads.T, into=z_grads), 0.0).cast(dtype))
-            u_right = ker.share((ker.load(crossing[U_GRAD]) * gain - u_grads).cast(dtype))
+            u_right = ker.share((ker.load(u_crossing[here]) * gain - u_grads).cast(dtype))
 
             # Through the solve, to the gradients of its right-hand sides, beta * below(w @ k.T) and beta * w, and of its triangle.
             with ker.fetch(inverse_high[here], inverse_low[here]) as (high, low):
@@ -84,7 +82,7 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
             strength_grads += (lower_grads * ker.mma(normals, normals.T)).sum(1)
             place.of(dbeta, key_head)[place.rows] = strength_grads * restore
 
-            gram_grads, crossing_part = ker.share((lower_grads * strength).cast(dtype)), ker.load(crossing[W_GRAD])
+            gram_grads, crossing_part = ker.share((lower_grads * strength).cast(dtype)), ker.load(w_crossing[here])
             w_grads -= ker.mma(z_tile, end_grads)
             key_grads += end_grads
             if postpones:
