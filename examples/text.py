@@ -18,7 +18,9 @@ def decode(raw: bytes) -> str:
     try:
         text = raw.decode(next((encoding for mark, encoding in _MARKS.items() if raw.startswith(mark)), "utf-8-sig"))
     except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
+        text = raw.decode("utf-8-sig", errors="replace")
+        if 2 * text.count("\ufffd") >= sum(not c.isascii() for c in text):  # not just UTF-8 with a few bad bytes, such as a cut at its end
+            text = raw.decode("cp1252", errors="replace")
     if "\0" in text:
         raise ValueError("it holds NUL characters, so it is not text, or it is UTF-16 without a byte order mark. Save it as UTF-8")
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import SupportsFloat
 
 import tinytk
 
@@ -73,6 +74,8 @@ def starting_point(args: argparse.Namespace) -> checkpoint.Progress:
     """The flags, over the checkpoint's values, over the defaults."""
     shape, options = ({name: value for name in names if (value := getattr(args, name)) is not None} for names in (("mixer", *SHAPE), OPTIONS))
     if args.checkpoint is None or not args.checkpoint.exists():
+        if args.checkpoint and not args.steps:
+            raise ValueError(f"{args.checkpoint} does not exist, and --steps 0 would not make it")
         return checkpoint.Progress(Settings(**shape), OPTIONS | options, [])
     try:
         saved = checkpoint.read_progress(args.checkpoint)
@@ -97,7 +100,7 @@ def check(args: argparse.Namespace, progress: checkpoint.Progress, text_bytes: i
     if args.devices > 1 and Device.DEFAULT != "CPU" and (present := Device.default.count()) < args.devices:
         raise ValueError(f"--devices is {args.devices}, but there are only {present} of kind {Device.DEFAULT}")
     outputs = [path for path in (args.checkpoint, args.losses) if path]
-    for path in outputs:
+    for path in (path for path in outputs if path is args.losses or args.steps > len(progress.losses)):
         if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ValueError(f"cannot write {path}: it must be a file, in a folder that exists and can be written")
     if len({path.resolve() for path in (*outputs, args.text) if path}) < len(outputs) + bool(args.text):
@@ -126,6 +129,12 @@ def stop_requests() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
+def finite(loss: SupportsFloat) -> float:
+    if not math.isfinite(loss):
+        raise FloatingPointError(f"the loss is {loss}")
+    return float(loss)
+
+
 def train(trainer: Trainer, progress: checkpoint.Progress, data: NDArray[np.uint8], args: argparse.Namespace) -> bool:
     """Adds to `progress.losses`, and says whether it got to the end. A step's batch depends only on the seed and the step's number."""
     length, batch, losses = progress.settings.length, progress.options["batch"], progress.losses
@@ -134,20 +143,25 @@ def train(trainer: Trainer, progress: checkpoint.Progress, data: NDArray[np.uint
     held_out = windows(unseen, np.linspace(0, held - length - 1, HELD_OUT_BATCHES * batch * bool(held), dtype=int).reshape(-1, batch), length)
     if not held:
         print("The text is too short to hold any out.")
-    seconds = []
-    with stop_requests() as stop:
+
+    def held_out_loss() -> str:
+        return f", held-out loss {finite(np.mean([trainer.loss(tokens) for tokens in held_out])):.3f}" if held else ""
+
+    seconds, stop = [], threading.Event()
+    with contextlib.ExitStack() as stack:
         for step in (bar := tqdm(range(len(losses), args.steps), disable=not sys.stderr.isatty())):
             starts, start = np.random.default_rng([progress.options["seed"], step]).integers(len(seen) - length, size=batch), time.perf_counter()
-            if not math.isfinite(loss := trainer.step(windows(seen, starts, length))):
-                sys.exit(f"\nThe loss at step {step + 1} is {loss}, so nothing more is saved. Try a lower --rate")
-            losses.append(loss)
+            losses.append(finite(trainer.step(windows(seen, starts, length))))
             seconds.append(time.perf_counter() - start)
-            recent = seconds[1:][-20:]  # the first step compiles
-            status = f"loss {loss:.3f}" + (f", {batch * length * len(recent) / sum(recent):,.0f} tokens/s" if recent else "")
+            if first := len(seconds) == 1:  # a signal would kill the compilers too, so all compiling comes before signals are caught
+                held_out_loss()
+                stop = stack.enter_context(stop_requests())
+            recent = seconds[1:][-20:]
+            status = f"loss {losses[-1]:.3f}" + ("" if first else f", {batch * length * len(recent) / sum(recent):,.0f} tokens/s")
             bar.set_description(status)
             stopping = stop.is_set()
             if len(losses) % args.every == 0 or len(losses) == args.steps or stopping:
-                status += f", held-out loss {np.mean([trainer.loss(tokens) for tokens in held_out]):.3f}" if held and not stopping else ""
+                status += held_out_loss()
                 if args.checkpoint:
                     checkpoint.save(args.checkpoint, progress, trainer.state())
                 print("\r\033[K" * sys.stderr.isatty(), end="", file=sys.stderr, flush=True)
@@ -183,7 +197,12 @@ def main() -> None:
     weights = sum(weight.numel() for weight in nn.state.get_parameters(model))
     print(f"{progress.settings.mixer}, {weights:,} weights, on {f'{args.devices} x ' * (args.devices > 1)}{Device.DEFAULT}. "
           "The first step compiles the kernels.", flush=True)
-    finished = train(trainer, progress, data, args)
+    try:
+        finished = train(trainer, progress, data, args)
+    except FloatingPointError as problem:
+        sys.exit(f"\nAfter step {len(progress.losses)} {problem}, so nothing more is saved. Try a lower --rate")
+    except KeyboardInterrupt:
+        sys.exit("\nStopped, without saving.")
     if args.losses:
         args.losses.write_text(json.dumps(progress.losses))
     if not finished:

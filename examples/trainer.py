@@ -16,7 +16,8 @@ class Trainer:
         self.optimizer = nn.optim.AdamW(weights, lr=learning_rate)
         Tensor.realize(*self.state().values(), self.optimizer.lr)
         self.jitted_step, self._jitted_loss = TinyJit(self._step), TinyJit(model.loss)
-        self.jitted_step.cnt = 1  # capture at once: an uncaptured step reuses no memory, and would nearly double the peak
+        # Capture at once: an uncaptured step reuses no memory, and would nearly double the peak.
+        self.jitted_step.cnt = self._jitted_loss.cnt = 1
 
     def state(self) -> dict[str, Tensor]:
         """All that a step changes, by the names that checkpoints use."""

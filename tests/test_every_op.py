@@ -110,6 +110,16 @@ def test_gradients_realized_one_by_one(native, op):
 
 
 @pytest.mark.parametrize("op", FOLDERS)
+def test_gradients_scaled_in_place_one_by_one(native, op):
+    tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
+    output = first_output(op)(**tensors)
+    found = (output * output).sum().gradient(*tensors.values())
+    for gradient in found:
+        gradient.assign(gradient * 0.5).realize()
+    assert_same([array(x) * 2 for x in found], outputs_and_gradients(first_output(op), tensors)[1:])
+
+
+@pytest.mark.parametrize("op", FOLDERS)
 def test_inside_a_function(native, op):
     tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
     assert_same(outputs_and_gradients(function(first_output(op)), tensors), outputs_and_gradients(first_output(op), tensors))

@@ -40,7 +40,7 @@ def test_loads_and_stores_at_ragged_edges(target, shape, given, stored, wide):
 def test_rescale_is_a_product_that_skips_ones(target):
     def rescaled(ker, out, x, factors):
         for index, wide in enumerate((False, True)):
-            out[index] = ker.load(x, wide=wide).rescale(ker.load(factors))
+            out[index] = ker.load(x, wide=wide).rescale(factors if wide else ker.load(factors))
 
     x, factors = rounded(randn(64, 32), F32), np.ones(64)
     factors[[3, 40, 41, 63]] = 0.5, 0, -2, 4

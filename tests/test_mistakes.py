@@ -128,7 +128,7 @@ def outside_a_shared_tile(ker, out, x):
     (rebinding, r"total.assign\(\)"), (escaping, "branch that has ended"), (breaking, "break and return"), (writing_an_input, "x is an input"),
     (mixing_scopes, "different scopes"), (late_launch, "before anything else"), (too_many_indices, "too many indices"),
     (outside_a_shared_tile, "lies outside"), (bumping_an_offset, "reads offset and rebinds"), (rebinding_in_a_list, r"reads sums\[0\]"),
-    (rebinding_in_a_branch, "branch rebinds factor"), (rescaling_by_a_row, r"of shape \(64, 1\)"),
+    (rebinding_in_a_branch, "branch rebinds factor"), (rescaling_by_a_row, r"not fit in a \(64, 1\)"),
 ], ids=lambda x: getattr(x, "__name__", ""))
 def test_mistakes_found_while_tracing(function, words):
     with running_on("sim:sm_90"), pytest.raises(tk.KernelError, match=words) as raised:

@@ -28,7 +28,7 @@ def test_the_tutorial(step, tmp_path, monkeypatch):
     assert step.name in (ROOT / "docs/tutorial.md").read_text()
     monkeypatch.setenv("TINYTK_TUNING", str(tmp_path))
     assert (done := run_python(step)).returncode == 0, done.stderr
-    if "use_target" not in source and ".tune(" not in source:
+    if "use_target" not in source:
         monkeypatch.setenv("DEV", "CPU")
         monkeypatch.setenv("TINYTK_TARGET", "sim:sm_90")
         assert (done := run_python(step)).returncode == 0, done.stderr

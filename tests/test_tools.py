@@ -106,13 +106,22 @@ def test_a_tuning_result_of_format_1_is_found(cpu, folder, monkeypatch):
     assert halve.tune(CANDIDATES, *arguments()) == {"rounds": 2}
 
 
+def test_the_simulator_takes_the_first_that_fits_and_stores_nothing(simulated, folder):
+    assert halve.tune(CANDIDATES[1:], *arguments()) == {"rounds": 2} and not list(folder.iterdir())
+
+
+def test_a_keyword_that_is_a_function_is_known_by_its_name(cpu, folder):
+    mapped = tk.kernel(lambda ker, out, x, *, function: out.store(function(ker.load(x))))
+    for function in [lambda x: x * 2 for _ in range(2)]:
+        mapped.tune([{}], *arguments(), function=function)
+    assert len(list(folder.iterdir())) == 1
+
+
 def test_tuning_that_cannot_work_says_why(cpu, folder, monkeypatch):
     with pytest.raises(TypeError, match="list of dicts"):
         halve.tune(*arguments())
     with pytest.raises(tk.KernelError, match="shared memory"):
         halve.tune(CANDIDATES[1:2], *arguments())
-    with running_on("sim:sm_90"), pytest.raises(tk.TargetError, match="does not model time"):
-        halve.tune(CANDIDATES, *arguments())
     (folder / "file").touch()
     monkeypatch.setenv("TINYTK_TUNING", str(folder / "file"))
     with pytest.warns(UserWarning, match="was not saved"):

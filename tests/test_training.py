@@ -82,6 +82,16 @@ def test_an_interrupted_run_resumes_where_it_stopped(cpu, train, tmp_path, monke
     np.testing.assert_array_equal(resumed, whole)
 
 
+def test_a_run_that_diverges_leaves_a_checkpoint_that_works(cpu, train, tmp_path):
+    flags = "--checkpoint", (saved := tmp_path / "saved")
+    train(*SMALL, *flags, "--steps", 3)
+    assert not os.access(saved, os.X_OK)
+    saved.chmod(0o600)
+    with pytest.raises(SystemExit, match="lower --rate"):
+        train(*flags, "--steps", 300, "--every", 1, "--rate", 1e4)
+    assert all(np.isfinite(x.numpy()).all() for x in nn.state.safe_load(saved).values()) and saved.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_checkpoint_of_format_1_opens_whole(cpu, train, tmp_path):
     """It holds the first 3 steps of this run."""
     whole, _ = train("--layers", 1, "--width", 4, "--heads", 1, "--length", 8, "--batch", 2, "--seed", 1, "--rate", 0.02, "--steps", 8)
@@ -104,7 +114,7 @@ def test_two_devices_learn_what_one_does_and_share_its_checkpoints(cpu, train, t
     ("--heads 3", "must divide --width"), ("--width 512 --heads 1", "at most 256"), ("--devices 3", "must divide --batch"),
     ("--rate 0", "positive"), ("--checkpoint nowhere/saved", "cannot write"), ("--checkpoint short", "not a checkpoint"),
     ("--checkpoint cut", "damaged"), ("--checkpoint later", "from a later tinytk"), ("--checkpoint saved --width 8", "with --width 4"),
-    ("--checkpoint saved --losses saved", "different files")])
+    ("--checkpoint saved --losses saved", "different files"), ("--checkpoint typo --steps 0", "does not exist")])
 def test_bad_input_gets_a_clear_error_and_harms_no_file(cpu, train, tmp_path, monkeypatch, capsys, flags, words):
     stored = STORED.read_bytes()
     later = stored.replace(b'\\"format\\": 1', b'\\"format\\": %d' % (checkpoint.FORMAT + 1))
@@ -126,6 +136,10 @@ CLEAN = "Café au lait,\nnaïve – “quoted”\n"
     codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"), CLEAN.encode("cp1252"), unicodedata.normalize("NFD", CLEAN).encode()], ids=range(7))
 def test_text_reads_the_same_however_it_was_saved(raw):
     assert text.decode(raw) == CLEAN
+
+
+def test_a_cut_character_spoils_only_itself():
+    assert text.decode("日本語 é".encode()[:-1]) == "日本語 \ufffd"
 
 
 def test_the_embedding_kernel(target):

@@ -5,7 +5,7 @@ import contextlib
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from tinygrad import Tensor
 from tinygrad.uop.ops import Ops, UOp
@@ -30,6 +30,14 @@ def _to_view(boxed: UOp, call: UOp) -> tuple[None, UOp]:
 
 
 @dataclass(frozen=True)
+class NoGradient:
+    name: str
+
+    def __call__(self, *_: UOp, call: UOp | None = None) -> NoReturn:
+        raise RuntimeError(f"{self.name} has no gradient. Define one with @{self.name}.gradient, or detach() its inputs")
+
+
+@dataclass(frozen=True)
 class Backward:
     """A grad_fxn. It finds its tensors in the call rather than keeping them, since @function replaces them with parameters."""
     owner: Kernel
@@ -41,7 +49,7 @@ class Backward:
         *gradients, call = given if call is None else (*given, call)
         name, arguments, sources = self.kernel.function.__name__, self.kernel.tensors, call.src[1:]
         if self.owner._gradient is None:
-            raise RuntimeError(f"{name} has no gradient. Define one with @{name}.gradient, or detach() its inputs")
+            return NoGradient(name)()
         tensors, grads, places = self._unpack(call, {len(g.shape): g for g in gradients})
         token = known_places.set(places)
         try:
@@ -79,6 +87,6 @@ class Backward:
 
 
 @functools.cache
-def interned(backward: Backward) -> Backward:
+def interned(backward: Backward | NoGradient) -> Backward | NoGradient:
     """tinygrad's schedule cache knows a grad_fxn by its id."""
     return backward

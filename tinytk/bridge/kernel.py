@@ -11,14 +11,14 @@ from tinygrad import Tensor, dtypes
 from tinygrad.device import canonicalize_device
 from tinygrad.dtype import strong_dtype
 from tinygrad.helpers import to_tuple
-from tinygrad.uop.ops import UOp, sint, to_max_shape
+from tinygrad.uop.ops import Ops, UOp, sint, to_max_shape
 
 from ..language.block import Block
 from ..language.global_memory import Global
 from ..language.spans import blocks
 from ..targets.choose import forced_name, target_for
 from . import sharding, tuning
-from .gradient import Backward, interned, standing_for
+from .gradient import Backward, NoGradient, interned, standing_for
 from .output import Output, Storage
 from .program import Argument, Specialisation, build, render, trace
 from .views import Devices, Strided, allocate, locate
@@ -77,6 +77,8 @@ class Kernel:
         if not listed or not all(isinstance(candidate, Mapping) for candidate in listed):
             raise TypeError(f"tune first takes a list of dicts of keywords, such as [{{'rows': 64}}, {{'rows': 128}}]; got {candidates!r}")
         calls = [_Call(self, arguments, {**options, **candidate}) for candidate in listed]
+        if calls[0].kernel.target.simulated:
+            return dict(listed[tuning.first_that_fits([call.kernel for call in calls])])
         measure = functools.partial(tuning.measure, [call.kernel for call in calls], calls[0]._bases, list(calls[0]._sizes), calls[0]._device)
         return dict(listed[tuning.winner(calls[0].kernel, listed, measure)])
 
@@ -162,7 +164,10 @@ class _Call:
             sources.append(allocate((1, scratch_bytes), dtypes.uint8, self._device))
         backward = Backward(self._owner, self.kernel, tuple((slots[name], storage) for name, storage in self._storage.items()), forced_name())
         results = Tensor.custom_kernel(*map(Tensor, sources), fxn=lambda *_: program, grad_fxn=interned(backward))
-        return tuple(self._result(name, results[slots[name]].uop) for name in self._outputs)
+        written = [results[slots[name]].uop for name in self._outputs]
+        if self._owner._gradient is None and len(written) > 1:
+            written = _realized_together(written, self._owner._function.__name__)
+        return tuple(map(self._result, self._outputs, written))
 
     def _allocate(self, name: str) -> UOp:
         storage, output = self._storage[name], self._outputs[name]
@@ -184,6 +189,15 @@ def _common_device(tensors: Mapping[str, UOp]) -> Devices:
     if len(set(placed.values())) > 1:
         raise ValueError(f"all tensors must be on one device, but {', '.join(f'{name} is on {device}' for name, device in placed.items())}")
     return canonicalize_device(next(iter(placed.values()), None))
+
+
+def _realized_together(outputs: list[UOp], name: str) -> list[UOp]:
+    """tinygrad would run a kernel again for each output realized later, over the earlier ones. An empty call ties each to all.
+
+    Realizing an output cuts its gradient, so this is only for kernels that have none, such as a backward pass.
+    """
+    tie = UOp(Ops.LINEAR).call(*outputs, grad_fxn=interned(NoGradient(name)))
+    return [output.after(tie) for output in outputs]
 
 
 def _zero_fill(ker: Block, memory: Global) -> None:

@@ -7,6 +7,7 @@ import inspect
 import json
 import math
 import os
+import re
 import tempfile
 import time
 import warnings
@@ -21,18 +22,26 @@ from tinygrad.engine.realize import get_runtime
 from tinygrad.helpers import DEBUG, cache_dir, to_tuple
 from tinygrad.uop.ops import UOp
 
-from ..errors import KernelError, TargetError
+from ..errors import KernelError
 from ..sim.numbers import narrow
-from .program import Argument, Specialisation, build
+from .program import Argument, Specialisation, build, trace
 
 FORMAT = 1
 _RUNS, _SECONDS = (3, 50), 0.1  # each candidate runs this often at least and at most, and between those for this long
 
 
+def first_that_fits(kernels: Sequence[Specialisation]) -> int:
+    """For the simulator, whose times say nothing about a GPU's."""
+    for index, kernel in enumerate(kernels[:-1]):
+        with contextlib.suppress(KernelError):
+            trace(kernel)
+            return index
+    trace(kernels[-1])
+    return len(kernels) - 1
+
+
 def winner(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]], measure: Callable[[], list[float | None]]) -> int:
     """The index of the fastest candidate. `kernel` has the first one's options."""
-    if kernel.target.simulated:  # its times say nothing about a GPU's
-        raise TargetError(f"the simulator does not model time, so it cannot tune {kernel.function.__name__}")
     problem = _problem(kernel, candidates)
     digest = hashlib.sha256(json.dumps(problem, sort_keys=True).encode()).hexdigest()[:24]
     path = Path(os.environ.get("TINYTK_TUNING") or Path(cache_dir, "tinytk", "tuning"), f"{digest}.json")
@@ -53,7 +62,7 @@ def _problem(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]]) ->
         return argument and [argument.view.dtype.name, argument.view.shape, argument.view.strides]
 
     def printed(options: Mapping[str, Any]) -> dict[str, str]:
-        return {name: repr(value) for name, value in options.items()}
+        return {name: re.sub(r" at 0x\w+", "", repr(value)) for name, value in options.items()}
 
     try:
         source = inspect.getsource(kernel.function)

@@ -88,11 +88,9 @@ class RegisterTile(Tile):
     def __iand__(self, other: Any) -> RegisterTile: return self._update(operator.and_, self, other)
     def __ior__(self, other: Any) -> RegisterTile: return self._update(operator.or_, self, other)
 
-    def rescale(self, factors: RegisterTile) -> RegisterTile:
+    def rescale(self, factors: Tile) -> RegisterTile:
         """`self *= factors`, for a column of factors that are usually 1. A thread whose own are all 1 skips the work."""
-        if not isinstance(factors, RegisterTile) or factors.shape != (self.shape[0], 1):
-            raise KernelError(f"rescale() takes a register tile of shape {(self.shape[0], 1)}, not {factors!r}")
-        own = factors._moved_to(self._scope, self._layout.narrowed_to(factors.shape))
+        own = RegisterTile(self._scope, self._layout.narrowed_to((self.shape[0], 1)), dtypes.float32).assign(factors)
         backend().finish_products(self._buffer, overwrite=True)
         with only_if(functools.reduce(operator.or_, (own._get(r, 0) != 1 for r in range(own._layout.rows.held)))):
             return self.__imul__(own)
