@@ -67,6 +67,7 @@ class Linear(_Heads):
 
     def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
         (q, k, v), g = self.projected(x), (self.forget(x).float() + 1).logsigmoid().transpose(1, 2)
+        q, k = ((y.float().elu() + 1).cast(y.dtype) for y in (q, k))  # positive, or the norm would magnify scores that cancel
         if memory is None:
             o, _ = self.ops.linear_attention(q, k, v, g=g)
         else:

@@ -40,7 +40,8 @@ def train(monkeypatch, tmp_path, capsys):
 
 @pytest.mark.parametrize("mixer", MIXERS)
 def test_the_loss_falls_and_tracks_the_baseline(native, train, mixer):
-    (ours, printed), (theirs, _) = (train(*SMALL, "--mixer", mixer, "--steps", 30, *flags) for flags in ([], ["--baseline"]))
+    """At a low rate, since larger steps magnify a GPU's bfloat16 rounding."""
+    (ours, printed), (theirs, _) = (train(*SMALL, "--mixer", mixer, "--steps", 45, "--rate", 1e-3, *flags) for flags in ([], ["--baseline"]))
     assert ours[-5:].mean() < ours[0] - 1
     np.testing.assert_allclose(ours, theirs, rtol=5e-3)
     assert "tokens/s" in printed and "held-out loss" in printed
