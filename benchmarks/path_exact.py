@@ -3,13 +3,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from tinytk.kernels.checks import power_of_two_from
+
 BLOCK = 64
 
 
 def path_attention(xp: Any, q: Any, k: Any, v: Any, w: Any, beta: Any, head_first: bool) -> Any:
     """One head of one sequence. It is padded to a power of two, which causality hides from the real tokens."""
     shape, length, dim = v.shape, q.shape[1], q.shape[-1]
-    padded = max(1 << (length - 1).bit_length(), BLOCK)
+    padded = max(power_of_two_from(length), BLOCK)
     q, k, v, w, beta = (xp.cat([x, x.new_zeros(1, padded - length, *x.shape[2:])], 1) for x in (q, k, v, w, beta))
     q, k, w = (x.reshape(-1, BLOCK, dim) for x in (q, k, w))
     scaled = w * beta.reshape(-1, BLOCK, 1)

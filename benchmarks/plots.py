@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from .report import PASSES, SMOOTHING, comparisons, smoothed
+from .report import PASSES, SMOOTHING, comparisons, smoothed, training_peers
 
 
 def _figure(width: float, height: float) -> Any:
@@ -20,7 +20,7 @@ def ratios(run: dict[str, Any], path: Path) -> None:
         label = f"{row.case.group.replace('sm_80', 'attention, sm_80 path')} vs {row.fastest('both')['who'].split()[0]}"
         for name in PASSES:
             groups.setdefault(label, {}).setdefault(name, []).append(row.ratio(name))
-    for who, peer in ((who, peer) for who, peer in run["training"].items() if who != "tinytk"):
+    for who, peer in training_peers(run).items():
         groups[f"training step vs {who}"] = {"both": [peer["ms"] / run["training"]["tinytk"]["ms"]]}
     figure = _figure(8.5, 1.2 + 0.38 * len(groups))
     axes = figure.subplots()

@@ -56,12 +56,14 @@ def smoothed(losses: list[float]) -> NDArray[np.float64]:
     return np.convolve(losses, np.ones(SMOOTHING) / SMOOTHING, "valid")
 
 
-def loss_pairs(run: dict[str, Any]) -> dict[str, tuple[list[float], list[float]]]:
-    """Our losses and a peer's, from the same weights and batches."""
+def curve_pairs(run: dict[str, Any]) -> dict[str, tuple[list[float], list[float]]]:
+    """Each mixer's losses and its baseline's, from the same weights and batches."""
     curves = {(curve["mixer"], curve["who"]): curve["losses"] for curve in run["curves"]}
-    pairs = {f"loss curve, {mixer}": (losses, curves[mixer, "tinygrad"]) for (mixer, who), losses in curves.items() if who == "tinytk"}
-    return pairs | {f"training step, {who}": (run["training"]["tinytk"]["losses"], row["losses"])
-                    for who, row in run["training"].items() if who != "tinytk"}
+    return {f"loss curve, {mixer}": (losses, curves[mixer, "tinygrad"]) for (mixer, who), losses in curves.items() if who == "tinytk"}
+
+
+def training_peers(run: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {who: row for who, row in run["training"].items() if who != "tinytk"}
 
 
 def gap(ours: list[float], theirs: list[float]) -> float:
@@ -70,7 +72,8 @@ def gap(ours: list[float], theirs: list[float]) -> float:
 
 def wrong_results(run: dict[str, Any]) -> list[str]:
     wrong = [f"{row['who']} on {row['case']}: error {row['error']:.1e}" for row in run["rows"] if not row["error"] <= ERROR_LIMIT]
-    for name, (ours, theirs) in loss_pairs(run).items():
+    steps = {f"training step, {who}": (run["training"]["tinytk"]["losses"], peer["losses"]) for who, peer in training_peers(run).items()}
+    for name, (ours, theirs) in (curve_pairs(run) | steps).items():
         if not (gap(ours, theirs) <= GAP_LIMIT and ours[-1] < ours[0] - LEAST_FALL):
             wrong.append(f"{name}: the loss went from {ours[0]:.3f} to {ours[-1]:.3f}, up to {gap(ours, theirs):.3f} from the peer's")
     return [*run["failures"], *wrong]
@@ -94,11 +97,11 @@ def _op_lines(run: dict[str, Any]) -> Iterator[str]:
 
 def _training_lines(run: dict[str, Any]) -> Iterator[str]:
     floor, ours = GPT2.flops / run["machine"]["flops_per_s"] * 1e3, run["training"].get("tinytk")
-    for who, peer in ((who, peer) for who, peer in run["training"].items() if peer is not ours):
+    for who, peer in training_peers(run).items():
         yield _line("training step", f"{ours['ms']:.1f}", f"{peer['ms']:.1f}", who, f"**{peer['ms'] / ours['ms']:.2f}**", f"{floor:.1f}",
                     f"{floor / ours['ms']:.0%}", f"loss within {gap(ours['losses'], peer['losses']):.4f}",
                     f"{ours['peak_bytes'] / 1e6:.0f}, {peer['peak_bytes'] / 1e6:.0f}")
-    for name, (losses, theirs) in loss_pairs(run | {"training": {}}).items():
+    for name, (losses, theirs) in curve_pairs(run).items():
         yield _line(f"{name}: {losses[0]:.2f} to {smoothed(losses)[-1]:.2f}", "", "", "tinygrad", "", "", "",
                     f"loss within {gap(losses, theirs):.4f}")
 

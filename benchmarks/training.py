@@ -25,7 +25,7 @@ def timed_steps(step: Step) -> dict[str, Any]:
         tokens, start = (random.zipf(1.2, (GPT2.batch, GPT2.length + 1)) % GPT2.vocabulary).astype(np.int32), time.perf_counter()
         losses.append(step(tokens))
         seconds.append(time.perf_counter() - start)
-    return {"ms": statistics.median(seconds[WARM_UP:]) * 1e3, "first_steps_s": sum(seconds[:WARM_UP]), "losses": losses}
+    return {"ms": statistics.median(seconds[WARM_UP:]) * 1e3, "losses": losses}
 
 
 def in_tinygrad(weights: Path, baseline: bool) -> dict[str, Any]:

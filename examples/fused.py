@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
+from tinygrad.helpers import round_up
 
 import tinytk as tk
 from tinytk.kernels import flash_attention, hgrn, linear_attention, matmul, path_attention, swiglu
@@ -17,7 +18,7 @@ _ROWS = 4  # tokens a tile
 
 
 def _whole_row(x: tk.Global) -> tk.Span:
-    return tk.Span(0, -(-x.shape[-1] // 256) * 256 if x.shape[-1] > 128 else -(-x.shape[-1] // 32) * 32)
+    return tk.Span(0, round_up(x.shape[-1], 256 if x.shape[-1] > 128 else 32))
 
 
 # ---- the embedding ----

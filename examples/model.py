@@ -7,12 +7,13 @@ from typing import Any
 from layers import Maker, Module, Norm, Projection, Settings
 from mixers import MIXERS, Memory
 from tinygrad import Tensor
+from tinygrad.helpers import ceildiv, round_up
 
 
 class Layer(Module):
     def __init__(self, maker: Maker, width: int):
         super().__init__(maker)
-        hidden = -(-8 * width // 3 // 32) * 32  # as many weights as an MLP of two matrices and 4 * width
+        hidden = round_up(ceildiv(8 * width, 3), 32)  # as many weights as an MLP of two matrices and 4 * width
         self.before_mixer, self.before_mlp = Norm(maker), Norm(maker)
         self.mixer: Any = MIXERS[maker.settings.mixer](maker, width)
         self.up, self.down = Projection(maker, width, 2 * hidden), Projection(maker, hidden, width, residual=True)

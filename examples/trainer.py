@@ -15,9 +15,9 @@ class Trainer:
             weight.shard_(self._devices)
         self.optimizer = nn.optim.AdamW(weights, lr=learning_rate)
         Tensor.realize(*self.state().values(), self.optimizer.lr)
-        self.jitted_step, self._jitted_loss = TinyJit(self._step), TinyJit(model.loss)
+        self._jitted_step, self._jitted_loss = TinyJit(self._step), TinyJit(model.loss)
         # Capture at once: an uncaptured step reuses no memory, and would nearly double the peak.
-        self.jitted_step.cnt = self._jitted_loss.cnt = 1
+        self._jitted_step.cnt = self._jitted_loss.cnt = 1
 
     def state(self) -> dict[str, Tensor]:
         """All that a step changes, by the names that checkpoints use."""
@@ -29,12 +29,12 @@ class Trainer:
 
     def step(self, tokens: NDArray[np.int32]) -> float:
         """Learns from tokens [batch, length + 1], and returns the loss before that."""
-        return float(self.jitted_step(self.placed(tokens)).item())
+        return float(self._jitted_step(self._placed(tokens)).item())
 
     def loss(self, tokens: NDArray[np.int32]) -> float:
-        return float(self._jitted_loss(self.placed(tokens)).item())
+        return float(self._jitted_loss(self._placed(tokens)).item())
 
-    def placed(self, tokens: NDArray[np.int32]) -> Tensor:
+    def _placed(self, tokens: NDArray[np.int32]) -> Tensor:
         return (Tensor(tokens).shard(self._devices, 0).contiguous() if len(self._devices) > 1 else Tensor(tokens)).realize()
 
     @Context(TRAINING=1)

@@ -217,3 +217,16 @@ def test_wrong_calls(cpu):
 def test_the_source_can_be_read(cpu):
     a = tensor(randn(1, 4, 4))
     assert "void tk_pair(" in pair.source(tk.Output.like(a), tk.Output.like(a), a, a)
+
+
+def test_a_kernel_that_runs_again_starts_its_sums_from_zero(main_target):
+    """Its outputs are not tied together, since it has a gradient."""
+    @tk.kernel
+    def copy_and_sum(ker, copy, total, x):
+        copy.store(x)
+        total.atomic_add(x)
+
+    copy_and_sum.gradient(lambda grads, *_: {"x": sum(grads.values())})
+    x = tensor(randn(16, 16))
+    copy, total = copy_and_sum(tk.Output.like(x), tk.Output.like(x, zeroed=True), x)
+    assert np.array_equal(array(copy.realize()), array(x)) and np.array_equal(array(total), array(x))

@@ -29,17 +29,15 @@ def hgrn_tiles(target: tk.Target, batch: int, length: int, width: int) -> Tiles:
     def jobs(cols: int) -> int:
         return max(batch * -(-width // cols), 1)
 
-    cols, steps, blocks = min(max(power_of_two_from(width), 16), 64), 64, 4 * target.multiprocessors if target.is_gpu else 1
+    cols = min(max(power_of_two_from(width), 16), 64)
     if target.overlaps_products:  # splitting time reads the inputs twice, so narrower columns come first
         blocks = target.multiprocessors
-        filling = (cols for cols in (128, 64, 32, 16) if cols < 2 * width and jobs(cols) >= 0.6 * blocks)
-        cols = next(filling, min(cols, 32))
-        steps = min(8192 // cols, 256)
-    steps, segments = min(max(power_of_two_from(length), 16), steps), max(blocks // jobs(cols), 1)
-    tile = Tiles(steps, cols, round_up(max(-(-length // segments), 1), steps))
-    if not target.overlaps_products:
-        return tile
-    return tile._replace(warps=4) if cols == 16 else tile._replace(stages=2)
+        cols = next((size for size in (128, 64, 32, 16) if size < 2 * width and jobs(size) >= 0.6 * blocks), min(cols, 32))
+        most_steps, (warps, stages) = min(8192 // cols, 256), (4, 4) if cols == 16 else (8, 2)
+    else:
+        blocks, most_steps, warps, stages = 4 * target.multiprocessors if target.is_gpu else 1, 64, 8, 4
+    steps, segments = min(max(power_of_two_from(length), 16), most_steps), max(blocks // jobs(cols), 1)
+    return Tiles(steps, cols, round_up(max(-(-length // segments), 1), steps), warps, stages)
 
 
 def compose(earlier: Any, later: Any) -> tuple[Any, Any]:
