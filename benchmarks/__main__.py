@@ -18,7 +18,8 @@ from .cases import EXAMPLES, FIRST_CALLS, all_cases, chosen
 
 OTHERS = "training", "curves", "first call"
 MIXERS = "attention", "hgrn", "linear", "path"
-CURVE_FLAGS = "--steps 300 --batch 32 --length 256 --layers 2 --width 128 --heads 2 --rate 1e-3 --generate 0"
+# At higher rates the linear mixer's loss spikes, with any kernels, at steps that rounding decides.
+CURVE_FLAGS = "--steps 300 --batch 32 --length 256 --layers 2 --width 128 --heads 2 --rate 2e-4 --generate 0"
 
 
 class Failed(Exception):

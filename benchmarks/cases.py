@@ -151,7 +151,7 @@ def ten_times_longer() -> Iterator[Case]:
 def between() -> Iterator[Case]:
     """Sizes that are no multiple of a tile, and a weight's gradient, whose result is small."""
     for case in (attention(3, 20, 20, 3001, 128, causal=True), linear(5, 3001, 24, 128), path(3, 3001, 16, 64), hgrn(3, 5001, 1000),
-                 swiglu(10001, 3000), matmul(5000, 3000, 1000), matmul(768, 768, 16384)):
+                 swiglu(10001, 3000), matmul(5000, 3000, 1000), matmul(3001, 3001, 3001), matmul(768, 768, 16384)):
         yield replace(case, group="between", shape=case.name, like=case.group)
 
 

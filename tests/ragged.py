@@ -15,6 +15,8 @@ def calls(op):
     """The length, the two dims, the dtype, whether to pass the optional inputs, and the options."""
     yield 131, 64, 64, BF16, False, {"is_causal": True} if op == "flash_attention" else {}
     yield 67, 20, 7, F32, True, {}
+    if op in ("flash_attention", "path_attention", "matmul"):  # large enough for their operands to be repacked
+        yield 601, 63, 59, F32, False, {}
     if op in OPTIONAL:
         yield 131, 128, 80, BF16, False, PACKED
     if op == "flash_attention":

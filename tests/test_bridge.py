@@ -214,6 +214,15 @@ def test_wrong_calls(cpu):
         pair_backward(out, tk.Output((1, 4, 4), F32, zeroed=True), a, a, a, a, a)[0].sum().gradient(a)
 
 
+def test_placement_looks_under_views(cpu):
+    x = tensor(randn(4, 6))
+    assert tk.placement(x[1:, 2:].T) == tk.Placement(strides=(1, 6), offset=8)
+    assert tk.placement(x.expand(3, 4, 6)) == tk.Placement(strides=(0, 6, 1), offset=0)
+    assert tk.placement(x.T + 1) == tk.Placement(strides=(4, 1), offset=0)
+    with pytest.raises(TypeError, match="placement takes a Tensor, got ndarray"):
+        tk.placement(randn(2))
+
+
 def test_the_source_can_be_read(cpu):
     a = tensor(randn(1, 4, 4))
     assert "void tk_pair(" in pair.source(tk.Output.like(a), tk.Output.like(a), a, a)

@@ -25,7 +25,7 @@ def test_other_tiles(main_target, a, b):
 def test_a_long_sum_into_a_small_result_is_made_in_parts(main_target, a, b):
     check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
     ran = kernels_run(matmul(tensor(randn(*a), BF16), tensor(randn(*b), BF16)))
-    assert ran == ["tk_product", "tk_product_sum"][:1 + main_target.overlaps_products]
+    assert [name for name in ran if name != "tk_repack"] == ["tk_product", "tk_product_sum"][:1 + main_target.overlaps_products]
 
 
 def test_tiny_float32_gradients_survive_a_float16_weight(main_target):

@@ -4,6 +4,7 @@ from . import _environment  # noqa: F401  (it must run before anything else impo
 # isort: split
 from .bridge.kernel import Kernel, Resources, kernel
 from .bridge.output import Output
+from .bridge.placement import Placement, placement
 from .errors import KernelError, SimulationError, TargetError
 from .language.block import Block
 from .language.functions import apply, exp, exp2, log, log2, maximum, minimum, sigmoid, sqrt, tanh, uniform, where
@@ -20,7 +21,7 @@ from .targets.base import Target
 from .targets.choose import target_for, use_target
 
 __all__ = [
-    "Block", "Blocks", "Global", "Kernel", "KernelError", "Output", "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile",
+    "Block", "Blocks", "Global", "Kernel", "KernelError", "Output", "Placement", "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile",
     "SimulationError", "Span", "Stream", "Target", "TargetError", "Tile", "apply", "blocks", "exp", "exp2", "kernel", "log", "log2",
-    "maximum", "minimum", "scan", "sigmoid", "sqrt", "tanh", "target_for", "uniform", "use_target", "where",
+    "maximum", "minimum", "placement", "scan", "sigmoid", "sqrt", "tanh", "target_for", "uniform", "use_target", "where",
 ]

@@ -5,8 +5,12 @@ import math
 from functools import partial
 from typing import Any
 
+from tinygrad import Tensor
+from tinygrad.dtype import DType
+
 import tinytk as tk
 
+from ..repack import repacked_tokens
 from .jobs import Jobs
 from .scores import Scores, Scoring
 from .sweeps import LOG2_E, OnlineSoftmax, sweep_keys
@@ -16,8 +20,12 @@ from .tiles import Tiles, forward_tiles, head_span, widest_head
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def attention_forward(ker: tk.Block, o: tk.Global, lse: tk.Global, lse_residue: tk.Global | None, q: tk.Global, k: tk.Global, v: tk.Global,
                       mask: tk.Global | None, sinks: tk.Global | None, q_offset: tk.Global | None, cu_seqlens: tk.Global | None,
-                      seeds: tk.Global | None, *, scoring: Scoring) -> None:
-    """o = softmax(logits) @ v, and lse = log(sum(exp(logits))). `lse_residue` is what rounding takes from lse under a huge bias."""
+                      seeds: tk.Global | None, *copies: tk.Global | None, scoring: Scoring) -> None:
+    """o = softmax(logits) @ v, and lse = log(sum(exp(logits))). `lse_residue` is what rounding takes from lse under a huge bias.
+
+    `copies` are read in place of q, k and v, to which the gradients go.
+    """
+    q, k, v = (x if copy is None else copy for x, copy in zip((q, k, v), copies, strict=True))
     tile = ker.choose(*forward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(mask), q.shape[2]))
     ker.launch(tile.warps)
     jobs = Jobs(ker, scoring, q, k, mask, q_offset, cu_seqlens, seeds)
@@ -28,9 +36,19 @@ def attention_forward(ker: tk.Block, o: tk.Global, lse: tk.Global, lse_residue: 
         normalise(results, out, peak, total, None if sinks is None else sinks[0, head])
 
 
+def operand_dtypes(target: tk.Target, scoring: Scoring, q: tk.Global | Tensor, k: tk.Global | Tensor, v: tk.Global | Tensor) -> tuple[DType, DType]:
+    """Of the product with the keys, and of that with the values."""
+    return scoring.key_dtype or target.operand_dtype(q.dtype, k.dtype), target.operand_dtype(v.dtype)
+
+
+def operand_copies(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor | None, ...]:
+    key_dtype, value_dtype = operand_dtypes(tk.target_for(q.device), scoring, q, k, v)
+    return repacked_tokens(q, key_dtype, k), repacked_tokens(k, key_dtype, q), repacked_tokens(v, value_dtype, q)
+
+
 def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span, q: tk.Global, k: tk.Global, v: tk.Global) -> tuple[Any, Any, Any]:
     """The weighted values, a logit near the largest, and the sum of the weights, with weights relative to that logit."""
-    key_dtype, value_dtype = scores.scoring.key_dtype or ker.target.operand_dtype(q.dtype, k.dtype), ker.target.operand_dtype(v.dtype)
+    key_dtype, value_dtype = operand_dtypes(ker.target, scores.scoring, q, k, v)
     slack = 0 if scores.scoring.dropout else 4  # dropout enlarges the weights too, and they must fit in float16
     out, softmax = ker.zeros(tile.rows, head_span(v).size), OnlineSoftmax(ker, tile, scores.factor, slack)
     sweep_keys(ker, tile, out, softmax, scores.of_queries(q)[rows, head_span(k)].cast(key_dtype),

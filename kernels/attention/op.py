@@ -12,7 +12,7 @@ import tinytk as tk
 from ..checks import check_flags, scale_or_default, warn_if_swapped
 from ..packing import check_cu_seqlens
 from . import arguments, decode
-from .forward import attention_forward
+from .forward import attention_forward, operand_copies
 from .gradients import gradients
 from .scores import Scoring, is_bias
 
@@ -49,7 +49,10 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = 
     call = (tk.Output.like(q, shape=(*q.shape[:3], v.shape[3])), per_query, per_query if is_bias(mask) else None,
             q, k, v, mask, arguments.sinks(sinks, heads), offset, bounds, seeds)
     parts = decode.in_parts(q, k, v, mask, offset, scoring) if bounds is None and seeds is None else None
-    results = attention_forward(*call, scoring=scoring) if parts is None else decode.attention_merge(*call, *parts, scoring=scoring)
+    if parts is None:
+        results = attention_forward(*call, *operand_copies(q, k, v, scoring), scoring=scoring)
+    else:
+        results = decode.attention_merge(*call, *parts, scoring=scoring)
     o, lse = (x if head_first else x.transpose(1, 2) for x in results[:2])
     o, lse = (x if batched else x.squeeze(0) for x in (o, lse))
     return (o, lse) if return_lse else o

@@ -12,14 +12,20 @@ from tinygrad.uop.ops import sint
 import tinytk as tk
 
 from ..checks import check_tensors, concrete, power_of_two_from, round_up, shape_of
+from ..repack import repacked
 from .tiles import depth_parts, matmul_tiles
 
 _BAND = 16  # jobs go down this many rows of tiles before moving right, so that those running together share operands in the cache
 
 
 @tk.kernel(independent=1)
-def product(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, *, dtype: DType, parts: int = 1) -> None:
-    """With several `parts`, c has an axis for them before its rows, and each sums over its own share of the depth."""
+def product(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, a_copy: tk.Global | None, b_copy: tk.Global | None, *,
+            dtype: DType, parts: int = 1) -> None:
+    """With several `parts`, c has an axis for them before its rows, and each sums over its own share of the depth.
+
+    A copy is read in its operand's place, and the gradient goes to the operand.
+    """
+    a, b = a if a_copy is None else a_copy, b if b_copy is None else b_copy
     (*batches, m, depth), n = a.shape, b.shape[-1]
     tile = ker.choose(*matmul_tiles(ker.target, math.prod(batches) * parts, m, n))
     band, share = math.gcd(-(-m // tile.rows), _BAND), round_up(-(-depth // parts), tile.depth)
@@ -44,15 +50,16 @@ def product_sum(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, partial
 
 def _multiply(result: tk.Output, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
     (*batches, m, depth), n = shape_of(a), shape_of(b)[-1]
+    copies = repacked(a, dtype, uses=n), repacked(b, dtype, uses=m)
     if (parts := depth_parts(tk.target_for(a.device or b.device), math.prod(batches), m, n, depth)) == 1:
-        return product(result, a, b, dtype=dtype)[0]
-    (partial,) = product(tk.Output((*batches, parts, m, n), dtypes.float32), a.detach(), b.detach(), dtype=dtype, parts=parts)
+        return product(result, a, b, *copies, dtype=dtype)[0]
+    (partial,) = product(tk.Output((*batches, parts, m, n), dtypes.float32), a.detach(), b.detach(), *copies, dtype=dtype, parts=parts)
     return product_sum(result, a, b, partial, dtype=dtype)[0]
 
 
 @product.gradient
 @product_sum.gradient
-def _gradients(grads: Mapping[str, Tensor], c: Tensor, a: Tensor, b: Tensor, *_: Tensor, dtype: DType) -> dict[str, Tensor]:
+def _gradients(grads: Mapping[str, Tensor], c: Tensor, a: Tensor, b: Tensor, *_: Tensor | None, dtype: DType) -> dict[str, Tensor]:
     grad = grads["c"].cast(c.dtype)
     return {"a": _product_like(a, grad, b.transpose(-1, -2), grad), "b": _product_like(b, a.transpose(-1, -2), grad, grad)}
 

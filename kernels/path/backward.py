@@ -8,6 +8,7 @@ from tinygrad import Tensor
 import tinytk as tk
 
 from ..checks import shape_of
+from ..repack import loadable
 from .attend_backward import NEAR_FLOWS, path_delta, path_far_keys, path_far_queries, path_near_backward
 from .carry_backward import path_carry_backward, path_descend, path_products_backward
 from .forward import node_products, per_head
@@ -29,7 +30,7 @@ def gradients(grads: Mapping[str, Tensor], o: Tensor, lse: Tensor, q: Tensor, k:
         return None if g is None else per_head(q, planes, tokens, zeroed=True)
 
     (delta,) = path_delta(per_head(q, tokens), o, do, cu_seqlens, plan=plan)
-    attended = q_levels, k_levels, v, do, lse, delta, gates, cu_seqlens
+    attended = q_levels, k_levels, loadable(v, dtype, q), loadable(do, dtype, k), lse, delta, gates, cu_seqlens
     key_outputs = per_head(k, far_levels, plan.key_tokens, dim, dtype=dtype), per_head(k, *shape_of(far_o)[2:], dtype=dtype)
     if deterministic or g is not None:  # the gate needs sums along the rows, which only the queries' pass has cheaply
         far_dk, far_dv, *key_flows = path_far_keys(*key_outputs, None, flow(far_levels), *attended, plan=plan)

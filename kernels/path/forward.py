@@ -7,6 +7,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..checks import gradient_dtype, round_up, shape_of
+from ..repack import loadable
 from .attend import path_far, path_near
 from .carry import path_cache, path_carry, path_products
 from .gates import path_gates
@@ -40,8 +41,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor, g: Tensor 
         per_head(q, plan.levels, tokens // 2, dim, dtype=dtype), per_head(k, plan.levels, plan.key_tokens, dim, dtype=dtype),
         q_start, k_end, node_products(w_kept, u, cu_seqlens, plan, fine), cu_seqlens, plan=plan)
     gates = None if g is None else path_gates(per_head(q, plan.levels + 1, tokens), g.detach(), cu_seqlens, plan=plan)[0]
-    far_o, far_lse = path_far(per_head(q, tokens, value_dim, dtype=dtype), per_head(q, tokens), q_levels, k_levels, v.detach(), gates,
-                              cu_seqlens, plan=plan)
+    far_o, far_lse = path_far(per_head(q, tokens, value_dim, dtype=dtype), per_head(q, tokens), q_levels, k_levels, loadable(v.detach(), dtype, q),
+                              gates, cu_seqlens, plan=plan)
     o, _ = path_near(tk.Output.like(q, shape=(*q.shape[:3], v.shape[3]), zeroed=packed), per_head(q, tokens), q, k, v, w, beta, g, cu_seqlens,
                      far_o, far_lse, local, q_levels, k_levels, gates, w_kept, u, z, *inverse, plan=plan, deterministic=deterministic)
     if not use_cache:

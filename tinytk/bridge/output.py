@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import cast
 
 from tinygrad import Tensor
-from tinygrad.device import canonicalize_device
 from tinygrad.dtype import DType, strong_dtype
 from tinygrad.helpers import argsort
 from tinygrad.uop.ops import UOp, sint
 
-from .views import Strided, locate
+from .placement import placement
+from .views import Strided
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +41,13 @@ class Output:
         """
         if not isinstance(tensor, Tensor):
             raise TypeError(f"Output.like takes a Tensor, got {type(tensor).__name__}")
-        value = tensor.uop.cast(strong_dtype(tensor.dtype))
-        strides = locate(value, canonicalize_device(tensor.device))[1].strides
+        strides = placement(tensor).strides
         transposed = shape is None and tensor.ndim == 2 and strides[0] == 1 < strides[1]
         movable = [axis for axis, stride in enumerate(strides if transposed else strides[:-1]) if stride > 0]
         by_stride = iter(sorted(movable, key=lambda axis: -strides[axis]))
         order = tuple(next(by_stride) if axis in movable else axis for axis in range(tensor.ndim))
         shape = tuple(tensor.shape if shape is None else shape)
-        return Output(shape, dtype or value.dtype, zeroed, order if len(shape) == tensor.ndim else ())
+        return Output(shape, dtype or strong_dtype(tensor.dtype), zeroed, order if len(shape) == tensor.ndim else ())
 
 
 @dataclass(frozen=True)
