@@ -26,7 +26,7 @@ def repack(ker: tk.Block, copy: tk.Global, x: tk.Global) -> None:
 
 
 def repacked(x: Tensor, dtype: DType, uses: int) -> Tensor | None:
-    """x's values in `dtype`, without a gradient, or None if x itself will do. Each element takes part in `uses` multiply-adds."""
+    """x in `dtype`, its rows padded with zeros, without a gradient; or None if x itself will do. `uses` counts each element's multiply-adds."""
     target = tk.target_for(x.device)
     if not target.name.startswith("sm") or not all_int(x.shape) or math.prod(x.shape) * uses < _LEAST_WORK:
         return None
@@ -35,7 +35,8 @@ def repacked(x: Tensor, dtype: DType, uses: int) -> Tensor | None:
         copy = repacked(x.transpose(-1, -2), dtype, uses)
         return None if copy is None else copy.transpose(-1, -2)
     *outer, width = shape_of(x)
-    alignment = math.gcd(place.offset, *(stride for size, stride in zip(outer, place.strides, strict=False) if size > 1)) * dtype.itemsize
+    steps = [stride for size, stride in zip(outer, place.strides, strict=False) if size > 1]
+    alignment = math.gcd(place.offset, *steps, 0 if target.overlaps_products else width) * dtype.itemsize  # only TMA takes a ragged end
     needed = _SECTOR_BYTES if target.overlaps_products and uses >= _LEAST_USES else _LOAD_BYTES
     padded = round_up(width, _SECTOR_BYTES // dtype.itemsize)
     if (x.dtype == dtype and place.strides[-1] == 1 and alignment % needed == 0) or padded > uses * width:
@@ -43,13 +44,14 @@ def repacked(x: Tensor, dtype: DType, uses: int) -> Tensor | None:
     # One copy serves all the batches that x is broadcast to.
     batches = [1 if place.strides[axis] == 0 and axis != x.uop.axis else size for axis, size in enumerate(outer[:-1])]
     (copy,) = repack(tk.Output((*batches, outer[-1], padded), dtype), x.detach().shrink_to(*batches, outer[-1], width))
-    return copy[..., :width].expand(x.shape)
+    return copy.expand(*outer, padded)
 
 
 def repacked_tokens(x: Tensor, dtype: DType, partners: Tensor) -> Tensor | None:
     """For [batch, heads, time, dim] that meets the tokens of `partners`. If those are far fewer, x may be a cache that is mostly unread."""
     uses = partners.max_shape[2]
-    return repacked(x, dtype, uses) if uses >= _LEAST_TOKENS and x.max_shape[2] <= _LARGEST_EXCESS * uses else None
+    copy = repacked(x, dtype, uses) if uses >= _LEAST_TOKENS and x.max_shape[2] <= _LARGEST_EXCESS * uses else None
+    return None if copy is None else copy[:, :, :x.max_shape[2]]  # a transposed x is padded along time, and those are not tokens
 
 
 def loadable(x: Tensor, dtype: DType, partners: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """On NVIDIA GPUs, an op first copies an operand that background loads could not take well."""
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -71,10 +72,14 @@ def test_only_hopper_minds_sectors_and_amd_makes_no_copies(target, copied):
     assert [*copies(lambda: (empty(256, 511), empty(511, 256)), target), *copies(lambda: (empty(4096, 264), empty(264, 4096)), target)] == copied
 
 
-def test_every_load_of_an_odd_product_is_the_engines():
-    found = traced("sm_90", lambda: matmul(empty(3001, 3001, dtype=F32), empty(3001, 3001)))
-    check(found, "sm_90", products=True)
-    assert "cp.async.bulk.tensor.2d.shared::cluster" in program.render(found[-1]) and "cp.async.cg" not in program.render(found[-1])
+@pytest.mark.parametrize("target", ["sm_90", "sm_80"])
+def test_an_odd_product_loads_as_an_even_one_does(target):
+    def background_loads(size):
+        found = traced(target, lambda: matmul(empty(size, size, dtype=F32), empty(size, 4096)[:, :size]))
+        check(found, target, products=True)
+        return re.findall(r"cp\.async\.(?:cg|bulk\.tensor\S*shared::cluster)", program.render(found[-1]))
+
+    assert background_loads(3001) == background_loads(3008) != []
 
 
 @pytest.mark.parametrize("a, b, kinds, view", [
@@ -99,6 +104,7 @@ def test_copies_change_no_bit(at_any_size, monkeypatch, a, b, kinds, view):
 def test_copies_change_no_bit_of_attention(at_any_size, monkeypatch, op, kinds, options):
     run, kind = functools.partial(first_output(op), deterministic=True, **options), dict(zip("qkv", kinds, strict=True))
     tensors = {name: tensor(x, kind.get(name, F32)) for name, x in inputs_of(op, 1, 1, 150, 20, 7).items() if name != "g"}
+    tensors["k"] = transposed(tensors["k"]).realize()
     assert "tk_repack" in kernels_run(run(**tensors))
     with_copies = outputs_and_gradients(run, tensors)
     monkeypatch.setattr(repack, "_LEAST_WORK", 2**62)

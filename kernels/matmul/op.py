@@ -25,8 +25,8 @@ def product(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, a_copy: tk.
 
     A copy is read in its operand's place, and the gradient goes to the operand.
     """
-    a, b = a if a_copy is None else a_copy, b if b_copy is None else b_copy
     (*batches, m, depth), n = a.shape, b.shape[-1]
+    a, b = a if a_copy is None else a_copy, b if b_copy is None else b_copy
     tile = ker.choose(*matmul_tiles(ker.target, math.prod(batches) * parts, m, n))
     band, share = math.gcd(-(-m // tile.rows), _BAND), round_up(-(-depth // parts), tile.depth)
     ker.launch(tile.warps)
