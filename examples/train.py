@@ -25,7 +25,8 @@ from mixers import MIXERS
 from model import LanguageModel
 from numpy.typing import NDArray
 from sampling import sample
-from tinygrad import Device, nn
+from tinygrad import Context, Device, nn
+from tinygrad.engine.worker import terminate_worker_pool
 from tinygrad.helpers import tqdm
 from trainer import Trainer
 
@@ -120,10 +121,12 @@ def stop_requests() -> Iterator[threading.Event]:
         requested.set()
         signal.signal(number, usual[signal.Signals(number)])
 
+    terminate_worker_pool()  # a SIGTERM to the whole group would kill tinygrad's idle compilers, and their pool would then hang at exit
     for number in usual:
         signal.signal(number, request)
     try:
-        yield requested
+        with Context(PARALLEL=0):
+            yield requested
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)

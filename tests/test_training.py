@@ -1,9 +1,11 @@
 """examples/train.py: each mixer against plain tinygrad, sampling, checkpoints, sharding and bad input."""
 import codecs
+import contextlib
 import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import unicodedata
 
@@ -81,6 +83,20 @@ def test_an_interrupted_run_resumes_where_it_stopped(cpu, train, tmp_path, monke
     resumed, printed = train(*flags)
     assert "after step 5" in printed and len(taken) == 12
     np.testing.assert_array_equal(resumed, whole)
+
+
+def test_a_sigterm_to_the_whole_group_saves_and_exits(tmp_path):
+    """As a scheduler sends it. The empty cache makes tinygrad start its compiler processes."""
+    command = [sys.executable, ROOT / "examples/train.py", *map(str, SMALL), "--steps", "1000000", "--every", "5", "--checkpoint", tmp_path / "saved"]
+    environment = os.environ | {"DEV": "CPU", "PARALLEL": "2", "CACHEDB": str(tmp_path / "cache.db")}
+    with subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True) as run:
+        try:
+            assert any(line.startswith("step 5:") for line in run.stdout)
+            os.killpg(run.pid, signal.SIGTERM)
+            assert "Run the same command" in run.communicate(timeout=60)[0]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(run.pid, signal.SIGKILL)
 
 
 def test_a_run_that_diverges_leaves_a_checkpoint_that_works(cpu, train, tmp_path):
