@@ -17,9 +17,9 @@ from . import plots, report
 from .cases import EXAMPLES, FIRST_CALLS, all_cases, chosen
 
 OTHERS = "training", "curves", "first call"
-MIXERS = "attention", "hgrn", "linear", "path"
-# At higher rates the linear mixer's loss spikes, with any kernels, at steps that rounding decides.
-CURVE_FLAGS = "--steps 300 --batch 32 --length 256 --layers 2 --width 128 --heads 2 --rate 2e-4 --generate 0"
+# Each mixer's rate and steps. Further on, the linear mixer's loss spikes, with any kernels, at steps that rounding decides.
+MIXERS = {"attention": (1e-3, 300), "hgrn": (1e-3, 300), "linear": (2e-4, 200), "path": (1e-3, 300)}
+CURVE_FLAGS = "--batch 32 --length 256 --layers 2 --width 128 --heads 2 --generate 0"
 
 
 class Failed(Exception):
@@ -36,8 +36,9 @@ def python(*arguments: object, **environment: str) -> str:
 
 def curve(folder: str, mixer: str, who: str) -> dict[str, Any]:
     path, flags = Path(folder, f"{mixer} {who}.json"), ["--baseline"] * (who == "tinygrad")
-    python(EXAMPLES / "train.py", "--mixer", mixer, *CURVE_FLAGS.split(), *flags, "--losses", path, PARALLEL="2")
-    return {"mixer": mixer, "who": who, "losses": json.loads(path.read_text())}
+    rate, steps = MIXERS[mixer]
+    python(EXAMPLES / "train.py", "--mixer", mixer, "--rate", rate, "--steps", steps, *CURVE_FLAGS.split(), *flags, "--losses", path, PARALLEL="2")
+    return {"mixer": mixer, "who": who, "rate": rate, "losses": json.loads(path.read_text())}
 
 
 def first_calls(case: str) -> list[float]:

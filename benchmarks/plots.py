@@ -48,8 +48,10 @@ def curves(run: dict[str, Any], path: Path) -> None:
     axes = figure.subplots()
     for curve in run["curves"]:
         losses, color = smoothed(curve["losses"]), f"C{mixers.index(curve['mixer'])}"
-        style = {"color": color, "linewidth": 3, "alpha": 0.6, "label": curve["mixer"]} if curve["who"] == "tinytk" else {
-            "color": "black", "linewidth": 0.8, "linestyle": "--", "label": "each on plain tinygrad" if curve["mixer"] == mixers[-1] else None}
+        style = {"color": color, "linewidth": 3, "alpha": 0.6, "label": f"{curve['mixer']}, rate {curve['rate']:g}"}
+        if curve["who"] != "tinytk":
+            style = {"color": "black", "linewidth": 0.8, "linestyle": "--"}
+            style["label"] = "each on plain tinygrad" if curve["mixer"] == mixers[-1] else None
         axes.plot(range(SMOOTHING, SMOOTHING + len(losses)), losses, **style)
     axes.set(xlabel="step", ylabel=f"training loss, mean of {SMOOTHING} steps", title=f"The four mixers on {run['machine']['gpu']}")
     axes.legend()

@@ -14,7 +14,7 @@ def row(who, forward, both):
 LOSSES = np.linspace(5, 2, 30).tolist()
 RUN = {"machine": {"gpu": "a GPU", "copy_bytes_per_s": 3 * 2 * 8192 * 2816 * 1e3, "flops_per_s": 1e15}, "failures": [],
        "rows": [row("tinytk", 2, 8), row("Liger", 1, 16), row("tinygrad", 10, 12)], "first_calls": {"swiglu": [2.0, 0.5]},
-       "curves": [{"mixer": "hgrn", "who": who, "losses": list(LOSSES)} for who in ("tinytk", "tinygrad")],
+       "curves": [{"mixer": "hgrn", "who": who, "rate": 1e-3, "losses": list(LOSSES)} for who in ("tinytk", "tinygrad")],
        "training": {who: {"ms": ms, "peak_bytes": 1e9, "losses": list(LOSSES)} for who, ms in (("tinytk", 40), ("PyTorch", 30))}}
 
 
