@@ -1,4 +1,4 @@
-"""NVIDIA's background loads convert nothing and need aligned rows. An operand that is read many times is first copied into that form."""
+"""NVIDIA's background loads convert nothing and need aligned rows. A large operand is first copied into that form."""
 from __future__ import annotations
 
 import math
@@ -18,21 +18,24 @@ _LEAST_TOKENS, _LARGEST_EXCESS = 256, 16
 
 
 @tk.kernel(independent=2)
-def repack(ker: tk.Block, copy: tk.Global, x: tk.Global) -> None:
+def repack(ker: tk.Block, copy: tk.Global, x: tk.Global, neighbour: tk.Global | None) -> None:
+    """A constant x has no device, so `neighbour` says where to run."""
     *batches, m, n = copy.shape
     width = min(power_of_two_from(n), 256)
     for *batch, rows, cols in ker.work(*batches, tk.blocks(m, 4096 // width), tk.blocks(n, width), persistent=False):
         copy[*batch, rows, cols] = ker.load(x[*batch, rows, cols], wide=8)
 
 
-def repacked(x: Tensor, dtype: DType, uses: int) -> Tensor | None:
-    """x in `dtype`, its rows padded with zeros, without a gradient; or None if x itself will do. `uses` counts each element's multiply-adds."""
-    target = tk.target_for(x.device)
+def repacked(x: Tensor, dtype: DType, uses: int, partner: Tensor) -> Tensor | None:
+    """x in `dtype`, its rows padded with zeros, without a gradient; or None if x itself will do. Each element meets `uses` of `partner`'s."""
+    target, neighbour = tk.target_for(x.device or partner.device), partner.detach() if x.device is None else None
     if not target.name.startswith("sm") or not all_int(x.shape) or math.prod(x.shape) * uses < _LEAST_WORK:
+        return None
+    if neighbour is not None and not isinstance(neighbour.device, str):
         return None
     place = tk.placement(x)
     if place.strides[-2] == 1 != place.strides[-1]:
-        copy = repacked(x.transpose(-1, -2), dtype, uses)
+        copy = repacked(x.transpose(-1, -2), dtype, uses, partner)
         return None if copy is None else copy.transpose(-1, -2)
     *outer, width = shape_of(x)
     steps = [stride for size, stride in zip(outer, place.strides, strict=False) if size > 1]
@@ -43,17 +46,17 @@ def repacked(x: Tensor, dtype: DType, uses: int) -> Tensor | None:
         return None
     # One copy serves all the batches that x is broadcast to.
     batches = [1 if place.strides[axis] == 0 and axis != x.uop.axis else size for axis, size in enumerate(outer[:-1])]
-    (copy,) = repack(tk.Output((*batches, outer[-1], padded), dtype), x.detach().shrink_to(*batches, outer[-1], width))
+    (copy,) = repack(tk.Output((*batches, outer[-1], padded), dtype), x.detach().shrink_to(*batches, outer[-1], width), neighbour)
     return copy.expand(*outer, padded)
 
 
-def repacked_tokens(x: Tensor, dtype: DType, partners: Tensor) -> Tensor | None:
-    """For [batch, heads, time, dim] that meets the tokens of `partners`. If those are far fewer, x may be a cache that is mostly unread."""
-    uses = partners.max_shape[2]
-    copy = repacked(x, dtype, uses) if uses >= _LEAST_TOKENS and x.max_shape[2] <= _LARGEST_EXCESS * uses else None
+def repacked_tokens(x: Tensor, dtype: DType, partner: Tensor) -> Tensor | None:
+    """For [batch, heads, time, dim] that meets `partner`'s tokens. If those are far fewer, x may be a cache that is mostly unread."""
+    uses = partner.max_shape[2]
+    copy = repacked(x, dtype, uses, partner) if uses >= _LEAST_TOKENS and x.max_shape[2] <= _LARGEST_EXCESS * uses else None
     return None if copy is None else copy[:, :, :x.max_shape[2]]  # a transposed x is padded along time, and those are not tokens
 
 
-def loadable(x: Tensor, dtype: DType, partners: Tensor) -> Tensor:
+def loadable(x: Tensor, dtype: DType, partner: Tensor) -> Tensor:
     """`repacked_tokens`, or x, for a kernel that carries no gradient."""
-    return x if (copy := repacked_tokens(x, dtype, partners)) is None else copy
+    return x if (copy := repacked_tokens(x, dtype, partner)) is None else copy

@@ -137,6 +137,19 @@ def test_sharded(monkeypatch, op, shapes, axes):
         assert_same(outputs_and_gradients(op, sharded), outputs_and_gradients(op, tensors))
 
 
+@pytest.mark.parametrize("place", [lambda x: x.to(DEVICES[1]), lambda x: x.shard(DEVICES, 0)], ids=["second device", "sharded"])
+def test_a_constant_follows_the_other_operands(monkeypatch, place):
+    def results(x):
+        return matmul(x, Tensor.eye(19)), flash_attention(x, x, x, return_lse=True, deterministic=True)[1].sum().gradient(x)[0]
+
+    copy_at_any_size(monkeypatch)
+    with running_on("sim:sm_90"):
+        x = tensor(randn(2, 1, 21, 19))
+        assert_same([array(y) for y in results(place(x).realize())], [array(y) for y in results(x)])
+
+
 def test_the_gradient_of_a_sum_is_broadcast_along_both_axes(at_any_size):
     a, b = tensor(randn(21, 19), F16), tensor(randn(19, 23), F16)
-    np.testing.assert_allclose(array(matmul(a, b).sum().gradient(a)[0]), np.ones((21, 23)) @ array(b).T, rtol=1e-3, atol=1e-3)
+    (grad,) = matmul(a, b).sum().gradient(a)
+    assert kernels_run(grad).count("tk_repack") == 2
+    np.testing.assert_allclose(array(grad), np.ones((21, 23)) @ array(b).T, rtol=1e-3, atol=1e-3)

@@ -50,7 +50,7 @@ def product_sum(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, partial
 
 def _multiply(result: tk.Output, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
     (*batches, m, depth), n = shape_of(a), shape_of(b)[-1]
-    copies = repacked(a, dtype, uses=n), repacked(b, dtype, uses=m)
+    copies = repacked(a, dtype, uses=n, partner=b), repacked(b, dtype, uses=m, partner=a)
     if (parts := depth_parts(tk.target_for(a.device or b.device), math.prod(batches), m, n, depth)) == 1:
         return product(result, a, b, *copies, dtype=dtype)[0]
     (partial,) = product(tk.Output((*batches, parts, m, n), dtypes.float32), a.detach(), b.detach(), *copies, dtype=dtype, parts=parts)
