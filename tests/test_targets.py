@@ -1,4 +1,5 @@
 """Choosing a target for a device, and checks of the simulator against things that it did not make."""
+import ctypes
 import os
 import subprocess
 import sys
@@ -12,13 +13,14 @@ from tinytk.kernels import flash_attention
 from tinytk.sim import amd, nvidia
 from tinytk.sim.numbers import narrow
 from tinytk.sim.strand import Strand
-from tinytk.targets import choose
+from tinytk.targets import amd_compiler, choose
 
 from .support import BF16, F16, randn, rounded, running_on, tensor
 
 # isort: split
 from tinygrad import Context, Tensor, dtypes
 from tinygrad.runtime import ops_python
+from tinygrad.runtime.support import compiler_amd
 
 
 def opened(arch, renderer="CUDARenderer"):
@@ -123,6 +125,20 @@ def test_with_no_compiler_the_error_says_what_to_install(tmp_path):
     script = "import tinytk, tinygrad.device; tinygrad.device.ALL_DEVICES[:] = ['CPU']; tinygrad.Tensor([1.0])"
     assert "pip install '.[cpu]'" in python("-c", f"import sys; sys.modules['ziglang'] = None; {script}", PATH=str(tmp_path), CCACHE="0").stderr
     assert "CC is 'gcc'. Unset it" in python("-c", script, CC="gcc", CCACHE="0").stderr
+
+
+def test_clang_compiles_for_a_gpu_that_is_newer_than_comgr(monkeypatch):
+    known = [ctypes.create_string_buffer(b"amdgcn-amd-amdhsa--" + arch) for arch in (b"gfx942", b"gfx1100")]
+
+    def answer(pointer, value):
+        pointer[0] = value
+        return 0
+
+    monkeypatch.setattr(compiler_amd, "comgr", SimpleNamespace(
+        dll=SimpleNamespace(nm="comgr", _loaded_={"comgr"}), amd_comgr_get_isa_count=lambda count: answer(count, len(known)),
+        amd_comgr_get_isa_name=lambda index, name: answer(name, known[index])))
+    assert [amd_compiler.name(arch).split()[0] for arch in ("gfx942:xnack-", "gfx1100", "gfx1201")] == ["comgr", "comgr", "clang"]
+    assert amd_compiler.compile_cached('extern "C" __attribute__((global)) void idle() {}', "gfx1201").startswith(b"\x7fELF")
 
 
 def test_another_tinygrad_is_refused():

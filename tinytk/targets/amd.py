@@ -62,7 +62,7 @@ class AMD(FragmentBackend):
 
     @staticmethod
     def compiler(target: Target) -> str:
-        return amd_compiler.name()
+        return amd_compiler.name(target._arch)
 
     @staticmethod
     def usage(source: str, target: Target) -> tuple[int, int]:

@@ -1,6 +1,7 @@
-"""Compiles HIP with ROCm's comgr, as tinygrad does, or without ROCm, with any clang that knows AMD's GPUs."""
+"""Compiles HIP with ROCm's comgr, as tinygrad does, or where no comgr knows the GPU, with any clang that does."""
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -11,25 +12,35 @@ from ..errors import TargetError
 from . import toolchain
 
 
-def _has_comgr() -> bool:
-    from tinygrad.runtime.support.compiler_amd import comgr
-    return comgr.dll.nm in comgr.dll._loaded_
+def _comgr_knows(arch: str) -> bool:
+    """Other packages bring a comgr with them, which can be older than the GPU."""
+    from tinygrad.runtime.support.compiler_amd import check, comgr
+    if comgr.dll.nm not in comgr.dll._loaded_:
+        return False
+    count, isa = ctypes.pointer(ctypes.c_size_t()), ctypes.pointer(ctypes.POINTER(ctypes.c_char)())
+    check(comgr.amd_comgr_get_isa_count(count))
+    for index in range(count[0]):
+        check(comgr.amd_comgr_get_isa_name(index, isa))
+        if ctypes.string_at(isa[0]).decode().endswith(f"--{arch.split(':')[0]}"):
+            return True
+    return False
 
 
-def _clang() -> str:
+def _clang(arch: str) -> str:
     # The wheel's comes first: Apple's clang and older ones lack these GPUs.
     if (found := toolchain.zig_as_clang() or shutil.which(os.environ.get("CC", "clang"))) is None:
-        raise TargetError(f"AMD targets need ROCm's comgr or clang, and neither was found. {toolchain.install_hint('cpu')}, which brings clang")
+        raise TargetError(f"{arch} needs a ROCm comgr that knows it, or clang, and neither was found. "
+                          f"{toolchain.install_hint('cpu')}, which brings clang")
     return found
 
 
-def name() -> str:
-    return "comgr" if _has_comgr() else f"clang ({_clang()})"
+def name(arch: str) -> str:
+    return "comgr" if _comgr_knows(arch) else f"clang ({_clang(arch)})"
 
 
 def with_clang(source: str, arch: str, emit: str = "-emit-obj") -> bytes:
     """An unlinked object, which tinygrad's AMD device loads. Its HIP device needs a linked one, but cannot start without comgr anyway."""
-    command = [_clang(), "-cc1", "-triple", "amdgcn-amd-amdhsa", "-aux-triple", "x86_64-unknown-linux-gnu", "-fcuda-is-device",
+    command = [_clang(arch), "-cc1", "-triple", "amdgcn-amd-amdhsa", "-aux-triple", "x86_64-unknown-linux-gnu", "-fcuda-is-device",
                "-target-cpu", arch.split(":")[0], "-target-feature", "+cumode", "-O3", "-ffp-contract=fast", emit, "-x", "hip", "-", "-o", "-"]
     done = subprocess.run(command, input=source.encode(), capture_output=True)
     if done.returncode:
@@ -58,4 +69,4 @@ class _Objects(Compiler):
 
 def compile_cached(source: str, arch: str) -> bytes:
     from tinygrad.runtime.support.compiler_amd import HIPCompiler
-    return (HIPCompiler(arch.split(":")[0]) if _has_comgr() else _Objects(arch)).compile_cached(source)
+    return (HIPCompiler(arch.split(":")[0]) if _comgr_knows(arch) else _Objects(arch)).compile_cached(source)
