@@ -109,8 +109,11 @@ def test_a_run_that_diverges_leaves_a_checkpoint_that_works(cpu, train, tmp_path
     assert all(np.isfinite(x.numpy()).all() for x in nn.state.safe_load(saved).values()) and saved.stat().st_mode & 0o777 == 0o600
 
 
-def test_a_checkpoint_of_format_1_opens_whole(cpu, train, tmp_path):
-    """It holds the first 3 steps of this run."""
+def test_a_checkpoint_of_format_1_opens_whole(cpu, train, tmp_path, monkeypatch):
+    """It holds the first 3 steps of this run. Their batches are spelled out, since the default text changes with Python's version."""
+    batches = (b"fiers.  T", b"iers if o"), (b"ace is se", b"than the "), (b"hem in an", b"y when th")
+    first, step = (np.array([list(row) for row in batch], np.int32) for batch in batches), Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda trainer, tokens: step(trainer, next(first, tokens)))
     whole, _ = train("--layers", 1, "--width", 4, "--heads", 1, "--length", 8, "--batch", 2, "--seed", 1, "--rate", 0.02, "--steps", 8)
     resumed, printed = train("--checkpoint", shutil.copy(STORED, tmp_path), "--steps", 8)
     assert "after step 3" in printed
