@@ -21,11 +21,12 @@ def test_other_tiles(main_target, a, b):
     check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
 
 
-@pytest.mark.parametrize("a, b", [((40, 3000), (3000, 24)), ((2, 70, 2049), (2, 2049, 130))], ids=str)
-def test_a_long_sum_into_a_small_result_is_made_in_parts(main_target, a, b):
+@pytest.mark.parametrize("a, b, copies", [((40, 3000), (3000, 24), 0), ((2, 70, 2049), (2, 2049, 130), 2)], ids=str)
+def test_a_long_sum_into_a_small_result_is_made_in_parts(main_target, a, b, copies):
     check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
     ran = kernels_run(matmul(tensor(randn(*a), BF16), tensor(randn(*b), BF16)))
-    assert [name for name in ran if name != "tk_repack"] == ["tk_product", "tk_product_sum"][:1 + main_target.overlaps_products]
+    repacks = ["tk_repack"] * copies if main_target.name.startswith("sm") else []
+    assert ran == repacks + ["tk_product", "tk_product_sum"][:1 + main_target.overlaps_products]
 
 
 def test_tiny_float32_gradients_survive_a_float16_weight(main_target):
