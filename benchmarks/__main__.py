@@ -1,4 +1,5 @@
 """Times tinytk and its peers on an NVIDIA GPU, checks the results, and writes results.json, results.md and the plots."""
+
 from __future__ import annotations
 
 import argparse
@@ -28,7 +29,12 @@ class Failed(Exception):
 
 def python(*arguments: object, **environment: str) -> str:
     """The two frameworks do not share a GPU context, so everything runs in a process of its own."""
-    done = subprocess.run([sys.executable, *map(str, arguments)], env=os.environ | {"DEV": "CUDA"} | environment, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"DEV": "CUDA"} | environment,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
     if done.returncode:
         raise Failed(f"python {' '.join(map(str, arguments[:3]))} failed")
     return done.stdout
@@ -37,14 +43,30 @@ def python(*arguments: object, **environment: str) -> str:
 def curve(folder: str, mixer: str, who: str) -> dict[str, Any]:
     path, flags = Path(folder, f"{mixer} {who}.json"), ["--baseline"] * (who == "tinygrad")
     rate, steps = MIXERS[mixer]
-    python(EXAMPLES / "train.py", "--mixer", mixer, "--rate", rate, "--steps", steps, *CURVE_FLAGS.split(), *flags, "--losses", path, PARALLEL="2")
+    python(
+        EXAMPLES / "train.py",
+        "--mixer",
+        mixer,
+        "--rate",
+        rate,
+        "--steps",
+        steps,
+        *CURVE_FLAGS.split(),
+        *flags,
+        "--losses",
+        path,
+        PARALLEL="2",
+    )
     return {"mixer": mixer, "who": who, "rate": rate, "losses": json.loads(path.read_text())}
 
 
 def first_calls(case: str) -> list[float]:
     """With an empty cache, and then with what that call left in it."""
     with tempfile.TemporaryDirectory() as cache:
-        return [float(python("-m", "benchmarks.first_call", case, CACHEDB=f"{cache}/cache.db", CUDA_CACHE_DISABLE="1")) for _ in range(2)]
+        return [
+            float(python("-m", "benchmarks.first_call", case, CACHEDB=f"{cache}/cache.db", CUDA_CACHE_DISABLE="1"))
+            for _ in range(2)
+        ]
 
 
 @contextlib.contextmanager
@@ -62,7 +84,12 @@ def measure(patterns: list[str], results: Path) -> dict[str, Any]:
     others = [name for name in OTHERS if not patterns or any(map(name.startswith, patterns))]
     with tempfile.TemporaryDirectory() as folder:
         with ThreadPoolExecutor(2 * len(MIXERS)) as pool:  # nothing here is timed, so it all runs at once
-            curves = [pool.submit(curve, folder, mixer, who) for mixer in MIXERS for who in ("tinytk", "tinygrad") if "curves" in others]
+            curves = [
+                pool.submit(curve, folder, mixer, who)
+                for mixer in MIXERS
+                for who in ("tinytk", "tinygrad")
+                if "curves" in others
+            ]
             if not os.environ.get("PEERS_ARE_COMPILED"):
                 python("-m", "benchmarks.peers", "--compile", *patterns)
         python("-m", "benchmarks.ours", ours := Path(folder, "ours.pickle"), *patterns)
@@ -85,9 +112,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     groups = ", ".join([*dict.fromkeys(case.group for case in all_cases()), *OTHERS])
     parser.add_argument("cases", nargs="*", help=f"how the cases' names start; all by default. The groups: {groups}")
-    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="the folder to write (default: %(default)s)")
+    parser.add_argument(
+        "--out", type=Path, default=Path("benchmark-results"), help="the folder to write (default: %(default)s)"
+    )
     args = parser.parse_args()
-    if unknown := [pattern for pattern in args.cases if not chosen([pattern]) and not any(name.startswith(pattern) for name in OTHERS)]:
+    if unknown := [
+        pattern
+        for pattern in args.cases
+        if not chosen([pattern]) and not any(name.startswith(pattern) for name in OTHERS)
+    ]:
         parser.error(f"no case's name starts with {unknown[0]!r}")
     args.out.mkdir(parents=True, exist_ok=True)
     try:

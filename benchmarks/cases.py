@@ -1,4 +1,5 @@
 """What is timed: each op's shapes, and inputs that both frameworks can make alike from a seed."""
+
 from __future__ import annotations
 
 import itertools
@@ -83,16 +84,29 @@ class Model(NamedTuple):
 
 GPT2 = Model(batch=16, length=1024, layers=12, width=768, heads=12, vocabulary=50304)
 # Each op's case with the most kernels.
-FIRST_CALLS = {"attention": "attention 4,16,16,4096,128 causal", "linear": "linear 1,32768,8,128", "path": "path 2,4096,16,128",
-               "hgrn": "hgrn 1,32768,1024", "swiglu": "swiglu 8192,2816", "matmul": "matmul 16384,768,3072"}
+FIRST_CALLS = {
+    "attention": "attention 4,16,16,4096,128 causal",
+    "linear": "linear 1,32768,8,128",
+    "path": "path 2,4096,16,128",
+    "hgrn": "hgrn 1,32768,1024",
+    "swiglu": "swiglu 8192,2816",
+    "matmul": "matmul 16384,768,3072",
+}
 
 
 def attention(batch: int, heads: int, key_heads: int, length: int, dim: int, causal: bool) -> Case:
-    queries = Input((batch, heads, length, dim), np.s_[-1:, -heads // key_heads:])
+    queries = Input((batch, heads, length, dim), np.s_[-1:, -heads // key_heads :])
     keys = Input((batch, key_heads, length, dim), np.s_[-1:, -1:])
     flops = 4 * batch * heads * length * length * dim / (1 + causal)
-    return Case("attention", f"{batch},{heads},{key_heads},{length},{dim}{' causal' * causal}", "flash_attention",
-                {"q": queries, "k": keys, "v": keys}, queries, (flops, 3.5 * flops), {"is_causal": causal})
+    return Case(
+        "attention",
+        f"{batch},{heads},{key_heads},{length},{dim}{' causal' * causal}",
+        "flash_attention",
+        {"q": queries, "k": keys, "v": keys},
+        queries,
+        (flops, 3.5 * flops),
+        {"is_causal": causal},
+    )
 
 
 def forced(case: Case) -> Case:
@@ -102,27 +116,61 @@ def forced(case: Case) -> Case:
 def decode(batch: int, heads: int, key_heads: int, length: int, dim: int) -> Case:
     whole = attention(batch, heads, key_heads, length, dim, causal=False)
     query = replace(whole.output, shape=(batch, heads, 1, dim))
-    return replace(whole, group="decode", inputs=whole.inputs | {"q": query}, output=query, flops=(whole.flops[0] / length, 0),
-                   options={"is_causal": True, "q_offset": length - 1}, passes=("forward",))
+    return replace(
+        whole,
+        group="decode",
+        inputs=whole.inputs | {"q": query},
+        output=query,
+        flops=(whole.flops[0] / length, 0),
+        options={"is_causal": True, "q_offset": length - 1},
+        passes=("forward",),
+    )
 
 
 def sparse_attention() -> Iterator[Case]:
     dense = replace(attention(1, 16, 16, 16384, 128, causal=True), group="sparse", shape="causal 16k")
     yield dense
-    for name, share, options in ("window 1024", 8, {"window": (1023, 0)}), ("16 packed", 16, {"cu_seqlens": list(range(0, 16385, 1024))}):
-        yield replace(dense, shape=name, options=dense.options | options, against=dense.name, flops=(dense.flops[0] / share, dense.flops[1] / share))
+    for name, share, options in (
+        ("window 1024", 8, {"window": (1023, 0)}),
+        ("16 packed", 16, {"cu_seqlens": list(range(0, 16385, 1024))}),
+    ):
+        yield replace(
+            dense,
+            shape=name,
+            options=dense.options | options,
+            against=dense.name,
+            flops=(dense.flops[0] / share, dense.flops[1] / share),
+        )
 
 
 def linear(batch: int, length: int, heads: int, dim: int) -> Case:
     x, flops = Input((batch, length, heads, dim), np.s_[-1:, :, -1:]), 4 * batch * length * heads * dim * dim
-    return Case("linear", f"{batch},{length},{heads},{dim}", "linear_attention", dict.fromkeys("qkv", x), x, (flops, 3 * flops),
-                {"head_first": False})
+    return Case(
+        "linear",
+        f"{batch},{length},{heads},{dim}",
+        "linear_attention",
+        dict.fromkeys("qkv", x),
+        x,
+        (flops, 3 * flops),
+        {"head_first": False},
+    )
 
 
 def path(batch: int, length: int, heads: int, dim: int) -> Case:
     x, flops = Input((batch, length, heads, dim), np.s_[-1:, :, -1:]), 2 * batch * heads * length * length * dim
-    inputs = dict.fromkeys("qkv", x) | {"w": replace(x, kind="unit rows"), "beta": Input(x.shape[:3], x.checked, "beta")}
-    return Case("path", f"{batch},{length},{heads},{dim}", "path_attention", inputs, x, (flops, 3.5 * flops), {"head_first": False})
+    inputs = dict.fromkeys("qkv", x) | {
+        "w": replace(x, kind="unit rows"),
+        "beta": Input(x.shape[:3], x.checked, "beta"),
+    }
+    return Case(
+        "path",
+        f"{batch},{length},{heads},{dim}",
+        "path_attention",
+        inputs,
+        x,
+        (flops, 3.5 * flops),
+        {"head_first": False},
+    )
 
 
 def hgrn(batch: int, length: int, width: int) -> Case:
@@ -136,7 +184,14 @@ def swiglu(rows: int, width: int) -> Case:
 
 
 def matmul(m: int, n: int, k: int) -> Case:
-    return Case("matmul", f"{m},{n},{k}", "matmul", {"a": Input((m, k)), "b": Input((k, n))}, Input((m, n)), (2 * m * n * k, 6 * m * n * k))
+    return Case(
+        "matmul",
+        f"{m},{n},{k}",
+        "matmul",
+        {"a": Input((m, k)), "b": Input((k, n))},
+        Input((m, n)),
+        (2 * m * n * k, 6 * m * n * k),
+    )
 
 
 def ten_times_longer() -> Iterator[Case]:
@@ -150,15 +205,28 @@ def ten_times_longer() -> Iterator[Case]:
 
 def between() -> Iterator[Case]:
     """Sizes that are no multiple of a tile, and a weight's gradient, whose result is small."""
-    for case in (attention(3, 20, 20, 3001, 128, causal=True), linear(5, 3001, 24, 128), path(3, 3001, 16, 64), hgrn(3, 5001, 1000),
-                 swiglu(10001, 3000), matmul(5000, 3000, 1000), matmul(3001, 3001, 3001), matmul(768, 768, 16384)):
+    for case in (
+        attention(3, 20, 20, 3001, 128, causal=True),
+        linear(5, 3001, 24, 128),
+        path(3, 3001, 16, 64),
+        hgrn(3, 5001, 1000),
+        swiglu(10001, 3000),
+        matmul(5000, 3000, 1000),
+        matmul(3001, 3001, 3001),
+        matmul(768, 768, 16384),
+    ):
         yield replace(case, group="between", shape=case.name, like=case.group)
 
 
 def all_cases() -> Iterator[Case]:
-    dense = [attention(*shape, causal=False) for shape in ((16, 16, 16, 1024, 128), (4, 16, 16, 4096, 128), (1, 16, 16, 16384, 128))]
-    dense += [attention(*shape, causal=True)
-              for shape in ((4, 16, 16, 4096, 128), (2, 32, 8, 8192, 128), (4, 32, 32, 4096, 64), (16, 12, 12, 1024, 64))]
+    dense = [
+        attention(*shape, causal=False)
+        for shape in ((16, 16, 16, 1024, 128), (4, 16, 16, 4096, 128), (1, 16, 16, 16384, 128))
+    ]
+    dense += [
+        attention(*shape, causal=True)
+        for shape in ((4, 16, 16, 4096, 128), (2, 32, 8, 8192, 128), (4, 32, 32, 4096, 64), (16, 12, 12, 1024, 64))
+    ]
     yield from dense
     yield from map(forced, dense)
     yield from itertools.starmap(decode, [(16, 32, 8, 8192, 128), (1, 32, 8, 131072, 128)])

@@ -1,4 +1,5 @@
 """Times an op's first call in a process, forward and backward: tracing, compiling, loading and running."""
+
 from __future__ import annotations
 
 import sys

@@ -1,4 +1,5 @@
 """The timing method, which both frameworks follow."""
+
 from __future__ import annotations
 
 import statistics
@@ -10,7 +11,9 @@ HOLD_CYCLES = 60_000_000  # about 30 ms
 COPY_BYTES, PRODUCT_SIZE = 2**31, 8192  # of the copy and the product that measure the GPU's two limits
 
 
-def measure(replay: Callable[[], object], hold: Callable[[], object], timed: Callable[[Callable[[], None]], float]) -> dict[str, float]:
+def measure(
+    replay: Callable[[], object], hold: Callable[[], object], timed: Callable[[Callable[[], None]], float]
+) -> dict[str, float]:
     """Milliseconds a replay, on the GPU and on the host. Replays queue behind `hold`, so the GPU never waits for Python."""
     host: list[float] = []
 

@@ -1,4 +1,5 @@
 """Times tinytk, in a process of its own. It leaves samples of the timed results for the PyTorch process to check."""
+
 from __future__ import annotations
 
 import contextlib
@@ -34,8 +35,11 @@ def _hold() -> Any:
 
 
 def time_replays(replay: Callable[[], object]) -> dict[str, float]:
-    return measure(replay, lambda: check(cuda.cuLaunchKernel(_hold(), 1, 1, 1, 1, 1, 1, 0, None, None, None)),
-                   lambda work: cu_time_execution(work, enable=True) or 0.0)
+    return measure(
+        replay,
+        lambda: check(cuda.cuLaunchKernel(_hold(), 1, 1, 1, 1, 1, 1, 0, None, None, None)),
+        lambda work: cu_time_execution(work, enable=True) or 0.0,
+    )
 
 
 def upload(name: str, described: Input) -> Tensor:
@@ -51,8 +55,11 @@ def uploaded(case: Case) -> list[Tensor]:
 
 def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Tensor]]]:
     # A position or a packing lives on the GPU, as it would in a model.
-    options = case.options | {name: Tensor(np.array(case.options[name], np.int32, ndmin=1)).realize()
-                              for name in ("q_offset", "cu_seqlens") if name in case.options}
+    options = case.options | {
+        name: Tensor(np.array(case.options[name], np.int32, ndmin=1)).realize()
+        for name in ("q_offset", "cu_seqlens")
+        if name in case.options
+    }
 
     def forward(_: Tensor, *inputs: Tensor) -> list[Tensor]:
         with tinytk.use_target(case.target) if case.target else contextlib.nullcontext():
@@ -89,7 +96,10 @@ def run(case: Case, who: str, op: Callable[..., Any]) -> dict[str, Any]:
         row["peak_bytes"] = max(peaks) - before
         results = jitted(*tensors)
         row[name] = time_replays(functools.partial(jitted, *tensors))
-    row["samples"] = [x[described.checked].float().numpy() for x, described in zip(results, (case.output, *case.inputs.values()), strict=False)]
+    row["samples"] = [
+        x[described.checked].float().numpy()
+        for x, described in zip(results, (case.output, *case.inputs.values()), strict=False)
+    ]
     return row
 
 

@@ -1,4 +1,5 @@
 """PaTH attention in float64 PyTorch, for lengths at which the op's step-by-step reference would not fit. docs/path.md has the formulas."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -21,7 +22,9 @@ def path_attention(xp: Any, q: Any, k: Any, v: Any, w: Any, beta: Any, head_firs
     q, k, crossing = q - qw @ u, k - z.mT @ w, xp.eye(dim, dtype=q.dtype) - w.mT @ u
     while len(crossing) > 1:
         between = q[1::2] @ k[0::2].mT
-        logits = xp.cat([xp.cat([logits[0::2], xp.full_like(between, -xp.inf)], 2), xp.cat([between, logits[1::2]], 2)], 1)
+        logits = xp.cat(
+            [xp.cat([logits[0::2], xp.full_like(between, -xp.inf)], 2), xp.cat([between, logits[1::2]], 2)], 1
+        )
         q, k = xp.cat([q[0::2], q[1::2] @ crossing[0::2]], 1), xp.cat([k[0::2] @ crossing[1::2].mT, k[1::2]], 1)
         crossing = crossing[1::2] @ crossing[0::2]
     return ((logits[0] * dim**-0.5).softmax(-1) @ v.reshape(-1, shape[-1]))[:length].reshape(shape)

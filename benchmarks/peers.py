@@ -1,4 +1,5 @@
 """Times the peers in PyTorch, and checks every timed result, theirs and ours, against float64."""
+
 from __future__ import annotations
 
 import contextlib
@@ -26,19 +27,26 @@ FAILURES: list[str] = []
 
 def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
     with sdpa_kernel(backend):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1])
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1]
+        )
 
 
 def _imported(module: str, name: str, **fixed: Any) -> Callable[..., Any]:
     """These take [batch, time, heads, dim] only."""
-    return lambda *inputs, head_first=False: operator.attrgetter(name)(importlib.import_module(module))(*inputs, **fixed)
+    return lambda *inputs, head_first=False: operator.attrgetter(name)(importlib.import_module(module))(
+        *inputs, **fixed
+    )
 
 
 PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     "attention": {"cuDNN": functools.partial(_attention, SDPBackend.CUDNN_ATTENTION)},
     "sm_80": {"FlashAttention-2": functools.partial(_attention, SDPBackend.FLASH_ATTENTION)},
     "hgrn": {f"FLA {kind}": _imported("fla.ops.hgrn", f"{kind}_hgrn") for kind in ("chunk", "fused_recurrent")},
-    "linear": {f"FLA {kind}": _imported("fla.ops.linear_attn", f"{kind}_linear_attn", normalize=False) for kind in ("chunk", "fused_chunk")},
+    "linear": {
+        f"FLA {kind}": _imported("fla.ops.linear_attn", f"{kind}_linear_attn", normalize=False)
+        for kind in ("chunk", "fused_chunk")
+    },
     "path": {"FLA": _imported("fla.ops.path_attn", "parallel_path_attn")},
     "swiglu": {"Liger": _imported("liger_kernel.ops.swiglu", "LigerSiLUMulFunction.apply")},
     "matmul": {"cuBLAS": torch.matmul},
@@ -76,7 +84,9 @@ def time_graph(step: Callable[[], Any]) -> tuple[dict[str, float], Any]:
 
 
 def upload(name: str, described: Input) -> Any:
-    return torch.from_numpy(described.values(name)).cuda().view(torch.float32 if described.is_float32 else torch.bfloat16)
+    return (
+        torch.from_numpy(described.values(name)).cuda().view(torch.float32 if described.is_float32 else torch.bfloat16)
+    )
 
 
 def with_gradients(op: Callable[..., Any], case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
@@ -87,7 +97,11 @@ def with_gradients(op: Callable[..., Any], case: Case, gradient: Any, inputs: li
 
 
 def exact(case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
-    module = "benchmarks.path_exact" if case.op == "path_attention" else f"tinytk.kernels.{case.op.removeprefix('flash_')}.reference"
+    module = (
+        "benchmarks.path_exact"
+        if case.op == "path_attention"
+        else f"tinytk.kernels.{case.op.removeprefix('flash_')}.reference"
+    )
     reference = getattr(importlib.import_module(module), case.op)
     parts = [x[described.checked].double() for x, described in zip(inputs, case.inputs.values(), strict=True)]
     with torch.device("cuda"):
@@ -95,7 +109,10 @@ def exact(case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
 
 
 def worst_error(samples: list[Any], wanted: list[Any]) -> float:
-    errors = [(torch.as_tensor(got).cuda().double() - want).norm() / want.norm() for got, want in zip(samples, wanted, strict=False)]
+    errors = [
+        (torch.as_tensor(got).cuda().double() - want).norm() / want.norm()
+        for got, want in zip(samples, wanted, strict=False)
+    ]
     return float(torch.stack(errors).nan_to_num(nan=1e9).max())
 
 
@@ -111,7 +128,9 @@ def run_peer(case: Case, who: str, gradient: Any, inputs: list[Any]) -> dict[str
     for x, original in zip(inputs, fresh, strict=True):
         x.data.copy_(original)
     graph.replay()
-    samples = [x[described.checked].clone() for x, described in zip(results, (case.output, *case.inputs.values()), strict=True)]
+    samples = [
+        x[described.checked].clone() for x, described in zip(results, (case.output, *case.inputs.values()), strict=True)
+    ]
     return {"case": case.name, "who": who, "forward": forward, "both": both, "peak_bytes": peak, "samples": samples}
 
 
@@ -161,7 +180,9 @@ def compile_all(cases: list[Case]) -> None:
 def copy_bandwidth() -> float:
     source = torch.randint(0, 255, (COPY_BYTES,), dtype=torch.uint8, device="cuda")
     # Not in a graph: there a copy goes to the copy engines, which are a third slower.
-    return 2 * COPY_BYTES / (measure(functools.partial(torch.empty_like(source).copy_, source), _hold, _timed)["ms"] / 1e3)
+    return (
+        2 * COPY_BYTES / (measure(functools.partial(torch.empty_like(source).copy_, source), _hold, _timed)["ms"] / 1e3)
+    )
 
 
 def product_rate() -> float:
@@ -171,8 +192,13 @@ def product_rate() -> float:
 
 def main(out: str, ours_file: str, *patterns: str) -> None:
     ours, rows = pickle.loads(Path(ours_file).read_bytes()), []
-    machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "cudnn": torch.backends.cudnn.version(),
-               "copy_bytes_per_s": copy_bandwidth(), "flops_per_s": product_rate()}
+    machine = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+        "copy_bytes_per_s": copy_bandwidth(),
+        "flops_per_s": product_rate(),
+    }
     for case in chosen(list(patterns)):
         rows += run(case, [row for row in ours if row["case"] == case.name])
         torch.cuda.empty_cache()

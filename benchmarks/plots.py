@@ -1,4 +1,5 @@
 """A run's two pictures."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -10,6 +11,7 @@ from .report import PASSES, SMOOTHING, comparisons, smoothed, training_peers
 
 def _figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
+
     return Figure(figsize=(width, height), layout="constrained")
 
 
@@ -36,8 +38,10 @@ def ratios(run: dict[str, Any], path: Path) -> None:
     axes.set_yticks(range(len(groups)), list(groups), fontsize=9)
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlabel="the peer's time over tinytk's: right of 1 is faster, and a dot is one shape",
-             title=f"tinytk on {run['machine']['gpu']}, bfloat16")
+    axes.set(
+        xlabel="the peer's time over tinytk's: right of 1 is faster, and a dot is one shape",
+        title=f"tinytk on {run['machine']['gpu']}, bfloat16",
+    )
     if groups:
         axes.legend(loc="upper right")
     figure.savefig(path, dpi=110)
@@ -53,6 +57,10 @@ def curves(run: dict[str, Any], path: Path) -> None:
             style = {"color": "black", "linewidth": 0.8, "linestyle": "--"}
             style["label"] = "each on plain tinygrad" if curve["mixer"] == mixers[-1] else None
         axes.plot(range(SMOOTHING, SMOOTHING + len(losses)), losses, **style)
-    axes.set(xlabel="step", ylabel=f"training loss, mean of {SMOOTHING} steps", title=f"The four mixers on {run['machine']['gpu']}")
+    axes.set(
+        xlabel="step",
+        ylabel=f"training loss, mean of {SMOOTHING} steps",
+        title=f"The four mixers on {run['machine']['gpu']}",
+    )
     axes.legend()
     figure.savefig(path, dpi=110)

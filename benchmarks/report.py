@@ -1,4 +1,5 @@
 """Turns a run's JSON into a table. A ratio is the fastest peer's time over ours."""
+
 from __future__ import annotations
 
 import itertools
@@ -13,8 +14,22 @@ from .cases import GPT2, Case, all_cases
 
 PASSES = {"forward": "forward", "both": "forward + backward"}
 ERROR_LIMIT = 2e-2
-SMOOTHING, GAP_LIMIT, LEAST_FALL = 10, 0.05, 1.0  # steps that a loss is averaged over; how far from its peer's it may be; what it must lose
-COLUMNS = "case", "tinytk, ms", "peer, ms", "fastest peer", "ratio", "floor, ms", "of floor", "error: ours, peer", "peak MB: ours, peer"
+SMOOTHING, GAP_LIMIT, LEAST_FALL = (
+    10,
+    0.05,
+    1.0,
+)  # steps that a loss is averaged over; how far from its peer's it may be; what it must lose
+COLUMNS = (
+    "case",
+    "tinytk, ms",
+    "peer, ms",
+    "fastest peer",
+    "ratio",
+    "floor, ms",
+    "of floor",
+    "error: ours, peer",
+    "peak MB: ours, peer",
+)
 
 
 class Comparison(NamedTuple):
@@ -30,16 +45,25 @@ class Comparison(NamedTuple):
 
     def floors(self, machine: dict[str, Any]) -> list[float]:
         """The longer of the times that the products and the fewest bytes would take, in milliseconds."""
-        return [max(flops / machine["flops_per_s"], size / machine["copy_bytes_per_s"]) * 1e3
-                for flops, size, _ in zip(self.case.flops, self.case.bytes, self.case.passes, strict=False)]
+        return [
+            max(flops / machine["flops_per_s"], size / machine["copy_bytes_per_s"]) * 1e3
+            for flops, size, _ in zip(self.case.flops, self.case.bytes, self.case.passes, strict=False)
+        ]
 
     def cells(self, machine: dict[str, Any]) -> list[list[str]]:
         times, compared = [self.ours[name]["ms"] for name in self.case.passes], self.case.passes if self.peers else ()
         both, floors = [self.ours, *([self.fastest("both")] if self.peers else [])], self.floors(machine)
-        return [[self.case.name], [f"{ms:.3f}" for ms in times], [f"{self.fastest(name)[name]['ms']:.3f}" for name in compared],
-                list(dict.fromkeys(self.fastest(name)["who"] for name in compared)), [f"{self.ratio(name):.2f}" for name in compared],
-                [f"{floor:.3f}" for floor in floors], [f"{floor / ms:.0%}" for floor, ms in zip(floors, times, strict=True)],
-                [", ".join(f"{row['error']:.1e}" for row in both)], [", ".join(f"{row['peak_bytes'] / 1e6:.0f}" for row in both)]]
+        return [
+            [self.case.name],
+            [f"{ms:.3f}" for ms in times],
+            [f"{self.fastest(name)[name]['ms']:.3f}" for name in compared],
+            list(dict.fromkeys(self.fastest(name)["who"] for name in compared)),
+            [f"{self.ratio(name):.2f}" for name in compared],
+            [f"{floor:.3f}" for floor in floors],
+            [f"{floor / ms:.0%}" for floor, ms in zip(floors, times, strict=True)],
+            [", ".join(f"{row['error']:.1e}" for row in both)],
+            [", ".join(f"{row['peak_bytes'] / 1e6:.0f}" for row in both)],
+        ]
 
 
 def comparisons(run: dict[str, Any]) -> list[Comparison]:
@@ -59,7 +83,11 @@ def smoothed(losses: list[float]) -> NDArray[np.float64]:
 def curve_pairs(run: dict[str, Any]) -> dict[str, tuple[list[float], list[float]]]:
     """Each mixer's losses and its baseline's, from the same weights and batches."""
     curves = {(curve["mixer"], curve["who"]): curve["losses"] for curve in run["curves"]}
-    return {f"loss curve, {mixer}": (losses, curves[mixer, "tinygrad"]) for (mixer, who), losses in curves.items() if who == "tinytk"}
+    return {
+        f"loss curve, {mixer}": (losses, curves[mixer, "tinygrad"])
+        for (mixer, who), losses in curves.items()
+        if who == "tinytk"
+    }
 
 
 def training_peers(run: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -71,11 +99,20 @@ def gap(ours: list[float], theirs: list[float]) -> float:
 
 
 def wrong_results(run: dict[str, Any]) -> list[str]:
-    wrong = [f"{row['who']} on {row['case']}: error {row['error']:.1e}" for row in run["rows"] if not row["error"] <= ERROR_LIMIT]
-    steps = {f"training step, {who}": (run["training"]["tinytk"]["losses"], peer["losses"]) for who, peer in training_peers(run).items()}
+    wrong = [
+        f"{row['who']} on {row['case']}: error {row['error']:.1e}"
+        for row in run["rows"]
+        if not row["error"] <= ERROR_LIMIT
+    ]
+    steps = {
+        f"training step, {who}": (run["training"]["tinytk"]["losses"], peer["losses"])
+        for who, peer in training_peers(run).items()
+    }
     for name, (ours, theirs) in (curve_pairs(run) | steps).items():
         if not (gap(ours, theirs) <= GAP_LIMIT and ours[-1] < ours[0] - LEAST_FALL):
-            wrong.append(f"{name}: the loss went from {ours[0]:.3f} to {ours[-1]:.3f}, up to {gap(ours, theirs):.3f} from the peer's")
+            wrong.append(
+                f"{name}: the loss went from {ours[0]:.3f} to {ours[-1]:.3f}, up to {gap(ours, theirs):.3f} from the peer's"
+            )
     return [*run["failures"], *wrong]
 
 
@@ -98,17 +135,48 @@ def _op_lines(run: dict[str, Any]) -> Iterator[str]:
 def _training_lines(run: dict[str, Any]) -> Iterator[str]:
     floor, ours = GPT2.flops / run["machine"]["flops_per_s"] * 1e3, run["training"].get("tinytk")
     for who, peer in training_peers(run).items():
-        yield _line("training step", f"{ours['ms']:.1f}", f"{peer['ms']:.1f}", who, f"**{peer['ms'] / ours['ms']:.2f}**", f"{floor:.1f}",
-                    f"{floor / ours['ms']:.0%}", f"loss within {gap(ours['losses'], peer['losses']):.4f}",
-                    f"{ours['peak_bytes'] / 1e6:.0f}, {peer['peak_bytes'] / 1e6:.0f}")
+        yield _line(
+            "training step",
+            f"{ours['ms']:.1f}",
+            f"{peer['ms']:.1f}",
+            who,
+            f"**{peer['ms'] / ours['ms']:.2f}**",
+            f"{floor:.1f}",
+            f"{floor / ours['ms']:.0%}",
+            f"loss within {gap(ours['losses'], peer['losses']):.4f}",
+            f"{ours['peak_bytes'] / 1e6:.0f}, {peer['peak_bytes'] / 1e6:.0f}",
+        )
     for name, (losses, theirs) in curve_pairs(run).items():
-        yield _line(f"{name}: {losses[0]:.2f} to {smoothed(losses)[-1]:.2f}", "", "", "tinygrad", "", "", "",
-                    f"loss within {gap(losses, theirs):.4f}")
+        yield _line(
+            f"{name}: {losses[0]:.2f} to {smoothed(losses)[-1]:.2f}",
+            "",
+            "",
+            "tinygrad",
+            "",
+            "",
+            "",
+            f"loss within {gap(losses, theirs):.4f}",
+        )
 
 
 def table(run: dict[str, Any]) -> str:
     machine = run["machine"]
-    title = (f"{machine['gpu']}: a copy moves {machine['copy_bytes_per_s'] / 1e12:.2f} TB/s, "
-             f"and a product runs at {machine['flops_per_s'] / 1e12:.0f} TFLOP/s.")
-    first_calls = [_line(f"first call, {op}", f"{cold:.1f} s; cached, {warm:.2f} s") for op, (cold, warm) in run["first_calls"].items()]
-    return "\n".join([title, "", _line(*COLUMNS), _line(*["---"] * len(COLUMNS)), *_op_lines(run), *_training_lines(run), *first_calls])
+    title = (
+        f"{machine['gpu']}: a copy moves {machine['copy_bytes_per_s'] / 1e12:.2f} TB/s, "
+        f"and a product runs at {machine['flops_per_s'] / 1e12:.0f} TFLOP/s."
+    )
+    first_calls = [
+        _line(f"first call, {op}", f"{cold:.1f} s; cached, {warm:.2f} s")
+        for op, (cold, warm) in run["first_calls"].items()
+    ]
+    return "\n".join(
+        [
+            title,
+            "",
+            _line(*COLUMNS),
+            _line(*["---"] * len(COLUMNS)),
+            *_op_lines(run),
+            *_training_lines(run),
+            *first_calls,
+        ]
+    )

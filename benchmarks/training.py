@@ -1,4 +1,5 @@
 """Times a training step of examples/model.py at GPT-2-small's size: on tinytk, on plain tinygrad, or as the same model in PyTorch."""
+
 from __future__ import annotations
 
 import json
@@ -22,7 +23,10 @@ def timed_steps(step: Step) -> dict[str, Any]:
     """By the host's clock, from tokens in the host's memory to the loss there. The tokens follow Zipf's law, so that the loss falls."""
     random, losses, seconds = np.random.default_rng(0), [], []
     for _ in range(WARM_UP + STEPS):
-        tokens, start = (random.zipf(1.2, (GPT2.batch, GPT2.length + 1)) % GPT2.vocabulary).astype(np.int32), time.perf_counter()
+        tokens, start = (
+            (random.zipf(1.2, (GPT2.batch, GPT2.length + 1)) % GPT2.vocabulary).astype(np.int32),
+            time.perf_counter(),
+        )
         losses.append(step(tokens))
         seconds.append(time.perf_counter() - start)
     return {"ms": statistics.median(seconds[WARM_UP:]) * 1e3, "losses": losses}
@@ -30,6 +34,7 @@ def timed_steps(step: Step) -> dict[str, Any]:
 
 def in_tinygrad(weights: Path, baseline: bool) -> dict[str, Any]:
     from .ours import peak_memory
+
     sys.path.insert(0, str(EXAMPLES))
     from layers import Settings
     from model import LanguageModel
@@ -37,9 +42,16 @@ def in_tinygrad(weights: Path, baseline: bool) -> dict[str, Any]:
     from trainer import Trainer
 
     with peak_memory() as peaks:
-        trainer = Trainer(LanguageModel(Settings("attention", GPT2.layers, GPT2.width, GPT2.heads, GPT2.length, GPT2.vocabulary), baseline), RATE)
+        trainer = Trainer(
+            LanguageModel(
+                Settings("attention", GPT2.layers, GPT2.width, GPT2.heads, GPT2.length, GPT2.vocabulary), baseline
+            ),
+            RATE,
+        )
         if not baseline:
-            arrays: dict[str, Any] = {name: weight.numpy() for name, weight in nn.state.get_state_dict(trainer.model).items()}
+            arrays: dict[str, Any] = {
+                name: weight.numpy() for name, weight in nn.state.get_state_dict(trainer.model).items()
+            }
             np.savez(weights, **arrays)
         return timed_steps(trainer.step) | {"peak_bytes": max(peaks)}
 
@@ -62,7 +74,10 @@ def in_torch(weights: Path) -> dict[str, Any]:
         stream = functional.embedding(tokens[:, :-1], w["tokens.weight"]) + w["positions"]
         for layer in (f"layers.{i}" for i in range(GPT2.layers)):
             x = norm(stream, f"{layer}.before_mixer")
-            q, k, v = (linear(x, f"{layer}.mixer.{name}").unflatten(2, (GPT2.heads, -1)).transpose(1, 2) for name in ("query", "key", "value"))
+            q, k, v = (
+                linear(x, f"{layer}.mixer.{name}").unflatten(2, (GPT2.heads, -1)).transpose(1, 2)
+                for name in ("query", "key", "value")
+            )
             mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
             stream = stream + linear(mixed.transpose(1, 2).flatten(2), f"{layer}.mixer.out")
             gate, value = linear(norm(stream, f"{layer}.before_mlp"), f"{layer}.up").chunk(2, -1)

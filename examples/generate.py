@@ -1,4 +1,5 @@
 """Generates text with a pretrained model, through tinytk's attention and a key-value cache."""
+
 from __future__ import annotations
 
 import argparse
@@ -23,10 +24,16 @@ def find(name: str | None) -> Path:
     if name is not None and Path(name).is_dir():
         return Path(name)
     from huggingface_hub import snapshot_download
+
     problems = []
     for candidate in [name] if name else MODELS:
         try:
-            return Path(snapshot_download(candidate, allow_patterns=["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]))
+            return Path(
+                snapshot_download(
+                    candidate,
+                    allow_patterns=["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"],
+                )
+            )
         except Exception as problem:  # the hub's errors share no narrower base
             problems.append(f"{candidate} is not a folder, and could not be downloaded: {problem}")
     raise ValueError("\n".join(problems))
@@ -38,10 +45,17 @@ def as_chat(folder: Path, prompt: str) -> str:
     if not settings.exists() or not isinstance(template := read_json(settings).get("chat_template"), str):
         return prompt
     from jinja2.sandbox import SandboxedEnvironment
-    return SandboxedEnvironment().from_string(template).render(messages=[{"role": "user", "content": prompt}], add_generation_prompt=True)
+
+    return (
+        SandboxedEnvironment()
+        .from_string(template)
+        .render(messages=[{"role": "user", "content": prompt}], add_generation_prompt=True)
+    )
 
 
-def continuation(model: Model, prompt: list[int], count: int, temperature: float = 0.0, seed: int = 0) -> Iterator[tuple[int, NDArray[Any]]]:
+def continuation(
+    model: Model, prompt: list[int], count: int, temperature: float = 0.0, seed: int = 0
+) -> Iterator[tuple[int, NDArray[Any]]]:
     """Each new token, with the logits that it was chosen from. The step is compiled once, for every position."""
     step, random = TinyJit(lambda token, start: model(token, start)[0, 0].realize()), np.random.default_rng(seed)
     logits = model(Tensor([prompt]), 0)[0, -1].numpy()
@@ -55,7 +69,9 @@ def continuation(model: Model, prompt: list[int], count: int, temperature: float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
-    parser.add_argument("--model", help=f"a folder, or a name on Hugging Face (default: {MODELS[0]}, or failing that {MODELS[1]})")
+    parser.add_argument(
+        "--model", help=f"a folder, or a name on Hugging Face (default: {MODELS[0]}, or failing that {MODELS[1]})"
+    )
     parser.add_argument("--tokens", type=int, default=60, help="the most to generate (default: %(default)s)")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--seed", type=int, default=0)
@@ -64,6 +80,7 @@ def main() -> None:
         parser.error("the prompt must not be empty, --tokens must be at least 1 and --temperature at least 0")
     try:
         from tokenizers import Tokenizer
+
         folder = find(args.model)
         tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
         prompt = tokenizer.encode(as_chat(folder, args.prompt)).ids
@@ -73,10 +90,12 @@ def main() -> None:
     except (OSError, ValueError) as problem:
         sys.exit(f"error: {problem}")
     ends, tokens, shown = np.ravel(model.config.get("eos_token_id")), [], ""
-    for token, _ in itertools.takewhile(lambda new: new[0] not in ends, continuation(model, prompt, args.tokens, args.temperature, args.seed)):
+    for token, _ in itertools.takewhile(
+        lambda new: new[0] not in ends, continuation(model, prompt, args.tokens, args.temperature, args.seed)
+    ):
         tokens.append(token)
         text = tokenizer.decode(tokens).rstrip("\ufffd")  # a character may take several tokens
-        print(text[len(shown):], end="", flush=True)
+        print(text[len(shown) :], end="", flush=True)
         shown = text
     print()
 

@@ -1,4 +1,5 @@
 """The small layers that a model is made of, on tinytk's kernels or on plain tinygrad."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ class Module:
 class Projection(Module):
     def __init__(self, maker: Maker, inputs: int, outputs: int, residual: bool = False):
         super().__init__(maker)
-        self.weight = maker.weight(outputs, inputs, size=0.02 / (2 * maker.settings.layers if residual else 1)**0.5)
+        self.weight = maker.weight(outputs, inputs, size=0.02 / (2 * maker.settings.layers if residual else 1) ** 0.5)
 
     def __call__(self, x: Tensor) -> Tensor:
         y: Tensor = self.ops.matmul(x, self.weight.cast(x.dtype).contiguous().T)
@@ -56,5 +57,7 @@ class Norm(Module):
 
     def __call__(self, stream: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The sum of the two, and its norm in the dtype of the layers that follow. The CPU has no fast 16-bit arithmetic."""
-        total, normed = self.ops.add_and_norm(stream, update, self.gain, dtypes.float32 if Device.DEFAULT == "CPU" else dtypes.bfloat16)
+        total, normed = self.ops.add_and_norm(
+            stream, update, self.gain, dtypes.float32 if Device.DEFAULT == "CPU" else dtypes.bfloat16
+        )
         return total, normed

@@ -1,4 +1,5 @@
 """The baseline: the ops of fused.py in plain tinygrad, as far as the model uses them. Sequences are [batch, heads, time, dim]."""
+
 from __future__ import annotations
 
 from fused import EPSILON
@@ -39,7 +40,10 @@ def hgrn(x: Tensor, g: Tensor) -> tuple[Tensor, None]:
     h, decay, length = x.float(), g.float().exp(), int(x.shape[1])
     for distance in (2**bit for bit in range((length - 1).bit_length())):
         earlier_h, earlier_decay = (each.pad((None, (distance, 0), None))[:, :length] for each in (h, decay))
-        h, decay = (h + decay * earlier_h).contiguous().contiguous_backward(), (decay * earlier_decay).contiguous().contiguous_backward()
+        h, decay = (
+            (h + decay * earlier_h).contiguous().contiguous_backward(),
+            (decay * earlier_decay).contiguous().contiguous_backward(),
+        )
     return h.cast(x.dtype), None
 
 
@@ -51,7 +55,7 @@ def _positions(x: Tensor) -> tuple[Tensor, Tensor]:
 def linear_attention(q: Tensor, k: Tensor, v: Tensor, *, g: Tensor) -> tuple[Tensor, None]:
     (row, col), sums = _positions(q), g.float().cumsum(2).contiguous()
     decay = (row >= col).where(sums[..., None] - sums[..., None, :], -1e4).exp()
-    return matmul((matmul(q, k.transpose(2, 3)) * decay * int(q.shape[3])**-0.5).cast(v.dtype), v), None
+    return matmul((matmul(q, k.transpose(2, 3)) * decay * int(q.shape[3]) ** -0.5).cast(v.dtype), v), None
 
 
 def path_attention(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor) -> tuple[Tensor, None]:
@@ -65,4 +69,4 @@ def path_attention(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor) -> 
         inverse = (inverse + matmul(corners, inverse)).contiguous()
     z = matmul(inverse, (row > col).where(strength * matmul(w, k.transpose(2, 3)), 0).contiguous())
     logits = matmul(q, k.transpose(2, 3)) - matmul((row >= col).where(matmul(q, w.transpose(2, 3)), 0), z)
-    return matmul((row >= col).where(logits * int(q.shape[3])**-0.5, -1e30).softmax(), v).cast(dtype), None
+    return matmul((row >= col).where(logits * int(q.shape[3]) ** -0.5, -1e30).softmax(), v).cast(dtype), None

@@ -1,4 +1,5 @@
 """Continues a text a byte at a time, through each mixer's own cache or state."""
+
 from __future__ import annotations
 
 import copy
@@ -19,7 +20,10 @@ class Predictor:
         self._model = copy.deepcopy(trained, on_one_device)
         self._kept: list[dict[str, Tensor]] = [{} for _ in trained.layers]
         self._window = np.zeros((1, trained.settings.length), np.int32)
-        self._one_token, self._whole_window = TinyJit(self._advance), TinyJit(lambda window: self._model(window).float())
+        self._one_token, self._whole_window = (
+            TinyJit(self._advance),
+            TinyJit(lambda window: self._model(window).float()),
+        )
 
     def __call__(self, token: int, position: int) -> NDArray[np.float32]:
         """The logits of the next token."""
@@ -29,7 +33,9 @@ class Predictor:
         return self._one_token(Tensor([[token]]).realize(), Tensor([position]).realize()).numpy()[0, 0]
 
     def _advance(self, token: Tensor, position: Tensor) -> Tensor:
-        logits = self._model(token, [Memory(kept, position, self._model.settings.length) for kept in self._kept]).float()
+        logits = self._model(
+            token, [Memory(kept, position, self._model.settings.length) for kept in self._kept]
+        ).float()
         return logits.realize(*(tensor for kept in self._kept for tensor in kept.values()))
 
 
@@ -39,7 +45,7 @@ def sample(model: LanguageModel, prompt: bytes, count: int, seed: int, temperatu
     context, read = list(prompt or b"\n"), 0
     for _ in range(count):
         if len(context) > length:
-            context, read = context[-max(length // 2, 1):], 0
+            context, read = context[-max(length // 2, 1) :], 0
         for position in range(read, len(context)):
             logits = predict(context[position], position)
         read = len(context)

@@ -1,4 +1,5 @@
 """Training text, as bytes."""
+
 from __future__ import annotations
 
 import codecs
@@ -10,7 +11,12 @@ from pydoc_data.topics import topics
 import numpy as np
 from numpy.typing import NDArray
 
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def decode(raw: bytes) -> str:
@@ -19,10 +25,14 @@ def decode(raw: bytes) -> str:
         text = raw.decode(next((encoding for mark, encoding in _MARKS.items() if raw.startswith(mark)), "utf-8-sig"))
     except UnicodeDecodeError:
         text = raw.decode("utf-8-sig", errors="replace")
-        if 2 * text.count("\ufffd") >= sum(not c.isascii() for c in text):  # not just UTF-8 with a few bad bytes, such as a cut at its end
+        if 2 * text.count("\ufffd") >= sum(
+            not c.isascii() for c in text
+        ):  # not just UTF-8 with a few bad bytes, such as a cut at its end
             text = raw.decode("cp1252", errors="replace")
     if "\0" in text:
-        raise ValueError("it holds NUL characters, so it is not text, or it is UTF-16 without a byte order mark. Save it as UTF-8")
+        raise ValueError(
+            "it holds NUL characters, so it is not text, or it is UTF-16 without a byte order mark. Save it as UTF-8"
+        )
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 

@@ -1,4 +1,5 @@
 """Trains a byte-level language model on tinytk's kernels, on the GPU if there is one, and samples from it."""
+
 from __future__ import annotations
 
 import argparse
@@ -41,6 +42,7 @@ def at_least(lowest: int) -> Callable[[str], int]:
         if int(given) < lowest:
             raise argparse.ArgumentTypeError(f"must be at least {lowest}, got {given}")
         return int(given)
+
     return integer
 
 
@@ -64,7 +66,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--rate", type=rate, help=f"the learning rate (default: {OPTIONS['rate']})")
     add("--devices", type=at_least(1), default=1, help="how many to divide each batch among (default: %(default)s)")
     add("--checkpoint", type=Path, help="a safetensors file to save to, and to resume from if it exists")
-    add("--every", type=at_least(1), default=100, help="steps between held-out losses and checkpoints (default: %(default)s)")
+    add(
+        "--every",
+        type=at_least(1),
+        default=100,
+        help="steps between held-out losses and checkpoints (default: %(default)s)",
+    )
     add("--prompt", default="The ", help="the text that the sample continues (default: %(default)r)")
     add("--generate", type=at_least(0), default=200, help="bytes to sample after training (default: %(default)s)")
     add("--losses", type=Path, help="write each step's loss to this JSON file")
@@ -73,7 +80,10 @@ def make_parser() -> argparse.ArgumentParser:
 
 def starting_point(args: argparse.Namespace) -> checkpoint.Progress:
     """The flags, over the checkpoint's values, over the defaults."""
-    shape, options = ({name: value for name in names if (value := getattr(args, name)) is not None} for names in (("mixer", *SHAPE), OPTIONS))
+    shape, options = (
+        {name: value for name in names if (value := getattr(args, name)) is not None}
+        for names in (("mixer", *SHAPE), OPTIONS)
+    )
     if args.checkpoint is None or not args.checkpoint.exists():
         if args.checkpoint and not args.steps:
             raise ValueError(f"{args.checkpoint} does not exist, and --steps 0 would not make it")
@@ -83,8 +93,10 @@ def starting_point(args: argparse.Namespace) -> checkpoint.Progress:
     except (OSError, ValueError) as problem:
         raise ValueError(f"cannot resume from {args.checkpoint}: {problem}") from None
     if changed := [name for name, value in shape.items() if value != getattr(saved.settings, name)]:
-        raise ValueError(f"{args.checkpoint} holds a model with --{changed[0]} {getattr(saved.settings, changed[0])}. "
-                         "Leave that flag out, or name another file")
+        raise ValueError(
+            f"{args.checkpoint} holds a model with --{changed[0]} {getattr(saved.settings, changed[0])}. "
+            "Leave that flag out, or name another file"
+        )
     return saved._replace(options=saved.options | options)
 
 
@@ -95,7 +107,9 @@ def check(args: argparse.Namespace, progress: checkpoint.Progress, text_bytes: i
     if (largest := LARGEST_HEAD.get(settings.mixer)) and settings.width % settings.heads:
         raise ValueError(f"--heads ({settings.heads}) must divide --width ({settings.width})")
     if largest and not args.baseline and settings.width // settings.heads > largest:
-        raise ValueError(f"--width over --heads must be at most {largest} for {settings.mixer}, got {settings.width // settings.heads}")
+        raise ValueError(
+            f"--width over --heads must be at most {largest} for {settings.mixer}, got {settings.width // settings.heads}"
+        )
     if batch % args.devices:
         raise ValueError(f"--devices ({args.devices}) must divide --batch ({batch})")
     if args.devices > 1 and Device.DEFAULT != "CPU" and (present := Device.default.count()) < args.devices:
@@ -115,7 +129,10 @@ def windows(data: NDArray[np.uint8], starts: NDArray[np.int64], length: int) -> 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """The first Ctrl-C or SIGTERM lets the step end, so that what is saved is consistent. A second one stops at once."""
-    requested, usual = threading.Event(), {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    requested, usual = (
+        threading.Event(),
+        {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)},
+    )
 
     def request(number: int, _: object) -> None:
         requested.set()
@@ -142,8 +159,12 @@ def train(trainer: Trainer, progress: checkpoint.Progress, data: NDArray[np.uint
     """Adds to `progress.losses`, and says whether it got to the end. A step's batch depends only on the seed and the step's number."""
     length, batch, losses = progress.settings.length, progress.options["batch"], progress.losses
     held = max(int(len(data) * HELD_OUT_SHARE), length + 1) if len(data) >= 4 * (length + 1) else 0
-    seen, unseen = data[:len(data) - held], data[len(data) - held:]
-    held_out = windows(unseen, np.linspace(0, held - length - 1, HELD_OUT_BATCHES * batch * bool(held), dtype=int).reshape(-1, batch), length)
+    seen, unseen = data[: len(data) - held], data[len(data) - held :]
+    held_out = windows(
+        unseen,
+        np.linspace(0, held - length - 1, HELD_OUT_BATCHES * batch * bool(held), dtype=int).reshape(-1, batch),
+        length,
+    )
     if not held:
         print("The text is too short to hold any out.")
 
@@ -153,14 +174,21 @@ def train(trainer: Trainer, progress: checkpoint.Progress, data: NDArray[np.uint
     seconds, stop = [], threading.Event()
     with contextlib.ExitStack() as stack:
         for step in (bar := tqdm(range(len(losses), args.steps), disable=not sys.stderr.isatty())):
-            starts, start = np.random.default_rng([progress.options["seed"], step]).integers(len(seen) - length, size=batch), time.perf_counter()
+            starts, start = (
+                np.random.default_rng([progress.options["seed"], step]).integers(len(seen) - length, size=batch),
+                time.perf_counter(),
+            )
             losses.append(finite(trainer.step(windows(seen, starts, length))))
             seconds.append(time.perf_counter() - start)
-            if first := len(seconds) == 1:  # a signal would kill the compilers too, so all compiling comes before signals are caught
+            if (
+                first := len(seconds) == 1
+            ):  # a signal would kill the compilers too, so all compiling comes before signals are caught
                 held_out_loss()
                 stop = stack.enter_context(stop_requests())
             recent = seconds[1:][-20:]
-            status = f"loss {losses[-1]:.3f}" + ("" if first else f", {batch * length * len(recent) / sum(recent):,.0f} tokens/s")
+            status = f"loss {losses[-1]:.3f}" + (
+                "" if first else f", {batch * length * len(recent) / sum(recent):,.0f} tokens/s"
+            )
             bar.set_description(status)
             stopping = stop.is_set()
             if len(losses) % args.every == 0 or len(losses) == args.steps or stopping:
@@ -198,8 +226,11 @@ def main() -> None:
             parser.error(f"cannot resume from {args.checkpoint}: {problem}")
         print(f"Resuming {args.checkpoint} after step {len(progress.losses)}.")
     weights = sum(weight.numel() for weight in nn.state.get_parameters(model))
-    print(f"{progress.settings.mixer}, {weights:,} weights, on {f'{args.devices} x ' * (args.devices > 1)}{Device.DEFAULT}. "
-          "The first step compiles the kernels.", flush=True)
+    print(
+        f"{progress.settings.mixer}, {weights:,} weights, on {f'{args.devices} x ' * (args.devices > 1)}{Device.DEFAULT}. "
+        "The first step compiles the kernels.",
+        flush=True,
+    )
     try:
         finished = train(trainer, progress, data, args)
     except FloatingPointError as problem:

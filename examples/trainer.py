@@ -1,4 +1,5 @@
 """One step of training under TinyJit, on one device or with the batch divided among several."""
+
 from __future__ import annotations
 
 import numpy as np
@@ -22,7 +23,10 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All that a step changes, by the names that checkpoints use."""
         weights, optimizer = nn.state.get_state_dict(self.model), self.optimizer
-        state = {f"model.{name}": weight for name, weight in weights.items()} | {"adam.b1_t": optimizer.b1_t, "adam.b2_t": optimizer.b2_t}
+        state = {f"model.{name}": weight for name, weight in weights.items()} | {
+            "adam.b1_t": optimizer.b1_t,
+            "adam.b2_t": optimizer.b2_t,
+        }
         for name, mean, variance in zip(weights, optimizer.m, optimizer.v, strict=True):
             state |= {f"adam.m.{name}": mean, f"adam.v.{name}": variance}
         return state
@@ -35,7 +39,9 @@ class Trainer:
         return float(self._jitted_loss(self._placed(tokens)).item())
 
     def _placed(self, tokens: NDArray[np.int32]) -> Tensor:
-        return (Tensor(tokens).shard(self._devices, 0).contiguous() if len(self._devices) > 1 else Tensor(tokens)).realize()
+        return (
+            Tensor(tokens).shard(self._devices, 0).contiguous() if len(self._devices) > 1 else Tensor(tokens)
+        ).realize()
 
     @Context(TRAINING=1)
     def _step(self, tokens: Tensor) -> Tensor:

@@ -1,4 +1,5 @@
 """The ops. Each is written in the tile language, forward and backward."""
+
 from .attention import flash_attention, replace_tinygrad_attention
 from .hgrn import hgrn
 from .linear_attention import linear_attention
@@ -6,5 +7,14 @@ from .matmul import matmul
 from .path import path_attention, path_attention_step
 from .swiglu import swiglu, swiglu_backward
 
-__all__ = ["flash_attention", "hgrn", "linear_attention", "matmul", "path_attention", "path_attention_step", "replace_tinygrad_attention",
-           "swiglu", "swiglu_backward"]
+__all__ = [
+    "flash_attention",
+    "hgrn",
+    "linear_attention",
+    "matmul",
+    "path_attention",
+    "path_attention_step",
+    "replace_tinygrad_attention",
+    "swiglu",
+    "swiglu_backward",
+]

@@ -1,4 +1,5 @@
 """Argument checks that the ops share. Each error names the argument, what it got and what it needs."""
+
 from __future__ import annotations
 
 import math
@@ -41,7 +42,9 @@ def int_tensor(values: list[Any], like: Tensor) -> Tensor:
 def as_int32(tensor: Tensor) -> Tensor:
     """Wider integers stop at the limits rather than wrap."""
     wide = tensor.dtype in (dtypes.int64, dtypes.uint32, dtypes.uint64)
-    return (tensor.clip(max(tensor.dtype.min, dtypes.int32.min), dtypes.int32.max) if wide else tensor).cast(dtypes.int32)
+    return (tensor.clip(max(tensor.dtype.min, dtypes.int32.min), dtypes.int32.max) if wide else tensor).cast(
+        dtypes.int32
+    )
 
 
 def check_flags(**flags: Any) -> None:
@@ -68,9 +71,12 @@ def scale_or_default(scale: Any, key_dim: int) -> float:
 def warn_if_swapped(heads: int, length: int, head_first: bool) -> None:
     """For a query and keys of one length. Few models have more heads than this, or run on sequences so much shorter."""
     if (heads > 128 and heads > 2 * length) or (heads >= 64 and heads >= 16 * length > 16):
-        given, other = ("[batch, heads, time, dim]", "[batch, time, heads, dim]")[::1 if head_first else -1]
-        warnings.warn(f"read as {given}, the inputs have {heads} heads and {length} tokens. "
-                      f"If they are {other}, pass head_first={not head_first}", stacklevel=3)
+        given, other = ("[batch, heads, time, dim]", "[batch, time, heads, dim]")[:: 1 if head_first else -1]
+        warnings.warn(
+            f"read as {given}, the inputs have {heads} heads and {length} tokens. "
+            f"If they are {other}, pass head_first={not head_first}",
+            stacklevel=3,
+        )
 
 
 def check_shape(name: str, tensor: Tensor, wanted: tuple[int, ...], meaning: str) -> None:

@@ -1,4 +1,5 @@
 """NVIDIA's background loads convert nothing and need aligned rows. A large operand is first copied into that form."""
+
 from __future__ import annotations
 
 import math
@@ -11,7 +12,10 @@ import tinytk as tk
 
 from .checks import power_of_two_from, round_up, shape_of
 
-_LOAD_BYTES, _SECTOR_BYTES = 16, 32  # rows must start at a multiple of the first; off the second, TMA makes three times the requests to L2
+_LOAD_BYTES, _SECTOR_BYTES = (
+    16,
+    32,
+)  # rows must start at a multiple of the first; off the second, TMA makes three times the requests to L2
 _LEAST_WORK = 2**22  # multiply-adds; under this, another launch costs more than it saves
 _LEAST_USES = 4096  # of each element, to repay a copy that only brings rows onto sectors
 _LEAST_TOKENS, _LARGEST_EXCESS = 256, 16
@@ -39,22 +43,32 @@ def repacked(x: Tensor, dtype: DType, uses: int, partner: Tensor) -> Tensor | No
         return None if copy is None else copy.transpose(-1, -2)
     *outer, width = shape_of(x)
     steps = [stride for size, stride in zip(outer, place.strides, strict=False) if size > 1]
-    alignment = math.gcd(place.offset, *steps, 0 if target.overlaps_products else width) * dtype.itemsize  # only TMA takes a ragged end
+    alignment = (
+        math.gcd(place.offset, *steps, 0 if target.overlaps_products else width) * dtype.itemsize
+    )  # only TMA takes a ragged end
     needed = _SECTOR_BYTES if target.overlaps_products and uses >= _LEAST_USES else _LOAD_BYTES
     padded = round_up(width, _SECTOR_BYTES // dtype.itemsize)
     if (x.dtype == dtype and place.strides[-1] == 1 and alignment % needed == 0) or padded > uses * width:
         return None
     # One copy serves all the batches that x is broadcast to.
     batches = [1 if place.strides[axis] == 0 and axis != x.uop.axis else size for axis, size in enumerate(outer[:-1])]
-    (copy,) = repack(tk.Output((*batches, outer[-1], padded), dtype), x.detach().shrink_to(*batches, outer[-1], width), neighbour)
+    (copy,) = repack(
+        tk.Output((*batches, outer[-1], padded), dtype), x.detach().shrink_to(*batches, outer[-1], width), neighbour
+    )
     return copy.expand(*outer, padded)
 
 
 def repacked_tokens(x: Tensor, dtype: DType, partner: Tensor) -> Tensor | None:
     """For [batch, heads, time, dim] that meets `partner`'s tokens. If those are far fewer, x may be a cache that is mostly unread."""
     uses = partner.max_shape[2]
-    copy = repacked(x, dtype, uses, partner) if uses >= _LEAST_TOKENS and x.max_shape[2] <= _LARGEST_EXCESS * uses else None
-    return None if copy is None else copy[:, :, :x.max_shape[2]]  # a transposed x is padded along time, and those are not tokens
+    copy = (
+        repacked(x, dtype, uses, partner)
+        if uses >= _LEAST_TOKENS and x.max_shape[2] <= _LARGEST_EXCESS * uses
+        else None
+    )
+    return (
+        None if copy is None else copy[:, :, : x.max_shape[2]]
+    )  # a transposed x is padded along time, and those are not tokens
 
 
 def loadable(x: Tensor, dtype: DType, partner: Tensor) -> Tensor:

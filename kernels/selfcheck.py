@@ -1,4 +1,5 @@
 """Runs each op once on the default device, against its reference."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
@@ -22,9 +23,16 @@ def errors() -> Iterator[tuple[str, float]]:
     """Each op's name, and the relative error of its output."""
     q, k, v, w = np.random.default_rng(0).standard_normal((4, 1, 2, 100, 64)).astype(np.float16)
     calls: list[tuple[Callable[..., Any], Any, tuple[Any, ...]]] = [
-        (flash_attention, attention_reference, (q, k, v)), (hgrn, hgrn_reference, (q[0], -np.abs(w[0]))),
-        (linear_attention, linear_reference, (q, k, v)), (swiglu, swiglu_reference, (q, k)), (matmul, matmul_reference, (q[0], k[0, 0].T.copy())),
-        (path_attention, path_reference, (q, k, v, w / np.linalg.norm(w, axis=-1, keepdims=True), 1 + np.tanh(w[..., 0]))),
+        (flash_attention, attention_reference, (q, k, v)),
+        (hgrn, hgrn_reference, (q[0], -np.abs(w[0]))),
+        (linear_attention, linear_reference, (q, k, v)),
+        (swiglu, swiglu_reference, (q, k)),
+        (matmul, matmul_reference, (q[0], k[0, 0].T.copy())),
+        (
+            path_attention,
+            path_reference,
+            (q, k, v, w / np.linalg.norm(w, axis=-1, keepdims=True), 1 + np.tanh(w[..., 0])),
+        ),
     ]
     for op, reference, inputs in calls:
         results = op(*map(Tensor, inputs)), getattr(reference, op.__name__)(np, *(x.astype(np.float64) for x in inputs))

@@ -11,7 +11,7 @@ import autograd.numpy as anp
 import numpy as np
 
 import tinytk as tk
-from tinytk.bridge import kernel as bridge
+from tinytk.bridge import program
 from tinytk.sim.numbers import narrow, widen
 
 # isort: split
@@ -136,7 +136,7 @@ def traced(target_name, call):
         found.append(kernel)
         return UOp.sink(), 0
 
-    with Context(DEV="NULL"), tk.use_target(target_name), mock.patch.object(bridge, "build", record):
+    with Context(DEV="NULL"), tk.use_target(target_name), mock.patch.object(program, "build", record):
         call()
     return list(dict.fromkeys(found))
 

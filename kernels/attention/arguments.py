@@ -1,4 +1,5 @@
 """Checks flash_attention's arguments, and puts each in the one form that the kernels take."""
+
 from __future__ import annotations
 
 import math
@@ -53,16 +54,24 @@ def q_offset(given: Any, q: Tensor) -> Tensor | None:
             raise ValueError(f"q_offset must be within {FARTHEST} of 0, got {given}")
         return int_tensor([[int(given)]], q) if given else None
     if not isinstance(given, UOp | Tensor) or not dtypes.is_int(given.dtype):
-        raise TypeError(f"q_offset must be an int, a bound Variable or an int Tensor, got {getattr(given, 'dtype', type(given).__name__)}")
+        raise TypeError(
+            f"q_offset must be an int, a bound Variable or an int Tensor, got {getattr(given, 'dtype', type(given).__name__)}"
+        )
     if given.shape not in ((), (1,), q.shape[:1]):
-        raise ValueError(f"q_offset must have one entry, or one for each of the batch's {q.shape[0]}; got shape {given.shape}")
+        raise ValueError(
+            f"q_offset must have one entry, or one for each of the batch's {q.shape[0]}; got shape {given.shape}"
+        )
     return as_int32(Tensor(given) if isinstance(given, UOp) else given).reshape(given.numel(), 1)
 
 
 def window(given: Any) -> tuple[int | None, int | None]:
     if given is None:
         return None, None
-    if not isinstance(given, tuple | list) or len(given) != 2 or not all(side is None or isinstance(side, numbers.Integral) for side in given):
+    if (
+        not isinstance(given, tuple | list)
+        or len(given) != 2
+        or not all(side is None or isinstance(side, numbers.Integral) for side in given)
+    ):
         raise TypeError(f"window must be (left, right), each an int or None, got {given!r}")
     if any(side is not None and side < 0 for side in given):
         raise ValueError(f"window's sides must be at least 0, and None for no limit; got {given!r}")

@@ -2,6 +2,7 @@
 
 With p the softmax weights:  dv = p.T @ do,  dp = do @ v.T,  ds = p * (dp - sum(o * do)),  dq = scale * ds @ k,  dk = scale * ds.T @ q.
 """
+
 from __future__ import annotations
 
 import math
@@ -40,14 +41,26 @@ def padded(window: tk.Global, dtype: DType) -> tk.Global:
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def attention_prepare(ker: tk.Block, stats: tk.Global, sink_terms: tk.Global | None, o: tk.Global, do: tk.Global, lse: tk.Global,
-                      lse_grad: tk.Global | None, lse_residue: tk.Global | None, sinks: tk.Global | None, q_offset: tk.Global | None,
-                      cu_seqlens: tk.Global | None) -> None:
+def attention_prepare(
+    ker: tk.Block,
+    stats: tk.Global,
+    sink_terms: tk.Global | None,
+    o: tk.Global,
+    do: tk.Global,
+    lse: tk.Global,
+    lse_grad: tk.Global | None,
+    lse_residue: tk.Global | None,
+    sinks: tk.Global | None,
+    q_offset: tk.Global | None,
+    cu_seqlens: tk.Global | None,
+) -> None:
     jobs = Jobs(ker, Scoring(1.0), o, o, None, q_offset, cu_seqlens, None)
     for number, head, rows in jobs.by_queries(_ROWS, persistent=False):
         scores = jobs.scores(number, head)
         found = stats_of(stats, jobs, scores, number)
-        delta = (ker.load(scores.of_queries(o)[rows, head_span(o)], wide=True) * scores.of_queries(do)[rows, head_span(o)]).sum(1)
+        delta = (
+            ker.load(scores.of_queries(o)[rows, head_span(o)], wide=True) * scores.of_queries(do)[rows, head_span(o)]
+        ).sum(1)
         logsumexp = delta.like(scores.of_queries(lse)[rows])
         blind = logsumexp == -math.inf
         delta = tk.where(blind, 0, delta if lse_grad is None else delta - scores.of_queries(lse_grad)[rows])
@@ -60,23 +73,53 @@ def attention_prepare(ker: tk.Block, stats: tk.Global, sink_terms: tk.Global | N
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def attention_backward(ker: tk.Block, dk: tk.Global, dv: tk.Global, dq_sum: tk.Global | None, do: tk.Global, stats: tk.Global, q: tk.Global,
-                       k: tk.Global, v: tk.Global, mask: tk.Global | None, q_offset: tk.Global | None, cu_seqlens: tk.Global | None,
-                       seeds: tk.Global | None, *, scoring: Scoring) -> None:
+def attention_backward(
+    ker: tk.Block,
+    dk: tk.Global,
+    dv: tk.Global,
+    dq_sum: tk.Global | None,
+    do: tk.Global,
+    stats: tk.Global,
+    q: tk.Global,
+    k: tk.Global,
+    v: tk.Global,
+    mask: tk.Global | None,
+    q_offset: tk.Global | None,
+    cu_seqlens: tk.Global | None,
+    seeds: tk.Global | None,
+    *,
+    scoring: Scoring,
+) -> None:
     """Scores are held transposed, keys by queries, so that they are the left operand of dk's and dv's products."""
-    tile, dtype = ker.choose(*backward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(mask))), operand_dtype(ker.target, q, k, v, do)
+    tile, dtype = (
+        ker.choose(*backward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(mask))),
+        operand_dtype(ker.target, q, k, v, do),
+    )
     ker.launch(tile.warps)
     jobs = Jobs(ker, scoring, q, k, mask, q_offset, cu_seqlens, seeds)
     for number, key_head, cols in jobs.by_keys(tile.cols):
         first = jobs.scores(number, key_head * jobs.group)
         key_grads, value_grads = (ker.zeros(tile.cols, head_span(x).size) for x in (k, v))
-        with ker.fetch(*(padded(first.of_seen_keys(x), dtype)[cols] for x in (k, v)), stages=tile.held_stages) as (keys, values):
+        with ker.fetch(*(padded(first.of_seen_keys(x), dtype)[cols] for x in (k, v)), stages=tile.held_stages) as (
+            keys,
+            values,
+        ):
             for member in ker.range(q.shape[1] // k.shape[1]):
                 scores = jobs.for_head(first, key_head * jobs.group + member)
-                sweep_queries(ker, tile, key_grads, value_grads, keys, values, padded(scores.of_queries(q), dtype),
-                              padded(scores.of_queries(do), dtype), stats_of(stats, jobs, scores, number),
-                              scores.query_blocks(cols, tile.rows), partial(scores.backward, cols=cols, transposed=True),
-                              None if dq_sum is None else scores.of_queries(dq_sum)[:, head_span(q)])
+                sweep_queries(
+                    ker,
+                    tile,
+                    key_grads,
+                    value_grads,
+                    keys,
+                    values,
+                    padded(scores.of_queries(q), dtype),
+                    padded(scores.of_queries(do), dtype),
+                    stats_of(stats, jobs, scores, number),
+                    scores.query_blocks(cols, tile.rows),
+                    partial(scores.backward, cols=cols, transposed=True),
+                    None if dq_sum is None else scores.of_queries(dq_sum)[:, head_span(q)],
+                )
         first.of_keys(dv)[cols, head_span(v)] = value_grads
         first.of_keys(dk)[cols, head_span(k)] = key_grads * scoring.scale
 
@@ -89,11 +132,26 @@ def attention_finish(ker: tk.Block, dq: tk.Global, dq_sum: tk.Global, *, scale: 
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def attention_query_backward(ker: tk.Block, dq: tk.Global, do: tk.Global, stats: tk.Global, q: tk.Global, k: tk.Global, v: tk.Global,
-                             mask: tk.Global | None, q_offset: tk.Global | None, cu_seqlens: tk.Global | None, seeds: tk.Global | None, *,
-                             scoring: Scoring) -> None:
+def attention_query_backward(
+    ker: tk.Block,
+    dq: tk.Global,
+    do: tk.Global,
+    stats: tk.Global,
+    q: tk.Global,
+    k: tk.Global,
+    v: tk.Global,
+    mask: tk.Global | None,
+    q_offset: tk.Global | None,
+    cu_seqlens: tk.Global | None,
+    seeds: tk.Global | None,
+    *,
+    scoring: Scoring,
+) -> None:
     """dq summed in a fixed order, at the price of computing the scores once more."""
-    tile, dtype = ker.choose(*query_backward_tiles(ker.target, widest_head(k, v))), operand_dtype(ker.target, q, k, v, do)
+    tile, dtype = (
+        ker.choose(*query_backward_tiles(ker.target, widest_head(k, v))),
+        operand_dtype(ker.target, q, k, v, do),
+    )
     ker.launch(tile.warps)
     jobs = Jobs(ker, scoring, q, k, mask, q_offset, cu_seqlens, seeds)
     for number, head, rows in jobs.by_queries(tile.rows):
@@ -102,6 +160,8 @@ def attention_query_backward(ker: tk.Block, dq: tk.Global, do: tk.Global, stats:
         with ker.fetch(*(padded(scores.of_queries(x), dtype)[rows] for x in (q, do))) as (queries, out_grads):
             sources = (padded(scores.of_seen_keys(x), dtype) for x in (k, v))
             for cols, (keys, values) in ker.pipeline(scores.key_blocks(rows, tile.cols), *sources, stages=tile.stages):
-                _, score_grads = scores.backward(ker.mma(queries, keys.T), ker.mma(out_grads, values.T), rows, *row_stats, cols=cols)
+                _, score_grads = scores.backward(
+                    ker.mma(queries, keys.T), ker.mma(out_grads, values.T), rows, *row_stats, cols=cols
+                )
                 ker.mma(score_grads.cast(dtype), keys, into=total)
         scores.of_queries(dq)[rows, head_span(q)] = total * scoring.scale

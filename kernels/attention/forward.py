@@ -1,4 +1,5 @@
 """Attention's forward pass: for each block of queries, one sweep over the keys with a running softmax."""
+
 from __future__ import annotations
 
 import math
@@ -18,9 +19,22 @@ from .tiles import Tiles, forward_tiles, head_span, widest_head
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def attention_forward(ker: tk.Block, o: tk.Global, lse: tk.Global, lse_residue: tk.Global | None, q: tk.Global, k: tk.Global, v: tk.Global,
-                      mask: tk.Global | None, sinks: tk.Global | None, q_offset: tk.Global | None, cu_seqlens: tk.Global | None,
-                      seeds: tk.Global | None, *copies: tk.Global | None, scoring: Scoring) -> None:
+def attention_forward(
+    ker: tk.Block,
+    o: tk.Global,
+    lse: tk.Global,
+    lse_residue: tk.Global | None,
+    q: tk.Global,
+    k: tk.Global,
+    v: tk.Global,
+    mask: tk.Global | None,
+    sinks: tk.Global | None,
+    q_offset: tk.Global | None,
+    cu_seqlens: tk.Global | None,
+    seeds: tk.Global | None,
+    *copies: tk.Global | None,
+    scoring: Scoring,
+) -> None:
     """o = softmax(logits) @ v, and lse = log(sum(exp(logits))). `lse_residue` is what rounding takes from lse under a huge bias.
 
     `copies` are read in place of q, k and v, to which the gradients go.
@@ -36,7 +50,9 @@ def attention_forward(ker: tk.Block, o: tk.Global, lse: tk.Global, lse_residue: 
         normalise(results, out, peak, total, None if sinks is None else sinks[0, head])
 
 
-def operand_dtypes(target: tk.Target, scoring: Scoring, q: tk.Global | Tensor, k: tk.Global | Tensor, v: tk.Global | Tensor) -> tuple[DType, DType]:
+def operand_dtypes(
+    target: tk.Target, scoring: Scoring, q: tk.Global | Tensor, k: tk.Global | Tensor, v: tk.Global | Tensor
+) -> tuple[DType, DType]:
     """Of the product with the keys, and of that with the values."""
     return scoring.key_dtype or target.operand_dtype(q.dtype, k.dtype), target.operand_dtype(v.dtype)
 
@@ -46,14 +62,25 @@ def operand_copies(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[T
     return repacked_tokens(q, key_dtype, k), repacked_tokens(k, key_dtype, q), repacked_tokens(v, value_dtype, q)
 
 
-def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span, q: tk.Global, k: tk.Global, v: tk.Global) -> tuple[Any, Any, Any]:
+def attend(
+    ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span, q: tk.Global, k: tk.Global, v: tk.Global
+) -> tuple[Any, Any, Any]:
     """The weighted values, a logit near the largest, and the sum of the weights, with weights relative to that logit."""
     key_dtype, value_dtype = operand_dtypes(ker.target, scores.scoring, q, k, v)
     slack = 0 if scores.scoring.dropout else 4  # dropout enlarges the weights too, and they must fit in float16
     out, softmax = ker.zeros(tile.rows, head_span(v).size), OnlineSoftmax(ker, tile, scores.factor, slack)
-    sweep_keys(ker, tile, out, softmax, scores.of_queries(q)[rows, head_span(k)].cast(key_dtype),
-               scores.of_seen_keys(k)[:, head_span(k)].cast(key_dtype), scores.of_seen_keys(v)[:, head_span(v)].cast(value_dtype),
-               scores.key_blocks(rows, tile.cols).reversed(), partial(scores.logits, rows=rows), partial(scores.dropped, rows=rows))
+    sweep_keys(
+        ker,
+        tile,
+        out,
+        softmax,
+        scores.of_queries(q)[rows, head_span(k)].cast(key_dtype),
+        scores.of_seen_keys(k)[:, head_span(k)].cast(key_dtype),
+        scores.of_seen_keys(v)[:, head_span(v)].cast(value_dtype),
+        scores.key_blocks(rows, tile.cols).reversed(),
+        partial(scores.logits, rows=rows),
+        partial(scores.dropped, rows=rows),
+    )
     return out, softmax.peak * (scores.factor / LOG2_E), softmax.total.sum(1)
 
 
@@ -69,4 +96,4 @@ def normalise(results: list[Any], out: Any, peak: Any, total: Any, sink: tk.Glob
     lse.store(logsumexp := peak + tk.log(total))
     if lse_residue is not None:
         lse_residue.store(tk.where(total == 0, 0, peak - logsumexp + tk.log(total)))
-    o[:, :out.shape[1]] = out * tk.where(total == 0, 0, shrink / total)
+    o[:, : out.shape[1]] = out * tk.where(total == 0, 0, shrink / total)

@@ -1,4 +1,5 @@
 """flash_attention's entry point."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -20,10 +21,24 @@ attention_forward.gradient(gradients)
 decode.attention_merge.gradient(gradients)
 
 
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False, *, scale: float | None = None,
-                    q_offset: int | UOp | Tensor = 0, window: tuple[int | None, int | None] | None = None, softcap: float | None = None,
-                    sinks: Tensor | None = None, cu_seqlens: Tensor | Sequence[int] | None = None, dropout_p: float = 0.0,
-                    return_lse: bool = False, deterministic: bool = False, head_first: bool = True) -> Any:
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    q_offset: int | UOp | Tensor = 0,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    head_first: bool = True,
+) -> Any:
     """softmax(scale * q @ k.T + attn_mask) @ v, without ever holding the scores. With `return_lse`, also each row's log-sum-exp.
 
     q is [B, H, Tq, D], k is [B, Hk, Tk, D] and v is [B, Hk, Tk, Dv], where Hk divides H; the result is [B, H, Tq, Dv] in q's dtype.
@@ -39,15 +54,32 @@ def flash_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = 
         warn_if_swapped(heads, length, head_first)
     left, right = arguments.window(window)
     dropout = arguments.dropout(dropout_p)
-    scoring = Scoring(scale_or_default(scale, dim), left, 0 if is_causal else right, arguments.softcap(softcap), dropout if TRAINING else 0.0,
-                      deterministic)
+    scoring = Scoring(
+        scale_or_default(scale, dim),
+        left,
+        0 if is_causal else right,
+        arguments.softcap(softcap),
+        dropout if TRAINING else 0.0,
+        deterministic,
+    )
     mask, offset = arguments.mask(attn_mask, q, k), arguments.q_offset(q_offset, q)
     bounds = check_cu_seqlens(cu_seqlens, batch, k.max_shape[2], q)
     seeds = arguments.seeds(q) if scoring.dropout else None
 
     per_query = tk.Output(q.shape[:3], dtypes.float32)
-    call = (tk.Output.like(q, shape=(*q.shape[:3], v.shape[3])), per_query, per_query if is_bias(mask) else None,
-            q, k, v, mask, arguments.sinks(sinks, heads), offset, bounds, seeds)
+    call = (
+        tk.Output.like(q, shape=(*q.shape[:3], v.shape[3])),
+        per_query,
+        per_query if is_bias(mask) else None,
+        q,
+        k,
+        v,
+        mask,
+        arguments.sinks(sinks, heads),
+        offset,
+        bounds,
+        seeds,
+    )
     parts = decode.in_parts(q, k, v, mask, offset, scoring) if bounds is None and seeds is None else None
     if parts is None:
         results = attention_forward(*call, *operand_copies(q, k, v, scoring), scoring=scoring)

@@ -1,4 +1,5 @@
 """From q @ k.T to logits and back: the scale, the cap, the bias, dropout, and which keys a query sees. All passes share it."""
+
 from __future__ import annotations
 
 import math
@@ -16,6 +17,7 @@ from .sweeps import LOG2_E
 @dataclass(frozen=True)
 class Scoring:
     """A query at position p sees the keys from p - left to p + right. None is no limit, and causality is right = 0."""
+
     scale: float
     left: int | None = None
     right: int | None = None
@@ -44,6 +46,7 @@ def is_bias(mask: Any) -> bool:
 @dataclass(frozen=True, eq=False)
 class Scores:
     """The scores of one head of one sequence. Rows and columns count from that sequence's first query and first key."""
+
     ker: tk.Block
     scoring: Scoring
     batch: Any
@@ -84,7 +87,9 @@ class Scores:
         stop = self.query_count if left is None else tk.minimum(self.query_count, cols.stop - self.shift + left)
         return tk.blocks(self.ker.let(tk.where(cols.start < self.seen.stop, stop, 0)), size, self.ker.let(start))
 
-    def logits(self, products: tk.RegisterTile, cols: tk.Span, rows: tk.Span, *, transposed: bool = False) -> tk.RegisterTile:
+    def logits(
+        self, products: tk.RegisterTile, cols: tk.Span, rows: tk.Span, *, transposed: bool = False
+    ) -> tk.RegisterTile:
         """Updates `products` in place."""
         scoring, mask = self.scoring, self.mask
         if scoring.softcap is not None:
@@ -106,14 +111,27 @@ class Scores:
         kept = tk.uniform(self.seed, rows.indices + self.queries.start, cols.indices.T + self.keys.start) >= share
         return tk.where(kept.T if transposed else kept, weights * (1 / (1 - share) if share < 1 else 0), 0)
 
-    def backward(self, products: tk.RegisterTile, weight_grads: tk.RegisterTile, rows: tk.Span, delta: tk.Tile, lse: tk.Tile,
-                 residue: tk.Tile | None = None, *, cols: tk.Span, transposed: bool = False, of_logits: bool = False) -> tuple[Any, Any]:
+    def backward(
+        self,
+        products: tk.RegisterTile,
+        weight_grads: tk.RegisterTile,
+        rows: tk.Span,
+        delta: tk.Tile,
+        lse: tk.Tile,
+        residue: tk.Tile | None = None,
+        *,
+        cols: tk.Span,
+        transposed: bool = False,
+        of_logits: bool = False,
+    ) -> tuple[Any, Any]:
         """The weights that forward applied, and the gradient of the scaled products; with `of_logits`, of the logits."""
         squashed = None if self.scoring.softcap is None or of_logits else self._squashed(products)
         logits = self.logits(products, cols, rows, transposed=transposed)
         weights = tk.exp2(logits * self.factor - lse if residue is None else (logits - lse) * self.factor - residue)
         grads = weights * (self.dropped(weight_grads, cols, rows, transposed=transposed) - delta)
-        return self.dropped(weights, cols, rows, transposed=transposed), grads if squashed is None else grads * (1 - squashed * squashed)
+        return self.dropped(weights, cols, rows, transposed=transposed), grads if squashed is None else grads * (
+            1 - squashed * squashed
+        )
 
     def _squashed(self, products: tk.RegisterTile) -> Any:
         return tk.tanh(products * (self.scoring.scale / (self.scoring.softcap or 1)))
@@ -130,7 +148,9 @@ class Scores:
             on_edge, last = on_edge | (cols.stop - 1 > at.start + right), tk.minimum(at.indices + right, last)
         if left is not None:
             on_edge, first = on_edge | (cols.start < at.stop - 1 - left), at.indices - left
-        if is_bias(self.mask):  # what lies outside the sequence loads as zeros and is harmless, unless a broadcast bias overflows there
+        if is_bias(
+            self.mask
+        ):  # what lies outside the sequence loads as zeros and is harmless, unless a broadcast bias overflows there
             on_edge |= (rows.start < 0) | (rows.stop > self.query_count) | (cols.start < 0)
             first = 0 if first is None else tk.maximum(first, 0)
             last = tk.where((rows.indices >= 0) & (rows.indices < self.query_count), last, -1)

@@ -1,4 +1,5 @@
 """Tile sizes: all that the attention kernels know about hardware."""
+
 from __future__ import annotations
 
 from typing import NamedTuple
@@ -33,7 +34,9 @@ def forward_tiles(target: tk.Target, dim: int, heavy: bool, length: int) -> list
     small = [Tiles(64, 64 if dim <= 128 and not heavy else 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 16, 2, 1)]
     if target.overlaps_products:
         cols = (128 if dim <= 128 else 64) // (1 + heavy)
-        rows = 192 if dim <= 64 and not heavy and length >= 4096 else 128  # narrow heads wait on the softmax, which a third warpgroup hides
+        rows = (
+            192 if dim <= 64 and not heavy and length >= 4096 else 128
+        )  # narrow heads wait on the softmax, which a third warpgroup hides
         return [Tiles(rows, cols, rows // 16, 2, held_stages, skewed=True) for held_stages in (2, 1)] + small
     if target.name.startswith("sm") and dim <= 128 and not heavy:
         return [Tiles(128, 128 if dim <= 64 else 64, 4, 1), Tiles(128, 64, 4, 1), *small]
@@ -50,7 +53,11 @@ def backward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
         return [Tiles(32, 128, 4, 2), Tiles(32, 128, 4, 1), *small]
     if target.name.startswith("sm_10"):  # 64 rows fit its shared memory, but spill with grouped heads
         return [Tiles(32, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
-    return [Tiles(128 if dim <= 64 and not heavy and target.overlaps_products else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
+    return [
+        Tiles(128 if dim <= 64 and not heavy and target.overlaps_products else 64, 128, 8, 2),
+        Tiles(32, 128, 8, 1),
+        *small,
+    ]
 
 
 def dq_sum_order(target: tk.Target) -> tuple[int, ...]:
@@ -66,7 +73,9 @@ def query_backward_tiles(target: tk.Target, dim: int) -> list[Tiles]:
 def decode_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     if target.overlaps_products:
         return [Tiles(64, 128 if dim <= 128 and not heavy else 64, 4, stages) for stages in (3, 2)]
-    return [Tiles(16, 64, 4, stages) for stages in ((2, 1) if target.name.startswith("sm") else (1,))] + [Tiles(16, 32, 2, 1)]
+    return [Tiles(16, 64, 4, stages) for stages in ((2, 1) if target.name.startswith("sm") else (1,))] + [
+        Tiles(16, 32, 2, 1)
+    ]
 
 
 def decode_splits(target: tk.Target, jobs: int, keys: int) -> int:

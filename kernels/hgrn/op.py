@@ -1,4 +1,5 @@
 """hgrn's entry point, and its gradient."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
@@ -13,8 +14,13 @@ from .passes import hgrn_backward, hgrn_forward, hgrn_maps
 from .segments import Tiles, hgrn_tiles
 
 
-def hgrn(x: Tensor, g: Tensor, initial_state: Tensor | None = None, output_final_state: bool = False,
-         cu_seqlens: Tensor | Sequence[int] | None = None) -> tuple[Tensor, Tensor | None]:
+def hgrn(
+    x: Tensor,
+    g: Tensor,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor | None]:
     """h[t] = exp(g[t]) * h[t - 1] + x[t]. Returns every h in x's dtype, and the last in float32 or None.
 
     x and g are [B, T, D], and g is at most 0; -inf erases the state. States are [B, D], or [sequences, D] with `cu_seqlens`.
@@ -31,8 +37,16 @@ def hgrn(x: Tensor, g: Tensor, initial_state: Tensor | None = None, output_final
         check_tensors(initial_state=initial_state)
         check_shape("initial_state", initial_state, states, "[sequences, width]")
     tile = hgrn_tiles(tk.target_for(x.device or g.device), batch, length, width)
-    o, *final = hgrn_forward(tk.Output.like(x), tk.Output(states, dtypes.float32) if output_final_state else None, x, g, initial_state,
-                             bounds, _maps(x.detach(), g.detach(), bounds, tile, reverse=False), tile=tile)
+    o, *final = hgrn_forward(
+        tk.Output.like(x),
+        tk.Output(states, dtypes.float32) if output_final_state else None,
+        x,
+        g,
+        initial_state,
+        bounds,
+        _maps(x.detach(), g.detach(), bounds, tile, reverse=False),
+        tile=tile,
+    )
     return o, final[0] if final else None
 
 
@@ -45,9 +59,30 @@ def _maps(x: Tensor, g: Tensor, bounds: Tensor | None, tile: Tiles, reverse: boo
 
 
 @hgrn_forward.gradient
-def _gradients(grads: Mapping[str, Tensor], o: Tensor, final: Tensor | None, x: Tensor, g: Tensor, initial: Tensor | None,
-               bounds: Tensor | None, maps: Tensor | None, *, tile: Tiles) -> dict[str, Tensor]:
+def _gradients(
+    grads: Mapping[str, Tensor],
+    o: Tensor,
+    final: Tensor | None,
+    x: Tensor,
+    g: Tensor,
+    initial: Tensor | None,
+    bounds: Tensor | None,
+    maps: Tensor | None,
+    *,
+    tile: Tiles,
+) -> dict[str, Tensor]:
     do = grads["o"] if "o" in grads else o.const_like(0)
-    found = hgrn_backward(tk.Output.like(x), tk.Output.like(g), None if initial is None else tk.Output.like(initial), do, g, o, initial,
-                          grads.get("final"), bounds, _maps(do, g, bounds, tile, reverse=True), tile=tile)
+    found = hgrn_backward(
+        tk.Output.like(x),
+        tk.Output.like(g),
+        None if initial is None else tk.Output.like(initial),
+        do,
+        g,
+        o,
+        initial,
+        grads.get("final"),
+        bounds,
+        _maps(do, g, bounds, tile, reverse=True),
+        tile=tile,
+    )
     return dict(zip(("x", "g", "initial"), found, strict=False))

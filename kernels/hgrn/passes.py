@@ -1,4 +1,5 @@
 """HGRN's kernels. Forward scans h = a * h + x with a = exp(g). Backward scans e = a * (do + e) in reverse; e is the gradient of the h before."""
+
 from __future__ import annotations
 
 import tinytk as tk
@@ -7,14 +8,27 @@ from .segments import DECAY, RUN, SUM, Tiles, compose, segments
 
 
 @tk.kernel(independent=1, whole=["cu_seqlens"])
-def hgrn_maps(ker: tk.Block, maps: tk.Global, x: tk.Global, g: tk.Global, cu_seqlens: tk.Global | None, *, tile: Tiles, reverse: bool) -> None:
+def hgrn_maps(
+    ker: tk.Block,
+    maps: tk.Global,
+    x: tk.Global,
+    g: tk.Global,
+    cu_seqlens: tk.Global | None,
+    *,
+    tile: Tiles,
+    reverse: bool,
+) -> None:
     """Each segment's effect on the state that enters it. With `reverse`, x is the output's gradient."""
     stages = ker.choose(tile.stages, 2, 1)
     for segment in segments(ker, tile, x.shape, cu_seqlens):
         whole = [ker.zeros(tile.steps, tile.cols, wide=RUN).sum(0) + start for start in (1, 0)]
-        chunks = segment.chunks(tile.steps, tk.where(segment.is_first if reverse else segment.is_last, 0, segment.sequence.length))
+        chunks = segment.chunks(
+            tile.steps, tk.where(segment.is_first if reverse else segment.is_last, 0, segment.sequence.length)
+        )
         # Against the direction of the scan, so that what the main kernel reads first is still in the cache.
-        for _, (inputs, gates) in ker.pipeline(chunks if reverse else chunks.reversed(), segment.of(x), segment.of(g), stages=stages):
+        for _, (inputs, gates) in ker.pipeline(
+            chunks if reverse else chunks.reversed(), segment.of(x), segment.of(g), stages=stages
+        ):
             decay, inputs = tk.exp(ker.load(gates, wide=RUN)), ker.load(inputs, wide=RUN)
             _, chunk = tk.scan(compose, (decay, inputs * decay if reverse else inputs), (1, 0), 0, reverse=reverse)
             for kept, new in zip(whole, compose(chunk, whole), strict=True):
@@ -23,12 +37,24 @@ def hgrn_maps(ker: tk.Block, maps: tk.Global, x: tk.Global, g: tk.Global, cu_seq
 
 
 @tk.kernel(independent=1, whole=["cu_seqlens"])
-def hgrn_forward(ker: tk.Block, o: tk.Global, final: tk.Global | None, x: tk.Global, g: tk.Global, initial: tk.Global | None,
-                 cu_seqlens: tk.Global | None, maps: tk.Global | None, *, tile: Tiles) -> None:
+def hgrn_forward(
+    ker: tk.Block,
+    o: tk.Global,
+    final: tk.Global | None,
+    x: tk.Global,
+    g: tk.Global,
+    initial: tk.Global | None,
+    cu_seqlens: tk.Global | None,
+    maps: tk.Global | None,
+    *,
+    tile: Tiles,
+) -> None:
     stages = ker.choose(tile.stages, 2, 1)
     for segment in segments(ker, tile, x.shape, cu_seqlens):
         state = segment.entering_state(ker, tile, initial, maps, reverse=False)
-        for steps, (inputs, gates) in ker.pipeline(segment.all_chunks(tile.steps), segment.of(x), segment.of(g), stages=stages):
+        for steps, (inputs, gates) in ker.pipeline(
+            segment.all_chunks(tile.steps), segment.of(x), segment.of(g), stages=stages
+        ):
             so_far, chunk = tk.scan(compose, (tk.exp(ker.load(gates, wide=RUN)), ker.load(inputs, wide=RUN)), (1, 0), 0)
             segment.store(o, steps, so_far[DECAY] * state + so_far[SUM])
             state.assign(chunk[DECAY] * state + chunk[SUM])
@@ -38,15 +64,33 @@ def hgrn_forward(ker: tk.Block, o: tk.Global, final: tk.Global | None, x: tk.Glo
 
 
 @tk.kernel(independent=1, whole=["cu_seqlens"])
-def hgrn_backward(ker: tk.Block, dx: tk.Global, dg: tk.Global, initial_grad: tk.Global | None, do: tk.Global, g: tk.Global, o: tk.Global,
-                  initial: tk.Global | None, final_grad: tk.Global | None, cu_seqlens: tk.Global | None, maps: tk.Global | None, *,
-                  tile: Tiles) -> None:
+def hgrn_backward(
+    ker: tk.Block,
+    dx: tk.Global,
+    dg: tk.Global,
+    initial_grad: tk.Global | None,
+    do: tk.Global,
+    g: tk.Global,
+    o: tk.Global,
+    initial: tk.Global | None,
+    final_grad: tk.Global | None,
+    cu_seqlens: tk.Global | None,
+    maps: tk.Global | None,
+    *,
+    tile: Tiles,
+) -> None:
     stages = ker.choose(tile.stages, 2, 1)
     for segment in segments(ker, tile, g.shape, cu_seqlens):
         state = segment.entering_state(ker, tile, final_grad, maps, reverse=True)
         sources = segment.of(do), segment.of(g), lambda steps: segment.of(o)[tk.Span(steps.start - 1, steps.size)]
-        for steps, (out_grads, gates, before) in ker.pipeline(segment.all_chunks(tile.steps).reversed(), *sources, stages=stages):
-            decay, out_grads, before = tk.exp(ker.load(gates, wide=RUN)), ker.load(out_grads, wide=RUN), ker.load(before, wide=RUN)
+        for steps, (out_grads, gates, before) in ker.pipeline(
+            segment.all_chunks(tile.steps).reversed(), *sources, stages=stages
+        ):
+            decay, out_grads, before = (
+                tk.exp(ker.load(gates, wide=RUN)),
+                ker.load(out_grads, wide=RUN),
+                ker.load(before, wide=RUN),
+            )
             later, chunk = tk.scan(compose, (decay, decay * out_grads), (1, 0), 0, reverse=True, exclusive=True)
             if initial is not None:
                 before = tk.where(steps.indices == 0, initial[segment.sequence.number, None, segment.cols], before)

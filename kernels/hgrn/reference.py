@@ -1,15 +1,20 @@
 """What hgrn computes. `xp` is numpy or a library like it."""
+
 from __future__ import annotations
 
 import itertools
 from typing import Any
 
 
-def hgrn(xp: Any, x: Any, g: Any, initial_state: Any = None, output_final_state: bool = False, cu_seqlens: Any = None) -> Any:
+def hgrn(
+    xp: Any, x: Any, g: Any, initial_state: Any = None, output_final_state: bool = False, cu_seqlens: Any = None
+) -> Any:
     if cu_seqlens is not None:
-        parts = [hgrn(xp, x[:, a:b], g[:, a:b], None if initial_state is None else initial_state[n:n + 1], True)
-                 for n, (a, b) in enumerate(itertools.pairwise(cu_seqlens))]
-        o = xp.concatenate([*(o for o, _ in parts), x[:, cu_seqlens[-1]:] * 0], axis=1)
+        parts = [
+            hgrn(xp, x[:, a:b], g[:, a:b], None if initial_state is None else initial_state[n : n + 1], True)
+            for n, (a, b) in enumerate(itertools.pairwise(cu_seqlens))
+        ]
+        o = xp.concatenate([*(o for o, _ in parts), x[:, cu_seqlens[-1] :] * 0], axis=1)
         return o, xp.concatenate([state for _, state in parts]) if output_final_state else None
     # h[t] = decay[t] * h[t - 1] + x[t], by doubling the distance that each entry has gathered.
     start = xp.sum(x[:, :0], axis=1) if initial_state is None else initial_state

@@ -3,6 +3,7 @@
 A segment is an affine map of the state that enters it. A first kernel finds those maps; the main one applies the earlier ones in a fixed
 order, so that nothing depends on which block ran first.
 """
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -14,7 +15,9 @@ from ..checks import power_of_two_from, round_up
 from ..packing import Sequence, Sequences
 
 DECAY, SUM = range(2)  # the two halves of a map: state -> decay * state + sum
-RUN = 2  # adjacent columns for each thread. Few, so that a thread holds many steps and little of the scan crosses threads
+RUN = (
+    2  # adjacent columns for each thread. Few, so that a thread holds many steps and little of the scan crosses threads
+)
 
 
 class Tiles(NamedTuple):
@@ -32,7 +35,9 @@ def hgrn_tiles(target: tk.Target, batch: int, length: int, width: int) -> Tiles:
     cols = min(max(power_of_two_from(width), 16), 64)
     if target.overlaps_products:  # splitting time reads the inputs twice, so narrower columns come first
         blocks = target.multiprocessors
-        cols = next((size for size in (128, 64, 32, 16) if size < 2 * width and jobs(size) >= 0.6 * blocks), min(cols, 32))
+        cols = next(
+            (size for size in (128, 64, 32, 16) if size < 2 * width and jobs(size) >= 0.6 * blocks), min(cols, 32)
+        )
         most_steps, (warps, stages) = min(8192 // cols, 256), (4, 4) if cols == 16 else (8, 2)
     else:
         blocks, most_steps, warps, stages = 4 * target.multiprocessors if target.is_gpu else 1, 64, 8, 4
@@ -46,6 +51,7 @@ def compose(earlier: Any, later: Any) -> tuple[Any, Any]:
 
 class Segment(NamedTuple):
     """One job: some columns of some of one sequence's steps, counted from its start."""
+
     sequence: Sequence
     steps: tk.Span
     cols: tk.Span
@@ -74,9 +80,13 @@ class Segment(NamedTuple):
         if isinstance(sequence.length, int):
             self.of(tensor)[steps] = values
         else:
-            tensor[0, sequence.tokens.start:sequence.padding.stop, self.cols][steps] = tk.where(steps.indices < sequence.length, values, 0)
+            tensor[0, sequence.tokens.start : sequence.padding.stop, self.cols][steps] = tk.where(
+                steps.indices < sequence.length, values, 0
+            )
 
-    def entering_state(self, ker: tk.Block, tile: Tiles, outermost: tk.Global | None, maps: tk.Global | None, reverse: bool) -> tk.RegisterTile:
+    def entering_state(
+        self, ker: tk.Block, tile: Tiles, outermost: tk.Global | None, maps: tk.Global | None, reverse: bool
+    ) -> tk.RegisterTile:
         """The sequence's own state, sent through the segments before this one; with `reverse`, those after it."""
         state = ker.zeros(tile.steps, tile.cols, wide=RUN).sum(0)
         if outermost is not None:

@@ -1,4 +1,5 @@
 """A chunk's numbers per token. They wait in shared memory, from where they broadcast along rows or columns alike."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -7,7 +8,9 @@ import tinytk as tk
 
 from ..attention.sweeps import LOG2_E
 
-ERASING = -104.0  # exp of this is 0 in float32. Lower gates are raised to it, so that sums of gates are finite and can be subtracted
+ERASING = (
+    -104.0
+)  # exp of this is 0 in float32. Lower gates are raised to it, so that sums of gates are finite and can be subtracted
 
 
 class Decay:
@@ -16,11 +19,13 @@ class Decay:
     def __init__(self, ker: tk.Block, chunk: int) -> None:
         self._sums = ker.shared(1, chunk)
         self.from_start, self.to_end = ker.shared(1, chunk), ker.shared(1, chunk)
-        self.whole = self.from_start[:, chunk - 1:]
+        self.whole = self.from_start[:, chunk - 1 :]
 
     def update(self, gates: tk.RegisterTile) -> tk.RegisterTile:
         """Takes a row of log gates, and returns log2 of the whole chunk's decay."""
-        (sums,), (total,) = tk.scan(lambda a, b: (a[0] + b[0],), [tk.where(gates < ERASING, ERASING, gates) * LOG2_E], [0], 1)
+        (sums,), (total,) = tk.scan(
+            lambda a, b: (a[0] + b[0],), [tk.where(gates < ERASING, ERASING, gates) * LOG2_E], [0], 1
+        )
         self._sums.store(sums)
         self.from_start.store(tk.exp2(sums))
         self.to_end.store(tk.exp2(total - sums))

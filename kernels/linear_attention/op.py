@@ -1,4 +1,5 @@
 """linear_attention's entry point: its checks, and the choice of kernels."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -20,9 +21,19 @@ linear_forward.gradient(gradients)
 linear_step.gradient(gradients)
 
 
-def linear_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, initial_state: Tensor | None = None,
-                     output_final_state: bool = False, normalize: bool = False, head_first: bool = True, *, g: Tensor | None = None,
-                     cu_seqlens: Tensor | Sequence[int] | None = None) -> tuple[Tensor, Tensor | None]:
+def linear_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    normalize: bool = False,
+    head_first: bool = True,
+    *,
+    g: Tensor | None = None,
+    cu_seqlens: Tensor | Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor | None]:
     """For each token, S = exp(g) * S + k v^T and o = scale * q^T S. Returns o, and the last S or None.
 
     q and k are [B, H, T, K], v is [B, H, T, V] and the log gate g, at most 0, is [B, H, T]; o is [B, H, T, V] in q's dtype.
@@ -42,15 +53,24 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | None = None
     bounds = check_cu_seqlens(cu_seqlens, batch, length, q, initial_state)
     state_shape = batch if bounds is None else shape_of(bounds)[0] - 1, heads, key_dim, value_dim + normalize
     if initial_state is not None and initial_state.shape != state_shape:
-        raise ValueError(f"initial_state must be [{'batch' if bounds is None else 'sequences'}, heads, key dim, value dim{' + 1' * normalize}] = "
-                         f"{state_shape}, got {initial_state.shape}")
+        raise ValueError(
+            f"initial_state must be [{'batch' if bounds is None else 'sequences'}, heads, key dim, value dim{' + 1' * normalize}] = "
+            f"{state_shape}, got {initial_state.shape}"
+        )
     initial = None if initial_state is None else concrete(initial_state)
 
     target, packed = tk.target_for(q.device), bounds is not None
-    recurrence = Recurrence(target.operand_dtype(q.dtype, k.dtype, v.dtype), normalize,
-                            segment_size(target, state_shape[0], heads, length, key_dim, value_dim, packed), scale_or_default(scale, key_dim))
-    outputs = (tk.Output.like(q, shape=v.shape, zeroed=packed), tk.Output(state_shape, dtypes.float32) if output_final_state else None,
-               tk.Output((batch, heads, length), dtypes.float32) if normalize else None)
+    recurrence = Recurrence(
+        target.operand_dtype(q.dtype, k.dtype, v.dtype),
+        normalize,
+        segment_size(target, state_shape[0], heads, length, key_dim, value_dim, packed),
+        scale_or_default(scale, key_dim),
+    )
+    outputs = (
+        tk.Output.like(q, shape=v.shape, zeroed=packed),
+        tk.Output(state_shape, dtypes.float32) if output_final_state else None,
+        tk.Output((batch, heads, length), dtypes.float32) if normalize else None,
+    )
     if length == 1 and not packed:
         o, *others = linear_step(*outputs, q, k, v, g, initial, recurrence=recurrence)
     else:

@@ -1,4 +1,5 @@
 """Float32 tiles as operands of 16-bit products. Their size is unbounded, so for float16 they are scaled into its range first."""
+
 from __future__ import annotations
 
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import tinytk as tk
 
 class Narrowed(NamedTuple):
     """Stands for `tile * unit`."""
+
     tile: tk.RegisterTile
     unit: tk.RegisterTile | None
 

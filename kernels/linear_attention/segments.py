@@ -1,4 +1,5 @@
 """Time split into segments, so that a few long sequences fill the GPU, and the kernel that carries the state between them."""
+
 from __future__ import annotations
 
 from typing import Any, NamedTuple
@@ -34,13 +35,29 @@ def segment_at(ker: tk.Block, sequences: Sequences, row: Any, slot: Any, size: i
         return Segment(sequence, 0, sequence.length, True, True, True)
     sequence, span = sequences.block_at(row, slot, size)
     exists = (span.start < sequence.length) | (span.start == 0)
-    return Segment(sequence, span.start, ker.let(tk.minimum(span.stop, sequence.length)), exists, span.start == 0,
-                   exists & (span.stop >= sequence.length))
+    return Segment(
+        sequence,
+        span.start,
+        ker.let(tk.minimum(span.stop, sequence.length)),
+        exists,
+        span.start == 0,
+        exists & (span.stop >= sequence.length),
+    )
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def linear_carry(ker: tk.Block, starts: tk.Global, summaries: tk.Global, decays: tk.Global | None, initial: tk.Global | None,
-                 cu_seqlens: tk.Global | None, *, length: int, size: int, reverse: bool) -> None:
+def linear_carry(
+    ker: tk.Block,
+    starts: tk.Global,
+    summaries: tk.Global,
+    decays: tk.Global | None,
+    initial: tk.Global | None,
+    cu_seqlens: tk.Global | None,
+    *,
+    length: int,
+    size: int,
+    reverse: bool,
+) -> None:
     """The state on entering each segment, from what each adds to it and log2 of how much each decays it. States are flat here."""
     batches, heads, _, state_size = starts.shape
     sequences = Sequences(ker, cu_seqlens, batches, length)

@@ -1,4 +1,5 @@
 """One token: a step of the recurrence in float32, which reads the state once and writes it once."""
+
 from __future__ import annotations
 
 import tinytk as tk
@@ -8,8 +9,19 @@ from .sweep import EPSILON, Recurrence
 
 
 @tk.kernel(independent=2)
-def linear_step(ker: tk.Block, o: tk.Global, final: tk.Global | None, inverses: tk.Global | None, q: tk.Global, k: tk.Global, v: tk.Global,
-                g: tk.Global | None, initial: tk.Global | None, *, recurrence: Recurrence) -> None:
+def linear_step(
+    ker: tk.Block,
+    o: tk.Global,
+    final: tk.Global | None,
+    inverses: tk.Global | None,
+    q: tk.Global,
+    k: tk.Global,
+    v: tk.Global,
+    g: tk.Global | None,
+    initial: tk.Global | None,
+    *,
+    recurrence: Recurrence,
+) -> None:
     (batches, heads, _, key_dim), value_dim = k.shape, v.shape[3]
     key_dims = tk.Span(0, round_up(key_dim, 32))
     width = min(round_up(value_dim, 8), 64 if key_dims.size <= 128 else 32)

@@ -5,6 +5,7 @@ gradient follows the same recurrence in reverse, written by q and do; k reads dv
 
 `normalize` gives v a last column of ones, and do one of `offsets`. Neither is in memory, so the state's last column is kept apart.
 """
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -43,6 +44,7 @@ class Read(NamedTuple):
 
 class Tokens(NamedTuple):
     """What is written into the state. The last two are for the gradients of `normalize`."""
+
     k: tk.Global
     v: tk.Global
     g: tk.Global | None
@@ -53,6 +55,7 @@ class Tokens(NamedTuple):
 
 class States(NamedTuple):
     """Where the state comes from and goes to."""
+
     initial: tk.Global | None = None  # for each sequence
     starts: tk.Global | None = None  # for each segment, in place of `initial`
     final: tk.Global | None = None  # for each sequence
@@ -61,13 +64,23 @@ class States(NamedTuple):
     history: tk.Global | None = None  # on entering each PERIOD tokens
 
 
-def sweep(ker: tk.Block, recurrence: Recurrence, tokens: Tokens, states: States, reads: Sequence[Read] = (),
-          inverses_out: tk.Global | None = None) -> None:
+def sweep(
+    ker: tk.Block,
+    recurrence: Recurrence,
+    tokens: Tokens,
+    states: States,
+    reads: Sequence[Read] = (),
+    inverses_out: tk.Global | None = None,
+) -> None:
     """A whole kernel. A job is one head of one segment, and a slice of the dim that no read sums over."""
     (batches, heads, length, key_dim), value_dim = tokens.k.shape, tokens.v.shape[3]
     slices_values = not reads or reads[0].by_key
     whole_dim, sliced_dim = (key_dim, value_dim) if slices_values else (value_dim, key_dim)
-    tile = ker.choose(*sweep_tiles(ker.target, whole_dim, sliced_dim, len(reads), recurrence.normalize or recurrence.dtype == dtypes.float16))
+    tile = ker.choose(
+        *sweep_tiles(
+            ker.target, whole_dim, sliced_dim, len(reads), recurrence.normalize or recurrence.dtype == dtypes.float16
+        )
+    )
     ker.launch(tile.warps, occupancy=tile.occupancy)
     sequences, whole = Sequences(ker, tokens.cu_seqlens, batches, length), tk.Span(0, padded(whole_dim))
     rows, slots = (sequences.count, 1) if recurrence.segment is None else sequences.slots(recurrence.segment)
@@ -92,14 +105,25 @@ def sweep(ker: tk.Block, recurrence: Recurrence, tokens: Tokens, states: States,
 
 
 class _Job:
-    def __init__(self, ker: tk.Block, recurrence: Recurrence, tile: Tiles, tokens: Tokens, segment: Segment, head: Any,
-                 key_dims: tk.Span, value_dims: tk.Span) -> None:
+    def __init__(
+        self,
+        ker: tk.Block,
+        recurrence: Recurrence,
+        tile: Tiles,
+        tokens: Tokens,
+        segment: Segment,
+        head: Any,
+        key_dims: tk.Span,
+        value_dims: tk.Span,
+    ) -> None:
         self._ker, self._recurrence, self._tile, self._tokens, self._segment = ker, recurrence, tile, tokens, segment
         self._head, self._key_dims, self._value_dims = head, key_dims, value_dims
         self._state, self._last_column = ker.zeros(key_dims.size, value_dims.size), ker.zeros(key_dims.size, 1)
         self.log_decay = ker.zeros(1, 1)
         self._decay = None if tokens.g is None else Decay(ker, tile.chunk)
-        self._inverses, self._offsets = (None if x is None else ker.shared(tile.chunk, 1) for x in (tokens.inverses, tokens.offsets))
+        self._inverses, self._offsets = (
+            None if x is None else ker.shared(tile.chunk, 1) for x in (tokens.inverses, tokens.offsets)
+        )
 
     def load_state(self, source: tk.Global) -> None:
         value_dim = self._tokens.v.shape[3]
@@ -119,11 +143,15 @@ class _Job:
         chunks = tk.blocks(self._segment.stop, size, self._segment.start)
         chunks, step = (chunks.reversed(), -size) if recurrence.reverse else (chunks, size)
         gates = None if tokens.g is None else Prefetched(ker, self._own(tokens.g), chunks[0], step, as_row=True)
-        vectors = [(Prefetched(ker, self._own(source), chunks[0], step), shared)
-                   for source, shared in ((tokens.inverses, self._inverses), (tokens.offsets, self._offsets))
-                   if source is not None and shared is not None]
-        sources = [self._own(x)[:, self._key_dims if of_keys else self._value_dims].cast(recurrence.dtype)
-                   for x, of_keys in ((tokens.k, True), (tokens.v, False), *((read.queries, read.by_key) for read in reads))]
+        vectors = [
+            (Prefetched(ker, self._own(source), chunks[0], step), shared)
+            for source, shared in ((tokens.inverses, self._inverses), (tokens.offsets, self._offsets))
+            if source is not None and shared is not None
+        ]
+        sources = [
+            self._own(x)[:, self._key_dims if of_keys else self._value_dims].cast(recurrence.dtype)
+            for x, of_keys in ((tokens.k, True), (tokens.v, False), *((read.queries, read.by_key) for read in reads))
+        ]
         shares = bool(reads or vectors or gates)
 
         for chunk, (keys, values, *queries) in ker.pipeline(chunks, *sources, stages=self._tile.stages):
@@ -145,9 +173,14 @@ class _Job:
             if history is not None:
                 self._record(history, chunk)
             # The products are ordered so that masking, and then storing, overlap those that run in the background.
-            outs = [ker.mma(x, self._shared_state if read.by_key else self._shared_state.T) for read, x in zip(reads, queries, strict=True)]
-            inverses_due = [self._read(out, x, pairs, values if read.by_key else keys, read.by_key)
-                       for read, out, x, pairs in zip(reads, outs, queries, scores, strict=True)]
+            outs = [
+                ker.mma(x, self._shared_state if read.by_key else self._shared_state.T)
+                for read, x in zip(reads, queries, strict=True)
+            ]
+            inverses_due = [
+                self._read(out, x, pairs, values if read.by_key else keys, read.by_key)
+                for read, out, x, pairs in zip(reads, outs, queries, scores, strict=True)
+            ]
             self._write(keys, values)
             for read, out, inverses in zip(reads, outs, inverses_due, strict=True):
                 if inverses_out is not None:
@@ -163,17 +196,36 @@ class _Job:
         dtype = self._recurrence.dtype
         self._shared_state = self._ker.shared(*self._state.shape, dtype)
         self._shared_state.store(self._narrowed.tile)
-        if self._recurrence.normalize:  # rounded as the state is, so that the error cancels where the values are all alike
+        if (
+            self._recurrence.normalize
+        ):  # rounded as the state is, so that the error cancels where the values are all alike
             self._shared_column = self._ker.shared(self._key_dims.size, 1)
             self._shared_column.store(self._last_column.cast(dtypes.float32 if dtype == dtypes.float16 else dtype))
 
     def _record(self, history: tk.Global, chunk: tk.Span) -> None:
         sequence = self._segment.sequence
-        enters = (chunk.stop % PERIOD == 0) | (chunk.stop >= sequence.length) if self._recurrence.reverse else chunk.start % PERIOD == 0
+        enters = (
+            (chunk.stop % PERIOD == 0) | (chunk.stop >= sequence.length)
+            if self._recurrence.reverse
+            else chunk.start % PERIOD == 0
+        )
         with self._ker.when(chunk.size == PERIOD or enters):
-            self.store_state(history[sequence.batch, self._head, first_slot(sequence, PERIOD, self._tokens.cu_seqlens) + chunk.start // PERIOD])
+            self.store_state(
+                history[
+                    sequence.batch,
+                    self._head,
+                    first_slot(sequence, PERIOD, self._tokens.cu_seqlens) + chunk.start // PERIOD,
+                ]
+            )
 
-    def _read(self, out: tk.RegisterTile, queries: tk.SharedTile, scores: tk.RegisterTile, written: tk.SharedTile, by_key: bool) -> Any:
+    def _read(
+        self,
+        out: tk.RegisterTile,
+        queries: tk.SharedTile,
+        scores: tk.RegisterTile,
+        written: tk.SharedTile,
+        by_key: bool,
+    ) -> Any:
         """Adds the chunk's own tokens to what was read from the state. Returns the inverse denominators that `out` still needs, if any."""
         ker, recurrence, decay, reverse = self._ker, self._recurrence, self._decay, self._recurrence.reverse
         offsets = None if by_key else self._offsets
@@ -188,7 +240,14 @@ class _Job:
         if self._narrowed.unit is not None:
             out *= self._narrowed.unit
         if offsets is not None:
-            out.assign(tk.apply(lambda x, column, offset: x + column * offset, out, self._shared_column.T, 1.0 if reverse else offsets))
+            out.assign(
+                tk.apply(
+                    lambda x, column, offset: x + column * offset,
+                    out,
+                    self._shared_column.T,
+                    1.0 if reverse else offsets,
+                )
+            )
         reaching = None if decay is None else (decay.to_end if reverse else decay.from_start).T
         if reaching is not None:
             out *= reaching

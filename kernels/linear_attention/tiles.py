@@ -1,4 +1,5 @@
 """Tile sizes, and when to split time: all that the linear attention kernels know about hardware."""
+
 from __future__ import annotations
 
 from typing import NamedTuple
@@ -41,21 +42,35 @@ def sweep_tiles(target: tk.Target, whole_dim: int, sliced_dim: int, reads: int, 
     stage_bytes = 2 * PERIOD * (whole + width + (0, whole, whole + width)[reads])
     state_bytes, score_bytes = 2 * whole * width, 0 if small else 4 * PERIOD * PERIOD * reads
     store_bytes = 4096 * warps * target.overlaps_products
-    spare = target.shared_bytes // occupancy - (state_bytes if reads else 0) - score_bytes - store_bytes - (8192 if reduces else 2048)
-    fastest = Tiles(PERIOD, width, warps, min(max(spare // stage_bytes, 1 + target.overlaps_products), MOST_STAGES), occupancy)
+    spare = (
+        target.shared_bytes // occupancy
+        - (state_bytes if reads else 0)
+        - score_bytes
+        - store_bytes
+        - (8192 if reduces else 2048)
+    )
+    fastest = Tiles(
+        PERIOD, width, warps, min(max(spare // stage_bytes, 1 + target.overlaps_products), MOST_STAGES), occupancy
+    )
     narrower = [Tiles(32, min(width, 64), warps), Tiles(32, 32, 4), Tiles(16, 32, 4)]
     return [fastest, Tiles(PERIOD, width, warps), *([Tiles(32, width, warps)] if reads == 2 else narrower)]
 
 
 def holds_whole_state(target: tk.Target, key_dim: int, value_dim: int) -> bool:
     """Whether one sweep can give both dk and dv."""
-    return max(key_dim, value_dim) <= (128 if target.overlaps_products else 64)  # without wgmma, operands take registers too
+    return max(key_dim, value_dim) <= (
+        128 if target.overlaps_products else 64
+    )  # without wgmma, operands take registers too
 
 
-def segment_size(target: tk.Target, sequences: int, heads: int, length: int, key_dim: int, value_dim: int, packed: bool) -> int | None:
+def segment_size(
+    target: tk.Target, sequences: int, heads: int, length: int, key_dim: int, value_dim: int, packed: bool
+) -> int | None:
     """How many tokens a job takes, or None for a whole sequence. Splitting reads k and v twice, so it must at least double the jobs."""
     tile = sweep_tiles(target, key_dim, value_dim, 1)[0]
-    room = target.multiprocessors * tile.occupancy // max(heads * -(-value_dim // tile.width), 1)  # sequences that run at once
+    room = (
+        target.multiprocessors * tile.occupancy // max(heads * -(-value_dim // tile.width), 1)
+    )  # sequences that run at once
     if length < SHORTEST_SPLIT or sequences == 0 or room < (sequences if packed else 2 * sequences) or room < 2:
         return None
     # Packed lengths are unknown, and each sequence may end in a short segment: smaller ones even that out.

@@ -1,4 +1,5 @@
 """matmul: one kernel, whose gradients are itself on transposed views. A small result with a long sum is made in parts."""
+
 from __future__ import annotations
 
 import math
@@ -19,8 +20,17 @@ _BAND = 16  # jobs go down this many rows of tiles before moving right, so that 
 
 
 @tk.kernel(independent=1)
-def product(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, a_copy: tk.Global | None, b_copy: tk.Global | None, *,
-            dtype: DType, parts: int = 1) -> None:
+def product(
+    ker: tk.Block,
+    c: tk.Global,
+    a: tk.Global,
+    b: tk.Global,
+    a_copy: tk.Global | None,
+    b_copy: tk.Global | None,
+    *,
+    dtype: DType,
+    parts: int = 1,
+) -> None:
     """With several `parts`, c has an axis for them before its rows, and each sums over its own share of the depth.
 
     A copy is read in its operand's place, and the gradient goes to the operand.
@@ -30,10 +40,14 @@ def product(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, a_copy: tk.
     tile = ker.choose(*matmul_tiles(ker.target, math.prod(batches) * parts, m, n))
     band, share = math.gcd(-(-m // tile.rows), _BAND), round_up(-(-depth // parts), tile.depth)
     ker.launch(tile.warps)
-    for *batch, part, top, cols, level in ker.work(*batches, parts, tk.blocks(m, band * tile.rows), tk.blocks(n, tile.cols), band):
+    for *batch, part, top, cols, level in ker.work(
+        *batches, parts, tk.blocks(m, band * tile.rows), tk.blocks(n, tile.cols), band
+    ):
         rows, total = tk.Span(top.start + level * tile.rows, tile.rows), ker.zeros(tile.rows, tile.cols)
         steps = tk.blocks(tk.minimum((part + 1) * share, depth), tile.depth, start=part * share)
-        for _, (left, right) in ker.pipeline(steps, a[*batch, rows].cast(dtype).T, b[*batch, :, cols].cast(dtype), stages=tile.stages):
+        for _, (left, right) in ker.pipeline(
+            steps, a[*batch, rows].cast(dtype).T, b[*batch, :, cols].cast(dtype), stages=tile.stages
+        ):
             ker.mma(left.T, right, into=total)
         c[*batch, *[part] * (parts > 1), rows, cols] = total
 
@@ -53,24 +67,35 @@ def _multiply(result: tk.Output, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
     copies = repacked(a, dtype, uses=n, partner=b), repacked(b, dtype, uses=m, partner=a)
     if (parts := depth_parts(tk.target_for(a.device or b.device), math.prod(batches), m, n, depth)) == 1:
         return product(result, a, b, *copies, dtype=dtype)[0]
-    (partial,) = product(tk.Output((*batches, parts, m, n), dtypes.float32), a.detach(), b.detach(), *copies, dtype=dtype, parts=parts)
+    (partial,) = product(
+        tk.Output((*batches, parts, m, n), dtypes.float32), a.detach(), b.detach(), *copies, dtype=dtype, parts=parts
+    )
     return product_sum(result, a, b, partial, dtype=dtype)[0]
 
 
 @product.gradient
 @product_sum.gradient
-def _gradients(grads: Mapping[str, Tensor], c: Tensor, a: Tensor, b: Tensor, *_: Tensor | None, dtype: DType) -> dict[str, Tensor]:
+def _gradients(
+    grads: Mapping[str, Tensor], c: Tensor, a: Tensor, b: Tensor, *_: Tensor | None, dtype: DType
+) -> dict[str, Tensor]:
     grad = grads["c"].cast(c.dtype)
-    return {"a": _product_like(a, grad, b.transpose(-1, -2), grad), "b": _product_like(b, a.transpose(-1, -2), grad, grad)}
+    return {
+        "a": _product_like(a, grad, b.transpose(-1, -2), grad),
+        "b": _product_like(b, a.transpose(-1, -2), grad, grad),
+    }
 
 
 def _product_like(like: Tensor, left: Tensor, right: Tensor, grad: Tensor) -> Tensor:
     # A float32 gradient may be of any size, so it must not be rounded to float16.
-    dtype = tk.target_for(grad.device).operand_dtype(left.dtype, right.dtype, dtypes.bfloat16 if grad.dtype == dtypes.float32 else grad.dtype)
+    dtype = tk.target_for(grad.device).operand_dtype(
+        left.dtype, right.dtype, dtypes.bfloat16 if grad.dtype == dtypes.float32 else grad.dtype
+    )
     if (result := tk.Output.like(like)).order[-1] == like.ndim - 1:
         return _multiply(result, left, right, dtype)
     # A weight that came transposed gets its gradient the way it is stored.
-    return _multiply(tk.Output.like(like.transpose(-1, -2)), right.transpose(-1, -2), left.transpose(-1, -2), dtype).transpose(-1, -2)
+    return _multiply(
+        tk.Output.like(like.transpose(-1, -2)), right.transpose(-1, -2), left.transpose(-1, -2), dtype
+    ).transpose(-1, -2)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -99,10 +124,16 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 def _sharded_axis(a: Tensor, b: Tensor, rank: int) -> int | None:
     """Of the result."""
-    found = {name: x.uop.axis + rank - x.ndim for name, x in (("a", a), ("b", b)) if isinstance(x.device, tuple) and x.uop.axis is not None}
+    found = {
+        name: x.uop.axis + rank - x.ndim
+        for name, x in (("a", a), ("b", b))
+        if isinstance(x.device, tuple) and x.uop.axis is not None
+    }
     if len(set(found.values())) > 1 or found.get("a", 0) > rank - 2 or found.get("b", -1) > rank - 3:
-        raise ValueError("a and b must be sharded along one batch axis, or a alone along its rows; "
-                         f"got a {a.shape} along {a.uop.axis} and b {b.shape} along {b.uop.axis}")
+        raise ValueError(
+            "a and b must be sharded along one batch axis, or a alone along its rows; "
+            f"got a {a.shape} along {a.uop.axis} and b {b.shape} along {b.uop.axis}"
+        )
     return next(iter(found.values()), None)
 
 
@@ -110,8 +141,12 @@ def _sharded(a: Tensor, b: Tensor, shape: tuple[sint, ...], axis: int) -> Tensor
     """The sharded axis goes first. A weight is expanded along it, so that its gradient is summed over the devices."""
     if b.ndim == 2 and math.prod(shape[:axis]) == 1:
         devices = len(a.device or "")
-        return _product(a.reshape(devices, math.prod(shape[:-1]) // devices, a.shape[-1]), b.expand(devices, *b.shape)).reshape(shape)
+        return _product(
+            a.reshape(devices, math.prod(shape[:-1]) // devices, a.shape[-1]), b.expand(devices, *b.shape)
+        ).reshape(shape)
     if axis == len(shape) - 2:
-        raise ValueError(f"a may be sharded along its rows only if there are no batches; got a {a.shape} and b {b.shape}")
+        raise ValueError(
+            f"a may be sharded along its rows only if there are no batches; got a {a.shape} and b {b.shape}"
+        )
     a, b = (x.expand(*shape[:-2], *x.shape[-2:]).transpose(0, axis) for x in (a, b))
     return _product(a, b).transpose(0, axis)

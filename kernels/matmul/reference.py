@@ -1,4 +1,5 @@
 """What matmul computes. `xp` is numpy or a library like it."""
+
 from __future__ import annotations
 
 from typing import Any

@@ -1,4 +1,5 @@
 """Carries queries and keys up the tree. A node's product R takes a key across it as k @ R, and a query the other way as q @ R.T."""
+
 from __future__ import annotations
 
 import tinytk as tk
@@ -9,7 +10,9 @@ from .tree import Node, Plan, places, whole_sequences
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def path_products(ker: tk.Block, products: tk.Global, w: tk.Global, u: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
+def path_products(
+    ker: tk.Block, products: tk.Global, w: tk.Global, u: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan
+) -> None:
     """The product of each node that is crossed. A block's is I - u.T @ w. A job makes all that start at its block, so none waits for another."""
     dim = u.shape[-1]
     launch = ker.choose(*square_launches(ker.target, dim))
@@ -28,8 +31,17 @@ def path_products(ker: tk.Block, products: tk.Global, w: tk.Global, u: tk.Global
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def path_carry(ker: tk.Block, q_levels: tk.Global, k_levels: tk.Global, q_start: tk.Global, k_end: tk.Global, products: tk.Global,
-               cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
+def path_carry(
+    ker: tk.Block,
+    q_levels: tk.Global,
+    k_levels: tk.Global,
+    q_start: tk.Global,
+    k_end: tk.Global,
+    products: tk.Global,
+    cu_seqlens: tk.Global | None,
+    *,
+    plan: Plan,
+) -> None:
     """At each level a block's queries or its keys meet the sibling, and are then carried across it. A group's first head takes the keys."""
     dim = q_start.shape[-1]
     launch = ker.choose(*row_launches(ker.target, plan.block, dim))
@@ -54,8 +66,16 @@ def path_carry(ker: tk.Block, q_levels: tk.Global, k_levels: tk.Global, q_start:
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def path_cache(ker: tk.Block, cache: tk.Global, k_end: tk.Global, w: tk.Global, u: tk.Global, cu_seqlens: tk.Global | None, *,
-               plan: Plan) -> None:
+def path_cache(
+    ker: tk.Block,
+    cache: tk.Global,
+    k_end: tk.Global,
+    w: tk.Global,
+    u: tk.Global,
+    cu_seqlens: tk.Global | None,
+    *,
+    plan: Plan,
+) -> None:
     """Each key carried to its sequence's end. A job walks back from there, holding the transposed product of the blocks it has passed."""
     dim = u.shape[-1]
     launch = ker.choose(*square_launches(ker.target, dim))
@@ -63,7 +83,9 @@ def path_cache(ker: tk.Block, cache: tk.Global, k_end: tk.Global, w: tk.Global, 
 
     for place, head in whole_sequences(ker, plan, cu_seqlens, u):
         passed = identity(ker, dim)
-        sources = (lambda rows, x=x: x[place.batch, head, place.slot_of(rows.start // plan.block)] for x in (k_end, w, u))
+        sources = (
+            lambda rows, x=x: x[place.batch, head, place.slot_of(rows.start // plan.block)] for x in (k_end, w, u)
+        )
         spans = tk.blocks(place.count * plan.block, plan.block).reversed()
         for rows, (keys, normals, u_tile) in ker.pipeline(spans, *sources, stages=launch.stages):
             rounded = passed.cast(u.dtype)

@@ -1,4 +1,5 @@
 """The gradient of carry.py: queries' and keys' gradients come down the tree, and so do those of the nodes' products."""
+
 from __future__ import annotations
 
 import contextlib
@@ -11,8 +12,18 @@ from .tree import Plan, places
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def path_carry_backward(ker: tk.Block, carried_grad: tk.Global, crossed_grads: tk.Global, far_grads: tk.Global, near_grads: tk.Global,
-                        products: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan, keys: bool) -> None:
+def path_carry_backward(
+    ker: tk.Block,
+    carried_grad: tk.Global,
+    crossed_grads: tk.Global,
+    far_grads: tk.Global,
+    near_grads: tk.Global,
+    products: tk.Global,
+    cu_seqlens: tk.Global | None,
+    *,
+    plan: Plan,
+    keys: bool,
+) -> None:
     """For the queries or the `keys`. `crossed_grads` gets their gradient just after each crossing, from which the product's follows."""
     dim, dtype = carried_grad.shape[-1], products.dtype
     launch = ker.choose(*row_launches(ker.target, plan.block, dim))
@@ -31,14 +42,25 @@ def path_carry_backward(ker: tk.Block, carried_grad: tk.Global, crossed_grads: t
                     grads.assign(near_grads[batch, head, rows])
                 with ker.when(node.sibling.is_crossed):
                     crossed_grads[batch, head, node.level, rows] = rounded
-                    with ker.fetch(products[batch, head // group, node.sibling.number], stages=launch.stages) as product:
+                    with ker.fetch(
+                        products[batch, head // group, node.sibling.number], stages=launch.stages
+                    ) as product:
                         ker.mma(rounded, product.T if keys else product, into=grads)
         carried_grad[batch, head, place.slot] = grads
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def path_products_backward(ker: tk.Block, product_grads: tk.Global, q_levels: tk.Global, k_levels: tk.Global, q_crossed_grads: tk.Global,
-                           k_crossed_grads: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
+def path_products_backward(
+    ker: tk.Block,
+    product_grads: tk.Global,
+    q_levels: tk.Global,
+    k_levels: tk.Global,
+    q_crossed_grads: tk.Global,
+    k_crossed_grads: tk.Global,
+    cu_seqlens: tk.Global | None,
+    *,
+    plan: Plan,
+) -> None:
     """What each node's product gets from its sibling's queries or keys crossing it."""
     dim = k_levels.shape[-1]
     launch = ker.choose(*square_launches(ker.target, dim))
@@ -47,9 +69,12 @@ def path_products_backward(ker: tk.Block, product_grads: tk.Global, q_levels: tk
 
     for place, key_head in places(ker, plan, cu_seqlens, k_levels, costs="uneven"):
         for node in place.nodes():
+
             def add_crossings(left: tk.Global, right: tk.Global, head: tk.Scalar, keys: bool) -> None:
-                sources = (x[place.batch, head, node.level, node.first_row(keys=keys):] for x in (left, right))
-                for _, (left_tile, right_tile) in ker.pipeline(node.sibling.spans(plan.block), *sources, stages=launch.stages):
+                sources = (x[place.batch, head, node.level, node.first_row(keys=keys) :] for x in (left, right))
+                for _, (left_tile, right_tile) in ker.pipeline(
+                    node.sibling.spans(plan.block), *sources, stages=launch.stages
+                ):
                     ker.mma(left_tile.T, right_tile, into=grads)
 
             with ker.when((node.start == place.index) & node.is_crossed):
@@ -63,14 +88,26 @@ def path_products_backward(ker: tk.Block, product_grads: tk.Global, q_levels: tk
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def path_descend(ker: tk.Block, u_crossing: tk.Global, w_crossing: tk.Global, product_grads: tk.Global, products: tk.Global, w: tk.Global,
-                 u: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
+def path_descend(
+    ker: tk.Block,
+    u_crossing: tk.Global,
+    w_crossing: tk.Global,
+    product_grads: tk.Global,
+    products: tk.Global,
+    w: tk.Global,
+    u: tk.Global,
+    cu_seqlens: tk.Global | None,
+    *,
+    plan: Plan,
+) -> None:
     """A parent's product is left @ right, so its gradient passes to both. Each block walks down from the root to its own u and w.
 
     u's gradient goes on through the solve, where the rows of a repeated w cancel, so they must not be rounded apart.
     """
     dim, dtype = u.shape[-1], products.dtype
-    launch, depth = ker.choose(*((launch, depth) for launch in square_launches(ker.target, dim, 1) for depth in (dim, 32, 16)))
+    launch, depth = ker.choose(
+        *((launch, depth) for launch in square_launches(ker.target, dim, 1) for depth in (dim, 32, 16))
+    )
     ker.launch(launch.warps, occupancy=launch.occupancy)
     held, parts = ker.shared(dim, dim, dtype), tk.blocks(dim, depth)
 
@@ -91,7 +128,10 @@ def path_descend(ker: tk.Block, u_crossing: tk.Global, w_crossing: tk.Global, pr
                 ker.sync()
                 held.store(grads)
                 ker.sync()
-        for target, lefts, matrix in (u_crossing, split(-normals, dtype), held.T), (w_crossing, [(-u_tile).cast(dtype)], held):
+        for target, lefts, matrix in (
+            (u_crossing, split(-normals, dtype), held.T),
+            (w_crossing, [(-u_tile).cast(dtype)], held),
+        ):
             found = ker.zeros(plan.block, dim)
             with ker.when(place.node(0).is_crossed):
                 for left in lefts:

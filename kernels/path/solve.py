@@ -4,6 +4,7 @@ With T = (I + below(beta * w @ w.T))^-1, u = T @ (beta * w) and z = T @ (beta * 
 a query reaches the block's start as q - tril(q @ w.T) @ u, a key reaches its end as k - z.T @ w,
 and the logits inside the block are q @ k.T - tril(q @ w.T) @ z.
 """
+
 from __future__ import annotations
 
 from typing import Any
@@ -54,9 +55,24 @@ def _invert(ker: tk.Block, lower: tk.RegisterTile, dtype: DType) -> tk.RegisterT
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def path_solve(ker: tk.Block, q_start: tk.Global, k_end: tk.Global, local: tk.Global, w_kept: tk.Global, u: tk.Global, z: tk.Global,
-               inverse_high: tk.Global, inverse_low: tk.Global, q: tk.Global, k: tk.Global, w: tk.Global, beta: tk.Global,
-               cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
+def path_solve(
+    ker: tk.Block,
+    q_start: tk.Global,
+    k_end: tk.Global,
+    local: tk.Global,
+    w_kept: tk.Global,
+    u: tk.Global,
+    z: tk.Global,
+    inverse_high: tk.Global,
+    inverse_low: tk.Global,
+    q: tk.Global,
+    k: tk.Global,
+    w: tk.Global,
+    beta: tk.Global,
+    cu_seqlens: tk.Global | None,
+    *,
+    plan: Plan,
+) -> None:
     """`local` gets the logits inside each block, and `w_kept` the rounded w. The inverse is T, as a high and a low part."""
     dim, dtype = u.shape[-1], u.dtype
     launch = ker.choose(*solve_launches(ker.target, plan.block, dim))
@@ -64,6 +80,7 @@ def path_solve(ker: tk.Block, q_start: tk.Global, k_end: tk.Global, local: tk.Gl
     group, dims, (row, col) = q.shape[1] // u.shape[1], tk.Span(0, dim), square_indices(plan.block)
 
     for place, key_head in places(ker, plan, cu_seqlens, u):
+
         def read(tensor: tk.Global, head: Any) -> tk.RegisterTile:
             return ker.load(place.of(tensor, head)[place.rows, dims], wide=True)
 

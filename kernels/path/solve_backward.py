@@ -1,4 +1,5 @@
 """The gradient of solve.py: from the gradients of a block's carried queries and keys, its logits and its product, to q, k, w and beta."""
+
 from __future__ import annotations
 
 import functools
@@ -17,10 +18,29 @@ def _largest(*tiles: tk.RegisterTile) -> Any:
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
-def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Global, dbeta: tk.Global, q_start_grad: tk.Global,
-                        k_end_grad: tk.Global, local_grad: tk.Global, u_crossing: tk.Global, w_crossing: tk.Global, q: tk.Global, k: tk.Global,
-                        beta: tk.Global, w: tk.Global, u: tk.Global, z: tk.Global, inverse_high: tk.Global, inverse_low: tk.Global,
-                        cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
+def path_solve_backward(
+    ker: tk.Block,
+    dq: tk.Global,
+    dk: tk.Global,
+    dw: tk.Global,
+    dbeta: tk.Global,
+    q_start_grad: tk.Global,
+    k_end_grad: tk.Global,
+    local_grad: tk.Global,
+    u_crossing: tk.Global,
+    w_crossing: tk.Global,
+    q: tk.Global,
+    k: tk.Global,
+    beta: tk.Global,
+    w: tk.Global,
+    u: tk.Global,
+    z: tk.Global,
+    inverse_high: tk.Global,
+    inverse_low: tk.Global,
+    cu_seqlens: tk.Global | None,
+    *,
+    plan: Plan,
+) -> None:
     """`local_grad` is keys by queries. The incoming gradients lack the softmax's scale, which is applied here.
 
     These sums cancel, so they want float16's precision. Each block's gradients are divided by their largest, to fit its range.
@@ -29,17 +49,25 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
     launch = ker.choose(*solve_backward_launches(ker.target, plan.block, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
     group, dims, (row, col) = q.shape[1] // u.shape[1], tk.Span(0, dim), square_indices(plan.block)
-    postpones = group == 1 and ker.target.overlaps_products  # two sums until after the solve, which trades registers for shared memory
+    postpones = (
+        group == 1 and ker.target.overlaps_products
+    )  # two sums until after the solve, which trades registers for shared memory
 
     for place, key_head in places(ker, plan, cu_seqlens, u):
+
         def load_member(member: Any) -> list[tk.RegisterTile]:
             head = key_head * group + member
-            windows = place.of(q, head)[place.rows, dims], *(x[place.batch, head, place.slot] for x in (q_start_grad, local_grad))
+            windows = (
+                place.of(q, head)[place.rows, dims],
+                *(x[place.batch, head, place.slot] for x in (q_start_grad, local_grad)),
+            )
             return [ker.load(window, wide=True) for window in windows]
 
         # All loads start before the first barrier, so that their latencies overlap.
         here, first = (place.batch, key_head, place.slot), load_member(0)
-        given_keys, given_end_grads = (ker.load(x, wide=True) for x in (place.of(k, key_head)[place.rows, dims], k_end_grad[here]))
+        given_keys, given_end_grads = (
+            ker.load(x, wide=True) for x in (place.of(k, key_head)[place.rows, dims], k_end_grad[here])
+        )
         strength, crossing_size = ker.load(place.of(beta, key_head)[place.rows]), ker.load(u_crossing[here], wide=True)
         size = tk.maximum(tk.maximum(_largest(given_end_grads, crossing_size, first[1]), _largest(first[2])), 1e-30)
         for member in ker.range(group - 1):
@@ -48,16 +76,22 @@ def path_solve_backward(ker: tk.Block, dq: tk.Global, dk: tk.Global, dw: tk.Glob
         keys, end_grads = ker.share(given_keys.cast(dtype)), ker.share((given_end_grads * gain).cast(dtype))
 
         with ker.fetch(w[here], u[here], z[here]) as (normals, u_tile, z_tile):
+
             def add_from_queries() -> None:
                 ker.mma(logit_grads, queries, into=key_grads)
                 ker.mma(along_tile, queries, into=w_grads)
 
-            z_grads, (u_grads, w_grads, key_grads) = ker.zeros(plan.block, plan.block), (ker.zeros(plan.block, dim) for _ in range(3))
+            z_grads, (u_grads, w_grads, key_grads) = (
+                ker.zeros(plan.block, plan.block),
+                (ker.zeros(plan.block, dim) for _ in range(3)),
+            )
             for member in ker.range(group) if group > 1 else [0]:
                 given_queries, *given_grads = load_member(member) if group > 1 else first
                 queries = ker.share(given_queries.cast(dtype))
                 start_grads, logit_grads = (ker.share((x * gain).cast(dtype)) for x in given_grads)
-                along_grads = ker.mma(u_tile, start_grads.T, into=ker.mma(z_tile, logit_grads))  # w by queries, like `along`
+                along_grads = ker.mma(
+                    u_tile, start_grads.T, into=ker.mma(z_tile, logit_grads)
+                )  # w by queries, like `along`
                 along_tile = ker.share(tk.where(col >= row, -along_grads, 0.0).cast(dtype))
                 query_grads = ker.mma(along_tile.T, normals, into=ker.mma(logit_grads.T, keys))
                 place.of(dq, key_head * group + member)[place.rows, dims] = (query_grads + start_grads) * restore

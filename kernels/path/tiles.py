@@ -1,4 +1,5 @@
 """Sizes and dtypes: all that the PaTH kernels know about hardware."""
+
 from __future__ import annotations
 
 from typing import NamedTuple
@@ -74,7 +75,10 @@ def far_key_tiles(target: tk.Target, block: int, dim: int, gated: bool) -> list[
     if not target.is_gpu:
         return [Tiles(block, block, 1, 1)]
     rows = 128 if dim <= 64 and target.overlaps_products and not gated else 64
-    return _within(block, [Tiles(rows, 128, 8, 2), Tiles(32, 128, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)])
+    return _within(
+        block,
+        [Tiles(rows, 128, 8, 2), Tiles(32, 128, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)],
+    )
 
 
 def far_query_tiles(target: tk.Target, block: int) -> list[Tiles]:

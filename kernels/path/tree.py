@@ -2,6 +2,7 @@
 
 Intermediates are indexed by slot. A slot holds one block, and each sequence has an even number of slots to itself, so their tiles have no edges.
 """
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from ..packing import Sequence, Sequences
 @dataclass(frozen=True)
 class Plan:
     """What every kernel of one call must agree on."""
+
     block: int
     length: int
     sequences: int | None  # None unless packed
@@ -38,7 +40,11 @@ class Plan:
     def key_tokens(self) -> int:
         """The most keys at one level. A left child is whole however short its sibling is, so this can exceed half."""
         sizes = (2**level for level in range(self.levels))
-        return self.tokens if self.sequences else max((self.slots + size - 1) // (2 * size) * size for size in sizes) * self.block
+        return (
+            self.tokens
+            if self.sequences
+            else max((self.slots + size - 1) // (2 * size) * size for size in sizes) * self.block
+        )
 
     @property
     def defers_scale(self) -> bool:
@@ -74,7 +80,9 @@ class Place:
         self.batch, self.tokens = sequence.batch, sequence.tokens
         self.index = position // plan.block
         self.count = (sequence.length + (pair - 1)) // pair * 2  # the sequence's blocks
-        self.first = 0 if plan.sequences is None else ker.let((sequence.tokens.start // pair + sequence.number) * 2)  # and its first slot
+        self.first = (
+            0 if plan.sequences is None else ker.let((sequence.tokens.start // pair + sequence.number) * 2)
+        )  # and its first slot
         self.rows, self.slot = tk.Span(position, size), tk.Span(self.first * plan.block + position, size)
 
     def of(self, tensor: tk.Global, head: Any) -> tk.Global:
@@ -137,21 +145,39 @@ class Node:
 
     def first_row(self, *, keys: bool) -> Any:
         """A level holds only its left children's keys and its right children's queries, with the gaps closed."""
-        return ((self._place.first if keys else self._place.first // 2) + self.parent.start // 2) * self._place.plan.block
+        return (
+            (self._place.first if keys else self._place.first // 2) + self.parent.start // 2
+        ) * self._place.plan.block
 
     def rows(self, *, keys: bool) -> tk.Span:
         """The place's own rows at this level."""
         place, block = self._place, self._place.plan.block
-        return tk.Span(self.first_row(keys=keys) + (place.index & (self.size - 1)) * block + place.rows.start % block, place.rows.size)
+        return tk.Span(
+            self.first_row(keys=keys) + (place.index & (self.size - 1)) * block + place.rows.start % block,
+            place.rows.size,
+        )
 
 
-def places(ker: tk.Block, plan: Plan, cu_seqlens: tk.Global | None, like: tk.Global, size: int | None = None, *,
-           costs: Literal["rising", "falling", "uneven"] | None = None, persistent: bool = True) -> Iterator[tuple[Place, Any]]:
+def places(
+    ker: tk.Block,
+    plan: Plan,
+    cu_seqlens: tk.Global | None,
+    like: tk.Global,
+    size: int | None = None,
+    *,
+    costs: Literal["rising", "falling", "uneven"] | None = None,
+    persistent: bool = True,
+) -> Iterator[tuple[Place, Any]]:
     """The kernel's jobs: each place with each of `like`'s heads. `size` is a block unless given, and divides two blocks."""
     batches, heads = like.shape[:2]
     sequences, size, pair = Sequences(ker, cu_seqlens, batches, plan.length), size or plan.block, 2 * plan.block
-    if costs == "uneven":  # the cost repeats along time with a period of a power of two, which must not fall on the same few blocks
-        jobs = ((row, head, step) for step, row, head in ker.work(plan.tokens // size, batches, heads, persistent=persistent))
+    if (
+        costs == "uneven"
+    ):  # the cost repeats along time with a period of a power of two, which must not fall on the same few blocks
+        jobs = (
+            (row, head, step)
+            for step, row, head in ker.work(plan.tokens // size, batches, heads, persistent=persistent)
+        )
     else:
         jobs = (job for job in ker.work(batches, heads, plan.tokens // size, costs=costs, persistent=persistent))
     for row, head, step in jobs:
@@ -161,7 +187,9 @@ def places(ker: tk.Block, plan: Plan, cu_seqlens: tk.Global | None, like: tk.Glo
             yield place, head
 
 
-def whole_sequences(ker: tk.Block, plan: Plan, cu_seqlens: tk.Global | None, like: tk.Global) -> Iterator[tuple[Place, Any]]:
+def whole_sequences(
+    ker: tk.Block, plan: Plan, cu_seqlens: tk.Global | None, like: tk.Global
+) -> Iterator[tuple[Place, Any]]:
     """The kernel's jobs: each sequence's first block with each of `like`'s heads."""
     sequences = Sequences(ker, cu_seqlens, like.shape[0], plan.length)
     for number, head in ker.work(sequences.count, like.shape[1]):

@@ -1,4 +1,5 @@
 """SwiGLU's two kernels, on matrices. Without `y`, `x` holds the gate and then y in each row, and so does its gradient."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ def _tiles(ker: tk.Block, matrix: tk.Global) -> Iterator[Any]:
 
 
 def _halves(x: tk.Global, y: tk.Global | None) -> tuple[tk.Global, tk.Global]:
-    return (x[:, :x.shape[1] // 2], x[:, x.shape[1] // 2:]) if y is None else (x, y)
+    return (x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]) if y is None else (x, y)
 
 
 @tk.kernel(independent=1)
@@ -29,8 +30,15 @@ def swiglu_forward(ker: tk.Block, out: tk.Global, x: tk.Global, y: tk.Global | N
 
 
 @tk.kernel(independent=1)
-def swiglu_gradients(ker: tk.Block, dx: tk.Global, dy: tk.Global | None, out: tk.Global | None,
-                     grad: tk.Global, x: tk.Global, y: tk.Global | None) -> None:
+def swiglu_gradients(
+    ker: tk.Block,
+    dx: tk.Global,
+    dy: tk.Global | None,
+    out: tk.Global | None,
+    grad: tk.Global,
+    x: tk.Global,
+    y: tk.Global | None,
+) -> None:
     gate_grad, value_grad = _halves(dx, dy)
     for here in _tiles(ker, grad):
         gate, value, upstream = (ker.load(source[here], wide=True) for source in (*_halves(x, y), grad))

@@ -1,92 +1,139 @@
-"""Carries gradients through a kernel call, and past the views that it looked under."""
+"""Gives results a gradient: finds the saved tensors again in backward, and checks what the author's rule returns."""
+
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NoReturn
+from typing import Any, Protocol
 
-from tinygrad import Tensor
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad import Device, Tensor, UOp
+from tinygrad.dtype import strong_dtype
+from tinygrad.uop.ops import Ops
 
-from ..targets.choose import use_target
-from .output import Storage
-from .program import Specialisation
+from ..adapter import marks
+from ..targets.choose import forced_name, use_target
+from .groups import Structure, put_together, take_apart
+from .options import check_hashable
 from .sharding import axis_of, resharded
-from .views import Place, known_places, local_shape
+from .views import Strided, local_shape, locate, placed_as
 
-if TYPE_CHECKING:
-    from .kernel import Kernel
-
-
-def standing_for(tensor: UOp, base: UOp) -> UOp:
-    """The buffer under a view, as an identity function of it whose gradient goes to the view instead."""
-    return base.param_like(0).call(base, tensor, grad_fxn=_to_view).gettuple(0)
+_FREE_VIEWS = (Ops.RESHAPE, Ops.PERMUTE, Ops.SHRINK)
 
 
-def _to_view(boxed: UOp, call: UOp) -> tuple[None, UOp]:
-    return None, boxed.src[0]
+class Rule(Protocol):
+    """From the results' gradients and what was saved, to the inputs' gradients by name. It must be hashable."""
+
+    @property
+    def name(self) -> str: ...
+
+    def __call__(self, grads: Any, saved: Any) -> object: ...
+
+
+def with_gradient(rule: Rule, inputs: Mapping[str, Tensor], results: Any, saved: object) -> Any:
+    """`results`, with gradients that `rule` takes to `inputs`."""
+    result_structure, result_tensors = take_apart(results, Tensor)
+    saved_structure, saved_tensors = take_apart(saved, Tensor)
+    check_hashable(f"all that {rule.name} returns and saves", (result_structure, saved_structure))
+    given = [_concrete(x) for x in inputs.values()]
+    found = [_concrete(x) for x in result_tensors.values()]
+    kept = [_concrete(x) for x in saved_tensors.values()]
+    device = next((x.device for x in (*found, *given) if x.device is not None), None) or Device.DEFAULT
+    places = [locate(x, x.device or device) for x in kept]
+    backward = _Backward(
+        rule,
+        inputs=tuple(inputs),
+        results=tuple(result_tensors),
+        saved=tuple(saved_tensors),
+        result_structure=result_structure,
+        saved_structure=saved_structure,
+        views=tuple(view for _, view in places),
+        forced_target=forced_name(),
+    )
+    hub = marks.hub([*given, *found, *kept, *(base for base, _ in places)], backward)
+    attached = {path: Tensor(_attached(found, index, hub, given)) for index, path in enumerate(result_tensors)}
+    return put_together(result_structure, attached)
 
 
 @dataclass(frozen=True)
-class NoGradient:
-    name: str
-
-    def __call__(self, *_: UOp, call: UOp | None = None) -> NoReturn:
-        raise RuntimeError(f"{self.name} has no gradient. Define one with @{self.name}.gradient, or detach() its inputs")
-
-
-@dataclass(frozen=True)
-class Backward:
-    """A grad_fxn. It finds its tensors in the call rather than keeping them, since @function replaces them with parameters."""
-    owner: Kernel
-    kernel: Specialisation
-    outputs: tuple[tuple[int, Storage], ...]
+class _Backward:
+    rule: Rule
+    inputs: tuple[str, ...]
+    results: tuple[str, ...]
+    saved: tuple[str, ...]
+    result_structure: Structure
+    saved_structure: Structure
+    views: tuple[Strided, ...]  # of each saved tensor, in its buffer
     forced_target: str | None
 
-    def __call__(self, *given: UOp, call: UOp | None = None) -> tuple[UOp | None, ...]:
-        *gradients, call = given if call is None else (*given, call)
-        name, arguments, sources = self.kernel.function.__name__, self.kernel.tensors, call.src[1:]
-        if self.owner._gradient is None:
-            return NoGradient(name)()
-        tensors, grads, places = self._unpack(call, {len(g.shape): g for g in gradients})
-        token = known_places.set(places)
-        try:
-            with use_target(self.forced_target) if self.forced_target else contextlib.nullcontext():
-                found = self.owner._gradient(grads, *(a and tensors[a.name] for a in self.kernel.arguments), **self.kernel.keywords)
-        finally:
-            known_places.reset(token)
-        slots = {argument.name: slot for slot, argument in enumerate(arguments) if not argument.written}
-        if not isinstance(found, Mapping) or any(g is not None and key not in slots for key, g in found.items()):
-            raise TypeError(f"the gradient of {name} must return a dict with keys among {sorted(slots)}")
-        boxes: list[UOp | None] = [None] * len(sources)
-        for key, gradient, like in ((key, g, tensors[key].uop) for key, g in found.items() if g is not None):
-            if gradient.max_shape != like.max_shape:
-                raise ValueError(f"the gradient of {name} gave {key} the shape {gradient.shape}, but {key} has {like.shape}")
-            value = gradient.cast(like.dtype).uop.shrink_to(like.shape)
-            # A TUPLE has no shape, so tinygrad passes it on as it is rather than summing it to the buffer's shape.
-            boxes[slots[key]] = UOp(Ops.TUPLE, src=(resharded(value, like.device or "", axis_of(like)),))
-        return tuple(boxes)
+    def __call__(self, hub: UOp, gradients: Sequence[UOp | None]) -> tuple[UOp | None, ...]:
+        arguments = iter(marks.hub_arguments(hub))
+        given, found, kept, bases = (
+            [next(arguments) for _ in paths] for paths in (self.inputs, self.results, self.saved, self.saved)
+        )
+        grads = {
+            path: Tensor(_seen_as(result, gradient, given))
+            for path, result, gradient in zip(self.results, found, gradients, strict=True)
+            if gradient is not None
+        }
+        # A saved result keeps its mark, so that a second derivative can pass through it.
+        saved = {
+            path: Tensor(_attached(found, found.index(x), hub, given) if x in found else x)
+            for path, x in zip(self.saved, kept, strict=True)
+        }
+        places = {
+            x: (base, view)
+            for x, base, view in zip(kept, bases, self.views, strict=True)
+            if local_shape(x) == view.shape and 0 not in view.shape
+        }
+        with placed_as(places), use_target(self.forced_target) if self.forced_target else contextlib.nullcontext():
+            returned = self.rule(put_together(self.result_structure, grads), put_together(self.saved_structure, saved))
+        unused = [None] * (len(found) + len(kept) + len(bases))
+        return *self._checked(returned, given), *unused
 
-    def _unpack(self, call: UOp, by_rank: dict[int, UOp]) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[UOp, Place]]:
-        outputs, arguments, tensors, grads, places = dict(self.outputs), self.kernel.tensors, {}, {}, {}
-        sizes = [source.src[0].src[2] for source in call.src[1 + len(arguments):][:self.kernel.sizes]]
-        for slot, (argument, source) in enumerate(zip(arguments, call.src[1:], strict=False)):
-            if (storage := outputs.get(slot)) is None:
-                base, view = source.src[0].src[1:]
-                tensors[argument.name] = Tensor(view)
-                if local_shape(view) == argument.view.shape and 0 not in argument.view.shape:
-                    places[view] = base, argument.view
-                continue
-            shape = [size if length is None else sizes[length] for size, length in zip(storage.shape, argument.lengths, strict=True)]
-            tensors[argument.name] = storage.view(source.after(call), shape)  # without after(), backward could run before forward
-            if storage.rank in by_rank:
-                grads[argument.name] = storage.view(resharded(by_rank[storage.rank], source.device or "", storage.buffer_axis), shape)
-        return tensors, grads, places
+    def _checked(self, returned: object, given: Sequence[UOp]) -> list[UOp | None]:
+        _, gradients = take_apart(returned, Tensor)
+        if not isinstance(returned, Mapping) or not set(gradients) <= set(self.inputs):
+            keys = sorted(self.inputs)
+            raise TypeError(f"the gradient of {self.rule.name} must return a dict with keys among {keys}")
+        return [
+            self._fitted(path, gradients[path], like) if path in gradients else None
+            for path, like in zip(self.inputs, given, strict=True)
+        ]
+
+    def _fitted(self, path: str, gradient: Tensor, like: UOp) -> UOp:
+        if gradient.max_shape != like.max_shape:
+            raise ValueError(
+                f"the gradient of {self.rule.name} gave {path} the shape {gradient.shape}, but {path} has {like.shape}"
+            )
+        return resharded(gradient.cast(like.dtype).uop.shrink_to(like.shape), like.device or "", axis_of(like))
 
 
-@functools.cache
-def interned(backward: Backward | NoGradient) -> Backward | NoGradient:
-    """tinygrad's schedule cache knows a grad_fxn by its id."""
-    return backward
+def _concrete(x: Tensor) -> UOp:
+    return x.uop.cast(strong_dtype(x.dtype))
+
+
+def _under_views(result: UOp, inputs: Sequence[UOp]) -> tuple[UOp, list[UOp]]:
+    """The mark goes under these views, so that realizing the result moves nothing."""
+    views = []
+    while result.op in _FREE_VIEWS and result not in inputs:
+        views.append(result)
+        result = result.src[0]
+    return result, views
+
+
+def _under(views: Sequence[UOp], value: UOp) -> UOp:
+    for view in reversed(views):
+        value = view.replace(src=(value, *view.src[1:]))
+    return value
+
+
+def _attached(results: Sequence[UOp], index: int, hub: UOp, inputs: Sequence[UOp]) -> UOp:
+    value, views = _under_views(results[index], inputs)
+    return _under(views, marks.marked(value, hub, index, len(results)))
+
+
+def _seen_as(result: UOp, gradient: UOp, inputs: Sequence[UOp]) -> UOp:
+    """The result's gradient, from that of the marked value under it."""
+    value, views = _under_views(result, inputs)
+    return _under(views, resharded(gradient, value.device or "", axis_of(value)))

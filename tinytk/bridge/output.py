@@ -52,11 +52,14 @@ class Output:
 
 @dataclass(frozen=True)
 class Storage:
-    """How an output lies in its buffer, at its largest shape. `rank` is the buffer's own, which tells it from the call's other outputs."""
+    """How an output lies in its buffer, at its largest shape."""
     shape: tuple[int, ...]
     order: tuple[int, ...]
-    rank: int
     axis: int | None  # along which it is sharded
+
+    @property
+    def rank(self) -> int:
+        return max(len(self.shape), 2)
 
     @property
     def buffer_shape(self) -> tuple[int, ...]:

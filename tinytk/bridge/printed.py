@@ -30,7 +30,7 @@ def remembered(kernel: Specialisation, make: Callable[[], Printed]) -> Printed:
     function, target = kernel.function, kernel.target
     if not (CCACHE and function.__module__.startswith("tinytk.") and _fingerprint()):
         return make()
-    described = _fingerprint(), function.__module__, function.__qualname__, kernel.arguments, kernel.options, kernel.sizes, target, target._arch
+    described = _fingerprint(), function.__module__, function.__qualname__, kernel.arguments, kernel.options, kernel.sizes, kernel.structures, target, target._arch
     key = hashlib.sha256(repr(described).encode()).hexdigest()
     return Printed(*(diskcache_get(_TABLE, key) or diskcache_put(_TABLE, key, tuple(make()))))
 

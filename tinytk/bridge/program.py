@@ -23,6 +23,8 @@ from ..language.scalar import Scalar, assume
 from ..sim.machine import Simulation
 from ..targets.base import Plan, Replan, Target
 from ..trace import Program, active_backend
+from .groups import Leaf, Structure, put_together
+from .options import Options, thawed
 from .printed import Printed, remembered
 from .views import Devices, Strided
 
@@ -41,9 +43,10 @@ class Specialisation:
     """Everything that a compiled kernel depends on. An argument is None where the caller passed None."""
     function: Callable[..., None]
     arguments: tuple[Argument | None, ...]
-    options: tuple[tuple[str, type, Any], ...]  # with their types, since 1 == 1.0 == True
+    options: Options
     target: Target
     sizes: int = 0  # one-element tensors, passed after the arguments
+    structures: tuple[Structure, ...] = ()  # of the positional arguments, unless each is one tensor
 
     @property
     def tensors(self) -> list[Argument]:
@@ -51,7 +54,7 @@ class Specialisation:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return {name: value for name, _, value in self.options}
+        return thawed(self.options)
 
 
 @functools.lru_cache(maxsize=64)
@@ -65,7 +68,7 @@ def trace(kernel: Specialisation) -> Program:
 
 
 def _identifier(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_{ord(match[0]):x}", name)
+    return re.sub(r"[^A-Za-z0-9_]", lambda match: f"_{ord(match[0]):x}", name.replace(".", "__"))
 
 
 def _window(argument: Argument, memory: UOp, lengths: list[Scalar]) -> Global:
@@ -84,7 +87,8 @@ def _trace(kernel: Specialisation, plan: Plan) -> Program:
     token = active_backend.set(backend)
     try:
         lengths = [Global(memory, dtypes.int32, 0, ()).item() for memory in sizes]
-        windows = [argument and _window(argument, params[argument], lengths) for argument in kernel.arguments]
+        named = {argument.name: _window(argument, params[argument], lengths) for argument in kernel.tensors}
+        windows = [put_together(each, named) for each in kernel.structures or map(Leaf, named)]
         if kernel.function(backend.block, *windows, **kernel.keywords) is not None:  # type: ignore[func-returns-value]
             code = kernel.function.__code__
             raise KernelError("a kernel returns nothing: it stores into its outputs", Location(code.co_filename, code.co_firstlineno))
@@ -95,6 +99,10 @@ def _trace(kernel: Specialisation, plan: Plan) -> Program:
 
 def render(kernel: Specialisation) -> str:
     return kernel.target._backend.renderer(trace(kernel), kernel.target).source()
+
+
+def usage(kernel: Specialisation) -> tuple[int | None, int | None]:
+    return kernel.target._backend.usage(render(kernel), kernel.target)
 
 
 def _printed(kernel: Specialisation) -> Printed:

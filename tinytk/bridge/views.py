@@ -1,17 +1,19 @@
 """Finds the buffer under a view. tinygrad would copy a transposed, sliced or expanded tensor before a custom kernel."""
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TypeAlias, cast
 
 from tinygrad.dtype import DType
-from tinygrad.function import _function
 from tinygrad.helpers import all_int, strides_for_shape
 from tinygrad.uop.ops import GroupOp, Ops, UOp, sint
+
+from ..adapter.marks import inside_function, unmarked
 
 Devices: TypeAlias = str | tuple[str, ...]
 _WASTE = 16  # a lazy tensor is computed whole for the sake of a slice, unless it is this many times larger
@@ -67,8 +69,17 @@ def local_shape(u: UOp) -> tuple[int, ...]:
     return u.max_shard_shape if isinstance(u.device, tuple) else u.max_shape
 
 
-# In backward, forward's inputs are found where forward found them: @function has by then hidden their buffers behind parameters.
-known_places: ContextVar[Mapping[UOp, Place]] = ContextVar("tinytk_known_places", default=MappingProxyType({}))
+_known_places: ContextVar[Mapping[UOp, Place]] = ContextVar("tinytk_known_places", default=MappingProxyType({}))
+
+
+@contextlib.contextmanager
+def placed_as(places: Mapping[UOp, Place]) -> Iterator[None]:
+    """In backward, saved tensors are found where forward found them: @function has by then hidden their buffers."""
+    token = _known_places.set({**_known_places.get(), **places})
+    try:
+        yield
+    finally:
+        _known_places.reset(token)
 
 
 def locate(tensor: UOp, device: Devices) -> Place:
@@ -77,7 +88,7 @@ def locate(tensor: UOp, device: Devices) -> Place:
     if 0 in shape:
         return allocate((1, 1), tensor.dtype, device), Strided(tensor.dtype, 0, shape, (0,) * len(shape))
     base, view = _locate(tensor, device)
-    if not _in_memory(tensor.base) and view.size > _WASTE * math.prod(shape):
+    if not _in_memory(_storage_of(tensor)) and view.size > _WASTE * math.prod(shape):
         return _computed(tensor.clone() if view.is_unaligned_run else tensor, device)
     return base, view
 
@@ -92,6 +103,12 @@ def _as_argument(buffer: UOp) -> UOp:
     return UOp(Ops.CONTIGUOUS, src=(buffer,))
 
 
+def _storage_of(u: UOp) -> UOp:
+    while (under := unmarked(u.base)) is not u:
+        u = under
+    return u
+
+
 def _in_memory(u: UOp) -> bool:
     while u.op in (Ops.AFTER, Ops.RESHAPE, Ops.UNSHARD):
         u = u.src[0]
@@ -104,7 +121,7 @@ def _computed(u: UOp, device: Devices) -> Place:
         u = u.pad_to(u.max_shape)
     if u.device is None:  # a constant expression lives nowhere yet
         return u.clone(device), view
-    if _function.depth and u.op in (Ops.BUFFER, Ops.UNSHARD) and u.has_buffer_identity():
+    if inside_function() and u.op in (Ops.BUFFER, Ops.UNSHARD) and u.has_buffer_identity():
         return _as_argument(u.reshape(1, 1, *u.shape)), view
     return u if _in_memory(u) and u.op is not Ops.RESHAPE else UOp(Ops.CONTIGUOUS, src=(u,)), view
 
@@ -114,11 +131,13 @@ def _symbolic_axes(shape: tuple[sint, ...], largest: tuple[int, ...]) -> list[tu
 
 
 def _locate(u: UOp, device: Devices) -> Place:
-    if (known := known_places.get().get(u)) is not None:
+    if (known := _known_places.get().get(u)) is not None:
         return known
+    if (value := unmarked(u)) is not u:
+        return _locate(value, device)
     if u.op is Ops.RESHAPE:
         source = u.src[0]
-        while source.op is Ops.RESHAPE and source not in known_places.get():
+        while source.op is Ops.RESHAPE and source not in _known_places.get():
             source = source.src[0]
         if [(n, id(size)) for n, size in _symbolic_axes(source.shape, source.max_shape)] == \
                 [(n, id(size)) for n, size in _symbolic_axes(u.shape, u.max_shape)]:

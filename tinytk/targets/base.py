@@ -55,6 +55,16 @@ class Target:
         """Whether `mma` runs in the background, reading shared tiles directly."""
         return self._backend.overlaps_products
 
+    @property
+    def loads_ahead(self) -> bool:
+        """Whether streams load in the background. That converts nothing, and needs rows at multiples of 16 bytes."""
+        return self.name.startswith("sm")
+
+    @property
+    def atomic_axis(self) -> int:
+        """The axis of a product's result that should be adjacent in memory, for the fastest `atomic_add`."""
+        return 0 if self.loads_ahead and not self.overlaps_products else 1
+
     def operand_dtype(self, *given: DType) -> DType:
         """The dtype in which `mma` should multiply tensors of the given dtypes.
 

@@ -1,0 +1,1 @@
+"""Every use of tinygrad's internals, and every patch to it. Moving to another tinygrad starts here."""
