@@ -8,7 +8,8 @@ from tinygrad import Tensor, dtypes
 from benchmarks.cases import all_cases
 from tinytk import kernels
 from tinytk.bridge import program
-from tinytk.targets import amd_compiler, nvrtc
+from tinytk.targets.amd import compiler as amd_compiler
+from tinytk.targets.nvidia import nvrtc
 
 from .support import traced
 
@@ -37,10 +38,10 @@ def resources(kernel):
     """The kernel's instructions as text, its registers, and the bytes that it spills."""
     source, target = program.render(kernel), kernel.target
     if target.name.startswith("sm_"):
-        report = nvrtc.build(source, target._arch)[1]
+        report = nvrtc.build(source, target.arch)[1]
         assert not re.search(r"C75\d\d", report), report  # serialized wgmma, or an ignored setmaxnreg
         return source, *nvrtc.usage(report)
-    text = amd_compiler.with_clang(source, target._arch, "-S").decode()
+    text = amd_compiler.with_clang(source, target.arch, "-S").decode()
     found = {name: int(re.search(rf"\.{name}:\s+(\d+)", text)[1])
              for name in ("vgpr_count", "private_segment_fixed_size", "group_segment_fixed_size")}
     assert found["group_segment_fixed_size"] <= 64 * 1024

@@ -236,7 +236,7 @@ def test_a_missing_wait(monkeypatch, run, dropped, words):
             out[:] = product
 
     trace = program.trace
-    monkeypatch.setattr(program, "trace", lambda kernel: replace(trace(kernel), statements=without(trace(kernel).statements, dropped)))
+    monkeypatch.setattr(program, "trace", lambda kernel: replace(trace(kernel), steps=without(trace(kernel).steps, dropped)))
     with running_on(run), pytest.raises(tk.SimulationError, match=words) as raised:
         launch(square).realize()
     assert raised.value.where.file == __file__ or dropped == "bulk_wait"

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 
 import tinytk as tk
+from tinytk.adapter import devices
 from tinytk.kernels import flash_attention
 from tinytk.sim import amd, nvidia
 from tinytk.sim.numbers import narrow
 from tinytk.sim.strand import Strand
-from tinytk.targets import amd_compiler, choose
+from tinytk.targets import choose
+from tinytk.targets.amd import compiler as amd_compiler
 
 from .support import BF16, F16, randn, rounded, running_on, tensor
 
@@ -36,9 +38,9 @@ def opened(arch, renderer="CUDARenderer"):
     ("AMD", "gfx1101", None, "gfx1101", "gfx1101", 64), ("HIP", "gfx942:sramecc+:xnack-", None, "gfx942", "gfx942", 64),
 ])
 def test_the_target_follows_the_device(monkeypatch, kind, arch, forced, name, compiled_for, kilobytes):
-    monkeypatch.setattr(choose, "_cuda_multiprocessors", lambda _: 100)
+    monkeypatch.setattr(devices, "_cuda_multiprocessors", lambda _: 100)
     target = choose.for_gpu(kind, opened(arch), forced)
-    assert (target.name, target._arch, target.shared_bytes) == (name, compiled_for, kilobytes * 1024)
+    assert (target.name, target.arch, target.shared_bytes) == (name, compiled_for, kilobytes * 1024)
 
 
 @pytest.mark.parametrize("kind, device, forced, words", [

@@ -10,7 +10,7 @@ import pytest
 import tinytk as tk
 from tinytk.bridge import printed, tuning
 from tinytk.kernels import swiglu
-from tinytk.targets import nvrtc
+from tinytk.targets.nvidia import nvrtc
 
 from .support import BF16, F32, ROOT, array, randn, running_on, tensor, traced
 

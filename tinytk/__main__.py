@@ -1,24 +1,37 @@
 """`python -m tinytk` says what it found, and checks each op once."""
+
 import sys
 
 from tinygrad import Device
 
 from . import TargetError, target_for
 from .kernels import selfcheck
+from .targets.choose import family_of
 
 
 def main() -> int:
     try:
-        target = target_for(None)
-        print(f"device    {Device.DEFAULT}\ntarget    {'sim:' * target.simulated}{target.name}, {target.shared_bytes // 1024} KB of shared memory")
-        print(f"compiler  {'none: the simulator runs the statements' if target.simulated else target._backend.compiler(target)}")
-        passed = True
-        for name, error in selfcheck.errors():
-            passed &= (good := error <= selfcheck.LIMIT)
-            print(f"{'ok' if good else 'WRONG':9} {name}, relative error {error:.1e}", flush=True)
+        _describe()
+        return int(not _check_ops())
     except TargetError as problem:
         sys.exit(f"error: {problem}")
-    return int(not passed)
+
+
+def _describe() -> None:
+    target = target_for(None)
+    print(f"device    {Device.DEFAULT}")
+    print(f"target    {'sim:' * target.simulated}{target.name}, {target.shared_bytes // 1024} KB of shared memory")
+    compiler = "none: the simulator runs the program" if target.simulated else family_of(target).compiler.name(target)
+    print(f"compiler  {compiler}")
+
+
+def _check_ops() -> bool:
+    passed = True
+    for name, error in selfcheck.errors():
+        good = error <= selfcheck.LIMIT
+        print(f"{'ok' if good else 'WRONG':9} {name}, relative error {error:.1e}", flush=True)
+        passed &= good
+    return passed
 
 
 if __name__ == "__main__":

@@ -20,13 +20,14 @@ class Location(NamedTuple):
         return f"{self.file}:{self.line}: {linecache.getline(self.file, self.line).strip()}"
 
 
+def is_authors(file: str) -> bool:
+    """Whether the file is outside the language. The shipped ops count as authors."""
+    return file != contextlib.__file__ and (not file.startswith(_PACKAGE) or file.startswith(_OPS))
+
+
 def author_frame() -> FrameType:
-    """The innermost frame outside the language. The shipped ops count as authors."""
     frame = sys._getframe(1)
-    while frame.f_back is not None:
-        file = frame.f_code.co_filename
-        if file != contextlib.__file__ and (not file.startswith(_PACKAGE) or file.startswith(_OPS)):
-            break
+    while frame.f_back is not None and not is_authors(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
@@ -42,6 +43,10 @@ class KernelError(Exception):
     def __init__(self, message: str, where: Location | None = None):
         self.where = where or author_line()
         super().__init__(f"{message}\n  at {self.where}")
+
+
+class DoesNotFit(KernelError):
+    """The kernel needs more registers or shared memory than its target has, so `choose` moves on."""
 
 
 class SimulationError(KernelError):

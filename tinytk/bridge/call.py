@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tinygrad import Device, Tensor, UOp, dtypes
 from tinygrad.dtype import strong_dtype
@@ -14,11 +14,11 @@ from ..language.block import Block
 from ..language.global_memory import Global
 from ..language.spans import blocks
 from ..targets.choose import target_for
-from . import program, sharding
-from .groups import Structure
+from . import program, revisions, sharding
+from .groups import Structure, own_name
 from .options import Options
 from .output import Output, Storage
-from .program import Argument, Specialisation
+from .specialisation import Argument, Specialisation
 from .views import Devices, Strided, allocate, locate
 
 
@@ -53,9 +53,10 @@ class Call:
         self.bases: dict[str, UOp] = {}  # the buffer under each input
         self._storage: dict[str, Storage] = {}
         arguments = tuple(None if x is None else self._describe(name) for name, x in given.items())
-        self.kernel = Specialisation(
-            definition.function, arguments, options, target_for(self.device), len(self.sizes), structures
-        )
+        target = target_for(self.device)
+        self.kernel = Specialisation(definition.function, arguments, options, target, len(self.sizes), structures)
+        if not self.kernel.is_shipped:
+            self.kernel = replace(self.kernel, revision=revisions.current(definition.function, options))
 
     def launch(self) -> dict[str, Tensor]:
         """The outputs, by path."""
@@ -109,7 +110,7 @@ class Call:
 def _common_device(tensors: Mapping[str, UOp]) -> Devices:
     placed = {name: u.device for name, u in tensors.items() if u.device is not None}
     if len(set(placed.values())) > 1:
-        listed = ", ".join(f"{name} is on {device}" for name, device in placed.items())
+        listed = ", ".join(f"{own_name(name)} is on {device}" for name, device in placed.items())
         raise ValueError(f"all tensors must be on one device, but {listed}")
     return next(iter(placed.values()), None) or Device.canonicalize(None)
 

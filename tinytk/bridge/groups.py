@@ -62,6 +62,12 @@ def parts(structure: Structure) -> Iterator[Leaf | Constant]:
         yield structure
 
 
+def own_name(path: str) -> str:
+    """For messages. An op's caller knows a tensor by its name, and not by the group that the op put it in."""
+    last = path.rpartition(".")[2]
+    return path if last.isdigit() else last
+
+
 def _members(group: Mapping[str, object] | tuple[object, ...] | list[object]) -> Iterable[tuple[str, object]]:
     if isinstance(group, Mapping):
         return group.items()

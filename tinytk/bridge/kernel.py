@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, overload
 
 from tinygrad import Tensor
 
+from ..ir.printing import as_text
 from . import program, tuning
 from .call import Call, Definition
 from .gradient import with_gradient
@@ -60,6 +61,11 @@ class Kernel:
     def source(self, *arguments: Given, **options: Any) -> str:
         """The C, CUDA or HIP that this call would compile."""
         return program.render(self._call(arguments, options).kernel)
+
+    def passes(self, *arguments: Given, **options: Any) -> dict[str, str]:
+        """This call's tile-level statements as text: as they were recorded, and after each pass, by its name."""
+        records = program.after_each_pass(self._call(arguments, options).kernel)
+        return {name: as_text(record) for name, record in records.items()}
 
     def resources(self, *arguments: Given, **options: Any) -> Resources:
         """Compiles this call, without running it. Under a simulated target it compiles for the real GPU."""

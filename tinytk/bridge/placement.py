@@ -3,8 +3,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tinygrad import Tensor
-from tinygrad.device import canonicalize_device
+from tinygrad import Device, Tensor
 from tinygrad.dtype import strong_dtype
 
 from .views import locate
@@ -21,5 +20,5 @@ def placement(tensor: Tensor) -> Placement:
     """Computes nothing. Of a sharded tensor, it describes one device's part."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"placement takes a Tensor, got {type(tensor).__name__}")
-    _, view = locate(tensor.uop.cast(strong_dtype(tensor.dtype)), canonicalize_device(tensor.device))
+    _, view = locate(tensor.uop.cast(strong_dtype(tensor.dtype)), tensor.device or Device.canonicalize(None))
     return Placement(view.strides, view.offset)

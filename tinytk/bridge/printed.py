@@ -1,16 +1,15 @@
-"""A kernel as text, with what a launch needs to know. The shipped ops' are kept on disk, so that a later process need not trace them."""
+"""A kernel as text, with what a launch needs. The shipped ops' are kept on disk, to spare later processes the trace."""
 from __future__ import annotations
 
 import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tinygrad.helpers import CCACHE, diskcache_get, diskcache_put
 
-if TYPE_CHECKING:
-    from .program import Specialisation
+from .specialisation import Specialisation
 
 _PACKAGE, _TABLE = Path(__file__).parents[1], "tinytk_printed"
 
@@ -26,11 +25,10 @@ class Printed(NamedTuple):
 
 
 def remembered(kernel: Specialisation, make: Callable[[], Printed]) -> Printed:
-    """Only for our own kernels: an author's may depend on anything that Python can reach."""
-    function, target = kernel.function, kernel.target
-    if not (CCACHE and function.__module__.startswith("tinytk.") and _fingerprint()):
+    if not (CCACHE and kernel.is_shipped and _fingerprint()):
         return make()
-    described = _fingerprint(), function.__module__, function.__qualname__, kernel.arguments, kernel.options, kernel.sizes, kernel.structures, target, target._arch
+    function, target = (kernel.function.__module__, kernel.function.__qualname__), (kernel.target, kernel.target.arch)
+    described = _fingerprint(), function, target, kernel.arguments, kernel.structures, kernel.options, kernel.sizes
     key = hashlib.sha256(repr(described).encode()).hexdigest()
     return Printed(*(diskcache_get(_TABLE, key) or diskcache_put(_TABLE, key, tuple(make()))))
 
@@ -38,7 +36,7 @@ def remembered(kernel: Specialisation, make: Callable[[], Printed]) -> Printed:
 @functools.cache
 def _fingerprint() -> str | None:
     """Of the language and the ops, or None where their source is not at hand."""
-    files = sorted({*_PACKAGE.rglob("*.py"), *(_PACKAGE / "kernels").rglob("*.py")})  # rglob does not follow a checkout's link
+    files = sorted({*_PACKAGE.rglob("*.py"), *(_PACKAGE / "kernels").rglob("*.py")})  # rglob skips a checkout's link
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest() if files else None
 
 

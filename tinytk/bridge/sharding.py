@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tinygrad.uop.ops import UOp
 
+from .groups import own_name
 from .views import Devices, Place, locate
 
 
@@ -19,10 +20,13 @@ def common_axis(kernel: str, tensors: Mapping[str, UOp], independent: int, whole
     for name, axis in axes.items():
         if axis >= independent or name in whole:
             allowed = f"only along its first {independent}" if independent and name not in whole else "along none"
-            raise ValueError(f"{name}, of shape {tensors[name].shape}, is sharded along axis {axis}, but {kernel} can divide it {allowed}. "
-                             "Shard it by batch or head, or copy it to every device with axis=None")
+            raise ValueError(
+                f"{own_name(name)}, of shape {tensors[name].shape}, is sharded along axis {axis}, but {kernel} can "
+                f"divide it {allowed}. Shard it by batch or head, or copy it to every device with axis=None"
+            )
     if len(set(axes.values())) > 1:
-        raise ValueError(f"tensors must be sharded along one axis, but {', '.join(f'{name} is along {axis}' for name, axis in axes.items())}")
+        listed = ", ".join(f"{own_name(name)} is along {axis}" for name, axis in axes.items())
+        raise ValueError(f"tensors must be sharded along one axis, but {listed}")
     return next(iter(axes.values()), None)
 
 
@@ -41,10 +45,14 @@ def locate_shard(name: str, u: UOp, device: Devices, axis: int | None) -> Place:
     check_divisible(name, u.max_shape[axis], axis, device)
     base, view = locate(u, device)
     if view.strides[axis] == 0:
-        return base, replace(view, shape=tuple(size // len(device) if i == axis else size for i, size in enumerate(view.shape)))
+        shape = tuple(size // len(device) if i == axis else size for i, size in enumerate(view.shape))
+        return base, replace(view, shape=shape)
     return locate(resharded(u, device, axis), device)
 
 
 def check_divisible(name: str, size: int, axis: int, device: Devices) -> None:
     if size % len(device):
-        raise ValueError(f"{name} has size {size} along the sharded axis {axis}, which does not divide among {len(device)} devices")
+        raise ValueError(
+            f"{own_name(name)} has size {size} along the sharded axis {axis}, "
+            f"which does not divide among {len(device)} devices"
+        )

@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import inspect
 import json
-import math
 import os
 import re
 import tempfile
@@ -17,17 +16,19 @@ from typing import Any
 
 import numpy as np
 from tinygrad import Context, Tensor, dtypes
-from tinygrad.device import Buffer
-from tinygrad.engine.realize import get_runtime
 from tinygrad.helpers import DEBUG, cache_dir, to_tuple
 from tinygrad.uop.ops import UOp
 
+from ..adapter.programs import Scratch, timed_run
 from ..errors import KernelError
 from ..sim.numbers import narrow
-from .program import Argument, Specialisation, build, trace
+from .program import build, trace
+from .specialisation import Argument, Specialisation
+from .views import Devices
 
 FORMAT = 1
-_RUNS, _SECONDS = (3, 50), 0.1  # each candidate runs this often at least and at most, and between those for this long
+_FEWEST_RUNS, _MOST_RUNS = 3, 50  # of each candidate
+_SECONDS = 0.1  # after which no more than the fewest are made
 
 
 def first_that_fits(kernels: Sequence[Specialisation]) -> int:
@@ -45,13 +46,14 @@ def winner(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]], meas
     problem = _problem(kernel, candidates)
     digest = hashlib.sha256(json.dumps(problem, sort_keys=True).encode()).hexdigest()[:24]
     path = Path(os.environ.get("TINYTK_TUNING") or Path(cache_dir, "tinytk", "tuning"), f"{digest}.json")
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a missing or damaged file is measured again
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a missing or damaged one is made again
         return range(len(candidates)).index(json.loads(path.read_bytes())["winner"])
     seconds = measure()
     best = min((taken, index) for index, taken in enumerate(seconds) if taken is not None)[1]
     if DEBUG >= 1:
         for candidate, taken in zip(candidates, seconds, strict=True):
-            print(f"{kernel.function.__name__} {dict(candidate)}: {'does not fit' if taken is None else f'{taken * 1e3:.3f} ms'}")
+            outcome = "does not fit" if taken is None else f"{taken * 1e3:.3f} ms"
+            print(f"{kernel.function.__name__} {dict(candidate)}: {outcome}")
     _write(path, {"format": FORMAT, "problem": problem, "seconds": seconds, "winner": best})
     return best
 
@@ -80,11 +82,14 @@ def _write(path: Path, result: dict[str, Any]) -> None:
             (draft := Path(folder, path.name)).write_text(json.dumps(result, indent=1) + "\n", encoding="utf-8")
             draft.replace(path)
     except OSError as problem:
-        warnings.warn(f"the tuning result was not saved: {problem}. Point TINYTK_TUNING at a folder that can be written", stacklevel=4)
+        advice = "Point TINYTK_TUNING at a folder that can be written"
+        warnings.warn(f"the tuning result was not saved: {problem}. {advice}", stacklevel=4)
 
 
-def measure(kernels: Sequence[Specialisation], inputs: Mapping[str, UOp], sizes: Sequence[UOp], devices: str | tuple[str, ...]) -> list[float | None]:
-    """Each one's shortest run in seconds, or None if it cannot be built. They run in scratch memory, so no Tensor changes."""
+def measure(
+    kernels: Sequence[Specialisation], inputs: Mapping[str, UOp], sizes: Sequence[UOp], devices: Devices
+) -> list[float | None]:
+    """Each one's shortest run in seconds, or None if it cannot be built. They run in scratch memory."""
     device, problems = to_tuple(devices)[0], []
 
     def attempt(kernel: Specialisation) -> tuple[UOp, int] | None:
@@ -97,30 +102,26 @@ def measure(kernels: Sequence[Specialisation], inputs: Mapping[str, UOp], sizes:
     with Context(ALLOW_DEVICE_USAGE=1, CAPTURING=0):
         if not any(programs := [attempt(kernel) for kernel in kernels]):
             raise problems[0]
-        buffers = [_stand_in(argument, inputs.get(argument.name), device) for argument in kernels[0].tensors]
-        buffers += [_holding(np.array([size.vmax], np.int32).tobytes(), device) for size in sizes]
-        return [built and _shortest_run(built[0], buffers + [_holding(bytes(built[1]), device)] * bool(built[1]), device) for built in programs]
+        arguments = [_stand_in(argument, inputs.get(argument.name), device) for argument in kernels[0].tensors]
+        arguments += [Scratch(np.array([size.vmax], np.int32).tobytes(), device) for size in sizes]
+        return [built and _shortest_run(*built, arguments, device) for built in programs]
 
 
-def _holding(contents: bytes, device: str) -> Buffer:
-    return Buffer(device, max(len(contents), 16), dtypes.uint8, initial_value=contents.ljust(16, b"\0"))
-
-
-def _stand_in(argument: Argument, given: UOp | None, device: str) -> Buffer:
-    """Floats are random, since computing the real ones would cut their graph. Other inputs may decide how much work there is."""
+def _stand_in(argument: Argument, given: UOp | None, device: str) -> Scratch:
+    """Floats are random, so that no Tensor is computed for them. Other inputs may decide how much work there is."""
     view = argument.view
     if given is not None and not dtypes.is_float(view.dtype):
-        return _holding(bytes(Tensor(given).to(device).flatten()[:view.size].data()), device)
+        return Scratch(bytes(Tensor(given).to(device).flatten()[: view.size].data()), device)
     values = np.random.default_rng(0).standard_normal(min(view.size, 2**20), np.float32)
-    pattern = (narrow(values, view.dtype).astype(np.uint16) if view.dtype.itemsize == 2 else values).view(np.uint8)
-    return _holding(np.resize(pattern, view.size * view.dtype.itemsize).tobytes(), device)
+    pattern = narrow(values, view.dtype).astype(np.uint16) if view.dtype.itemsize == 2 else values
+    return Scratch(np.resize(pattern.view(np.uint8), argument.bytes).tobytes(), device)
 
 
-def _shortest_run(program: UOp, buffers: list[Buffer], device: str) -> float:
-    run, shortest, deadline = get_runtime(device, program), math.inf, math.inf
-    for count in range(_RUNS[1]):
-        if count >= _RUNS[0] and time.perf_counter() > deadline:
-            break
-        taken = run(*(buffer._buf for buffer in buffers), global_size=program.arg.global_size, local_size=program.arg.local_size, wait=True)
-        shortest, deadline = min(shortest, taken), min(deadline, time.perf_counter() + _SECONDS)
-    return shortest
+def _shortest_run(program: UOp, scratch_bytes: int, arguments: list[Scratch], device: str) -> float:
+    if scratch_bytes:
+        arguments = [*arguments, Scratch(bytes(scratch_bytes), device)]
+    times = [timed_run(program, arguments, device)]
+    deadline = time.perf_counter() + _SECONDS
+    while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and time.perf_counter() < deadline):
+        times.append(timed_run(program, arguments, device))
+    return min(times)

@@ -1,25 +1,28 @@
 """The `ker` that a kernel function receives: its block's scope, control flow and pipelines."""
+
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+import math
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar
 
+import numpy as np
 from tinygrad import dtypes
 
 from ..errors import KernelError
-from ..trace import Role, backend
-from . import schedule
-from .flow import author_branch, author_loop, let
+from ..ir import uops
+from ..ir.scalar import INT32, Int, Scalar, bounds, integer, known, scalar, uop
+from ..ir.statements import Loop, PassTurn, TakeTurn, Work
+from ..ir.target import Target
+from ..ir.variables import MOST_THREADS, index_below, variable
 from .global_memory import Global
-from .rebinding import checked_branch, checked_loop
-from .scalar import Int, Scalar, integer, scalar
+from .recorder import current
+from .regions import TracedBranch, traced_function, traced_loop
 from .scope import Scope
 from .spans import Blocks, static_size
 from .streams import Stream
-
-if TYPE_CHECKING:
-    from ..targets.base import Target
 
 Choice = TypeVar("Choice")
 Steps: TypeAlias = int | Scalar | Blocks
@@ -31,104 +34,154 @@ class Block(Scope):
 
     def __init__(self) -> None:
         super().__init__()
-        self._scopes: dict[int, Scope] = {}
+        self._warp, self._warpgroup = Scope(1), Scope(4)
 
     @property
     def target(self) -> Target:
-        return backend().target
+        return current().target
 
     def choose(self, *candidates: Choice) -> Choice:
-        """The first candidate, such as a set of tile sizes, with which the rest of the kernel fits in shared memory."""
+        """The first candidate, such as a set of tile sizes, with which the rest of the kernel fits the target."""
+        recorder = current()
         if not candidates:
             raise KernelError("choose() needs at least one candidate")
-        return candidates[backend().choose(len(candidates))]
+        if recorder.has_chosen or recorder.launch is not None:
+            raise KernelError("choose() must come once, before launch() and any tile")
+        recorder.has_chosen, recorder.choices.offered = True, len(candidates)
+        return candidates[recorder.choices.taken]
 
     def launch(self, warps: int = 4, *, occupancy: int = 1) -> None:
-        """Sets the block's computing warps, and how many blocks should share a multiprocessor. It comes before any tile."""
-        backend().configure(static_size(warps, "warps"), static_size(occupancy, "occupancy"))
+        """Sets the block's computing warps, and how many blocks should share a multiprocessor. It comes first."""
+        recorder = current()
+        warps, occupancy = static_size(warps, "warps"), static_size(occupancy, "occupancy")
+        if recorder.launch is not None or recorder.has_work:
+            raise KernelError("launch() must come once, before anything else in the kernel")
+        if warps * self.target.lanes > MOST_THREADS:
+            raise KernelError(f"{warps} warps are more than the {MOST_THREADS} threads that a block can have")
+        recorder.launch = (warps, occupancy) if self.target.is_gpu else (1, 1)
 
     @property
     def warp(self) -> Scope:
-        return self._scope_of(1)
+        return self._warp
 
     @property
     def warpgroup(self) -> Scope:
-        return self._scope_of(4)
+        if self.target.is_gpu and (warps := current().warps_of(None)) % 4:
+            raise KernelError(f"a block of {warps} warps does not divide into groups of 4")
+        return self._warpgroup
 
-    def work(self, *axes: int | Blocks, costs: Literal["rising", "falling"] | None = None, persistent: bool = True) -> Iterator[Any]:
-        """Divides the product of `axes` among blocks, and visits this block's jobs. An int axis gives an index and Blocks give a Span.
+    def work(
+        self, *axes: int | Blocks, costs: Literal["rising", "falling"] | None = None, persistent: bool = True
+    ) -> Iterator[Any]:
+        """Divides the product of `axes` among blocks. An int axis gives each job an index, and Blocks give a Span.
 
-        `costs` says that jobs get dearer or cheaper along the last axis. A `persistent` block stays for many jobs, so its streams load
-        the next while it finishes one; without streams, a block for each job is usually faster.
+        `costs` says that jobs get dearer or cheaper along the last axis. A `persistent` block stays for many jobs, so
+        its streams load the next while it finishes one; without streams, a block for each job is usually faster.
         """
+        recorder, counts = current(), _job_counts(axes)
         if costs not in (None, "rising", "falling"):
             raise KernelError(f"costs is 'rising', 'falling' or None, not {costs!r}")
-        counts = [_count(axis) for axis in axes]
-        if not axes or not all(isinstance(count, int) and count >= 0 for count in counts):
-            raise KernelError("work() takes sizes that are known when tracing. Skip jobs at run time with ker.when()")
-        with checked_loop():
-            for indices in schedule.jobs(counts, costs, persistent):  # type: ignore[arg-type]
-                job = [_item(axis, let(index, "job", Role.BOTH)) for axis, index in zip(axes, indices, strict=True)]
-                yield job[0] if len(job) == 1 else tuple(job)
+        if recorder.has_work or recorder.is_nested:
+            raise KernelError("a kernel has one work() loop, outside any other loop or branch")
+        recorder.has_work = True
+
+        def begin() -> tuple[Work, Sequence[Scalar], object]:
+            indices = tuple(map(_job_index, counts))
+            job = tuple(map(_item, axes, indices))
+            return Work(indices, counts, costs, bool(persistent)), indices, job[0] if len(job) == 1 else job
+
+        yield from traced_loop(begin, math.prod(counts), math.prod(counts))
 
     def range(self, steps: Steps) -> Iterator[Any]:
-        """A loop over a count or over Blocks. Its body is traced once, and its length may be a run-time value."""
-        with checked_loop():
-            for index in author_loop(self.let(integer(_count(steps)))):
-                yield _item(steps, index)
+        """A loop over a count or over Blocks. Its length may be a run-time value."""
+        count = self.let(_step_count(steps))
 
-    @contextlib.contextmanager
-    def when(self, condition: Scalar | bool) -> Iterator[None]:
+        def begin() -> tuple[Loop, Sequence[object], object]:
+            index = uops.loop_index(uop(count))
+            return Loop(index), [index], _item(steps, index_below(Scalar(index), count))
+
+        current().check_visible(count)
+        yield from traced_loop(begin, *bounds(count))
+
+    def when(self, condition: Scalar | bool) -> contextlib.AbstractContextManager[None]:
         """`with ker.when(condition):` runs its body only if a scalar condition holds."""
-        if not isinstance(condition, Scalar | bool) or scalar(condition).dtype != dtypes.bool:
-            raise KernelError(f"when() takes a scalar bool, not {condition!r}. To choose element by element, use tinytk.where()")
-        with checked_branch(), author_branch(scalar(condition)):
-            yield
+        if not isinstance(condition, Scalar | bool | np.bool_) or scalar(condition).dtype != dtypes.bool:
+            raise KernelError(
+                f"when() takes a scalar bool, not {condition!r}. To choose element by element, use tinytk.where()"
+            )
+        return TracedBranch(scalar(condition))
 
     def let(self, value: float | Scalar) -> Scalar:
         """Computes a scalar here, once, rather than at each use."""
-        return let(value, "value", Role.BOTH)
+        return current().let(value, "value")
 
     def stream(self, steps: Steps, source: Source, *, stages: int = 2) -> Stream:
-        """Loads `source[step]`, or `source(step)`, for each of `steps`, with room for `stages` of them. Every step must be taken."""
-        read = source.__getitem__ if isinstance(source, Global) else source
-        return Stream(_count(steps), lambda index: read(_item(steps, index)), static_size(stages, "stages"))
+        """Loads `source[step]` or `source(step)` for each step, with room for `stages`. Every step must be taken."""
+        return _stream(steps, _reader(source), stages)
 
     def pipeline(self, steps: Steps, *sources: Source, stages: int = 2) -> Iterator[tuple[Any, tuple[Any, ...]]]:
         """A loop that gives each step with its tiles of `sources`, while later steps load."""
-        def windows(step: Any) -> tuple[Global, ...]:
-            found = [source[step] if isinstance(source, Global) else source(step) for source in sources]
+
+        def windows(step: object) -> tuple[object, ...]:
+            found = [_reader(source)(step) for source in sources]
             return tuple(window for group in found for window in (group if isinstance(group, tuple) else (group,)))
 
-        stream = self.stream(steps, windows, stages=stages)
+        stream = _stream(steps, windows, stages)
         for step in self.range(steps):
             yield step, stream.take()
             stream.release()
 
     @contextlib.contextmanager
     def fetch(self, *sources: Global, stages: int = 1) -> Iterator[Any]:
-        """`with ker.fetch(window) as tile:` holds global tiles in shared memory. With two stages, the next job's load early."""
-        stream = self.stream(1, lambda _: sources[0] if len(sources) == 1 else sources, stages=stages)
+        """`with ker.fetch(window) as tile:` holds it in shared memory. With two stages, the next job's loads early."""
+        stream = _stream(1, lambda _: sources[0] if len(sources) == 1 else sources, stages)
         yield stream.take()
         stream.release()
 
-    def turn(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
         """Warpgroups enter `with ker.turn():` one after another, so that one's products overlap another's arithmetic.
 
-        All must enter equally often, and must not synchronise inside. It has no effect where products do not run in the background.
+        All must enter equally often, and must not synchronise inside. It has no effect where products do not run in
+        the background.
         """
-        return backend().turn()
+        current().add(TakeTurn())
+        yield
+        current().add(PassTurn())
 
-    def _scope_of(self, warps: int) -> Scope:
-        if not self.target.is_gpu:
-            warps_here = 1
-        elif backend().warps % (warps_here := warps):
-            raise KernelError(f"a block of {backend().warps} warps does not divide into groups of {warps}")
-        return self._scopes.setdefault(warps, Scope(warps_here))
+
+def _stream(steps: Steps, read: Callable[[Any], object], stages: int) -> Stream:
+    return Stream(_step_count(steps), lambda index: read(_item(steps, index)), static_size(stages, "stages"))
+
+
+def _reader(source: Source) -> Callable[[Any], object]:
+    if isinstance(source, Global):
+        return source.__getitem__
+    if not callable(source):
+        raise KernelError(f"a stream's source is a window of global memory or a function, not {type(source).__name__}")
+    return traced_function(source, "a stream's source")
 
 
 def _count(steps: Steps) -> Int:
     return steps.count if isinstance(steps, Blocks) else steps
+
+
+def _step_count(steps: Steps) -> Scalar:
+    count = +integer(_count(steps))
+    if (known(count) or 0) > INT32[1]:
+        raise KernelError(f"a loop has at most {INT32[1]} steps, not {known(count)}")
+    return count
+
+
+def _job_counts(axes: Sequence[int | Blocks]) -> tuple[int, ...]:
+    counts = [_count(axis) for axis in axes]
+    if not axes or not all(isinstance(count, numbers.Integral) and count >= 0 for count in counts):
+        raise KernelError("work() takes sizes that are known when tracing. Skip jobs at run time with ker.when()")
+    return tuple(map(int, counts))
+
+
+def _job_index(count: int) -> Scalar:
+    return index_below(variable("job", dtypes.int64 if count > INT32[1] else dtypes.int32), count)
 
 
 def _item(steps: Steps, index: Scalar) -> Any:

@@ -1,24 +1,29 @@
-"""Element-wise functions. Each takes numbers, scalars and tiles, and gives a tile if any argument is one."""
+"""Functions of numbers, scalars and tiles. An element-wise one gives a tile if any argument is one."""
+
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tinygrad import dtypes
-from tinygrad.uop.ops import Ops, UOp
+from tinygrad import UOp, dtypes
+from tinygrad.uop.ops import Ops
 
-from .. import ir
-from ..trace import backend
-from . import scalar as scalars
-from .scalar import Scalar, float_op, uop
-from .tile import elementwise
+from ..errors import KernelError
+from ..ir import scalar as scalars
+from ..ir import uops
+from ..ir.scalar import Scalar, float_op, uop
+from ..ir.uops import unsigned
+from .regions import traced_function
+from .tile import RegisterTile, Tile, elementwise, scan_tiles
 
 LOG2_E = math.log2(math.e)
 
 
 def apply(function: Callable[..., Any], *operands: Any) -> Any:
     """Maps `function`, written on scalars, over broadcast operands."""
+    if any(isinstance(x, Tile) for x in operands):
+        function = traced_function(function, "the function given to apply()")
     return elementwise(function, *operands)
 
 
@@ -36,11 +41,11 @@ def minimum(a: Any, b: Any) -> Any:
 
 
 def exp2(x: Any) -> Any:
-    return elementwise(backend().exp2, x)
+    return elementwise(lambda x: float_op(Ops.EXP2, x), x)
 
 
 def log2(x: Any) -> Any:
-    return elementwise(backend().log2, x)
+    return elementwise(lambda x: float_op(Ops.LOG2, x), x)
 
 
 def sqrt(x: Any) -> Any:
@@ -59,23 +64,58 @@ def sigmoid(x: Any) -> Any:
     return elementwise(lambda x: float_op(Ops.RECIPROCAL, 1 + exp2(x * -LOG2_E)), x)
 
 
+def tanh(x: Any) -> Any:
+    def of_scalar(given: Scalar) -> Scalar:
+        x = Scalar(uop(given, dtypes.float32))
+        square = x * x  # near zero the series avoids the cancellation in the closed form
+        return scalars.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 2 * sigmoid(2 * x) - 1)
+
+    return elementwise(of_scalar, x)
+
+
 def uniform(seed: Any, row: Any, col: Any) -> Any:
-    """A random number in [0, 1) that depends only on the float `seed` and two integers, so that a kernel can draw the same one again."""
-    def mixed(bits: UOp) -> UOp:
-        for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
-            bits = (bits ^ bits >> uop(shift, dtypes.uint32)) * uop(factor, dtypes.uint32)
-        return bits
+    """A random number in [0, 1) that depends only on `seed` and two integers, so that it can be drawn again."""
 
     def of_scalars(seed: Scalar, row: Scalar, col: Scalar) -> Scalar:
-        of_row = mixed(mixed(ir.bitcast(uop(seed, dtypes.float32), dtypes.uint32)) ^ uop(row, dtypes.uint32))
-        bits = mixed(of_row + uop(col, dtypes.uint32) * uop(0x61C88647, dtypes.uint32))
-        return Scalar(ir.bitcast(bits >> uop(9, dtypes.uint32) | uop(0x3F800000, dtypes.uint32), dtypes.float32)) - 1
+        of_row = _mixed(_seed_bits(seed) ^ uop(scalars.integer(row), dtypes.uint32))
+        bits = _mixed(of_row + uop(scalars.integer(col), dtypes.uint32) * unsigned(0x61C88647))
+        return Scalar(uops.bitcast(bits >> unsigned(9) | unsigned(0x3F800000), dtypes.float32)) - 1
 
     return elementwise(of_scalars, seed, row, col)
 
 
-def tanh(x: Any) -> Any:
-    def of_scalar(x: Scalar) -> Scalar:
-        square = x * x  # near zero the series avoids the cancellation in the closed form
-        return scalars.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 2 * sigmoid(2 * x) - 1)
-    return elementwise(of_scalar, x)
+def _mixed(bits: UOp) -> UOp:
+    for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        bits = (bits ^ bits >> unsigned(shift)) * unsigned(factor)
+    return bits
+
+
+def _seed_bits(seed: Scalar) -> UOp:
+    """An integer seed acts as the float of the same value. One too large for that is mixed from its own bits."""
+    bits = _mixed(uops.bitcast(uop(seed, dtypes.float32), dtypes.uint32))
+    if scalars.is_float(seed):
+        return bits
+    whole = Scalar(uop(seed, dtypes.int64))
+    low, high = (uop(part, dtypes.uint32) for part in (whole, whole // 2**32))
+    return uops.select(uop(abs(seed) <= 2**24, dtypes.bool), bits, _mixed(_mixed(_mixed(high) + unsigned(1)) ^ low))
+
+
+def scan(
+    combine: Callable[[Any, Any], Sequence[Any]],
+    tiles: Sequence[RegisterTile],
+    identity: Sequence[float],
+    axis: int,
+    *,
+    reverse: bool = False,
+    exclusive: bool = False,
+) -> tuple[tuple[RegisterTile, ...], tuple[RegisterTile, ...]]:
+    """Each element combined with all before it along `axis`, and the totals. The order is the same on every run.
+
+    An element is a tuple with one number from each of `tiles`. `combine(earlier, later)` must be associative, and
+    `identity` neutral. With `exclusive`, an element itself is left out of its result.
+    """
+    if not tiles or len(identity) != len(tiles) or not all(isinstance(tile, RegisterTile) for tile in tiles):
+        raise KernelError("scan takes register tiles of one shape, and an identity value for each")
+    if len(shapes := {tile.shape for tile in tiles}) > 1:
+        raise KernelError(f"scan takes register tiles of one shape, got {sorted(shapes)}")
+    return scan_tiles(traced_function(combine, "scan's combine"), tiles, identity, axis, reverse, exclusive)

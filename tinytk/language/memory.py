@@ -1,72 +1,86 @@
 """What tiles in global and shared memory have in common."""
+
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import operator
+from collections.abc import Callable
+from typing import Any
 
+from tinygrad import dtypes
 from tinygrad.dtype import DType
-from tinygrad.uop.ops import UOp
 
 from ..errors import KernelError
-from .layout import Layout
-from .scalar import Int, Scalar, integer, known
-from .spans import Span
-from .tile import Reader, Tile
-
-if TYPE_CHECKING:
-    from .scope import Scope
+from ..ir.scalar import Scalar, integer, known, scalar
+from ..ir.tiles import Registers
+from .recorder import ScopeSize
+from .tile import Formula, RegisterTile, Tile, broadcast_shape, check_same_kind, in_registers
 
 
 class MemoryTile(Tile):
     """A window on memory. Making one moves no data."""
-    _stored: DType
+
+    _origin: tuple[MemoryTile, object] | None = None  # the window and the key that this was indexed from
 
     @property
     def dtype(self) -> DType:
-        return self._stored
-
-    @property
-    def T(self) -> MemoryTile:
         raise NotImplementedError
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Any) -> MemoryTile:
+        raise NotImplementedError
+
+    def store(self, value: Any) -> None:
         raise NotImplementedError
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self[key].store(value)
+        # `x[key] += y` ends by assigning `x[key]`, which it has already updated, to itself.
+        origin = value._origin if isinstance(value, MemoryTile) else None
+        if origin is None or origin[0] is not self or origin[1] is not key or not self._writable:
+            self[key].store(value)
 
-    def __iter__(self) -> Any:
-        raise KernelError("a tile is not iterable. Index it inside ker.range()")
-
-    def _pointer(self, row: Int, col: Int) -> UOp:
-        raise NotImplementedError
-
-    def _contains(self, row: Int, col: Int) -> Scalar:
-        raise NotImplementedError
+    # fmt: off
+    def __iadd__(self, other: Any) -> Any: return self._update(operator.add, other)
+    def __isub__(self, other: Any) -> Any: return self._update(operator.sub, other)
+    def __imul__(self, other: Any) -> Any: return self._update(operator.mul, other)
+    def __itruediv__(self, other: Any) -> Any: return self._update(operator.truediv, other)
+    def __ifloordiv__(self, other: Any) -> Any: return self._update(operator.floordiv, other)
+    def __imod__(self, other: Any) -> Any: return self._update(operator.mod, other)
+    def __iand__(self, other: Any) -> Any: return self._update(operator.and_, other)
+    def __ior__(self, other: Any) -> Any: return self._update(operator.or_, other)
+    def __ixor__(self, other: Any) -> Any: return self._update(operator.xor, other)
+    def __ipow__(self, other: Any) -> Any: return self._update(operator.pow, other)
+    # fmt: on
 
     @property
-    def _run(self) -> int:
-        """How many elements of a row one access may take: they are adjacent, aligned, and all inside or all outside."""
+    def _writable(self) -> bool:
+        """Whether the memory is the author's to change: an output, or a tile from `shared`."""
         raise NotImplementedError
 
-    def _reader(self, scope: Scope, layout: Layout) -> Reader:
-        from .transfer import load
-        return load(self, scope, layout)._get
+    def _update(self, function: Callable[[Any, Any], RegisterTile], other: object) -> Tile:
+        """As with Python's own immutable values, a window that cannot be written gives a new tile."""
+        result = function(self, other)
+        if not self._writable:
+            return result
+        check_same_kind(result.dtype, self.dtype)
+        self.store(result)
+        return self
+
+    def _to_store(self, value: object, scope: ScopeSize = None) -> Registers:
+        """`value` in registers, at this window's shape."""
+        shape = self._shape2d
+        if isinstance(value, Tile) and broadcast_shape(value, self) != shape:
+            raise KernelError(f"a {value.shape} tile does not fit in {self!r}")
+        if dtypes.is_float(self.dtype) and (isinstance(value, Formula) or not isinstance(value, Tile)):
+            element = value._value if isinstance(value, Formula) else scalar(value)
+            if element.dtype == dtypes.int64:  # which no tile can hold
+                value = Formula(shape, element * 1.0)
+        return in_registers(value, scope, shape)._value
 
 
 def slice_bounds(key: slice, size: int) -> tuple[Scalar, Scalar]:
     if key.step is not None:
         raise KernelError("a slice of a tile takes no step")
-    start, stop = integer(0 if key.start is None else key.start), integer(size if key.stop is None else key.stop)
+    start = integer(0 if key.start is None else key.start)
+    stop = integer(size if key.stop is None else key.stop)
     if any((known(bound) or 0) < 0 for bound in (start, stop)):
         raise KernelError("negative slice bounds do not count from the end here. Use a Span to start before the edge")
     return start, stop
-
-
-def static_span(key: Any, size: int) -> Span:
-    if isinstance(key, Span):
-        return key
-    if isinstance(key, slice):
-        start, stop = slice_bounds(key, size)
-        if (length := known(stop - start)) is not None:
-            return Span(start, length)
-    raise KernelError(f"a shared tile is indexed by spans, or slices of a static length, not {key!r}")

@@ -1,31 +1,33 @@
 """Runs of indices: a Span names a tile's place along an axis, and Blocks is a sequence of them."""
+
 from __future__ import annotations
 
+import numbers
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from ..errors import KernelError
-from .scalar import Int, Scalar, integer, maximum
+from ..ir.scalar import Int, Scalar, assume, integer, maximum
+from ..ir.variables import ROW
+from .tile import Formula, Tile
 
-if TYPE_CHECKING:
-    from .tile import Tile
 
-
-def static_size(size: Any, what: str) -> int:
-    if not isinstance(size, int) or size < 1:
+def static_size(size: object, what: str) -> int:
+    if not isinstance(size, numbers.Integral) or int(size) < 1:
         raise KernelError(f"{what} must be a positive Python integer, got {size!r}")
-    return size
+    return int(size)
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
     """`size` consecutive indices from `start`. It may overhang the tensor that it indexes."""
+
     start: Int
     size: int
 
     def __post_init__(self) -> None:
         integer(self.start)
-        static_size(self.size, "a span's size")
+        object.__setattr__(self, "size", static_size(self.size, "a span's size"))
 
     @property
     def stop(self) -> Int:
@@ -34,37 +36,53 @@ class Span:
     @property
     def indices(self) -> Tile:
         """The indices as a [size, 1] tile, which takes no registers."""
-        from .tile import Formula
-        return Formula((self.size, 1), lambda row, _: row + self.start)
+        return Formula((self.size, 1), assume(ROW, 0, self.size - 1) + self.start)
+
+    def __eq__(self, other: object) -> Any:
+        """A Scalar, if either start is one."""
+        return isinstance(other, Span) and self.size == other.size and self.start == other.start
+
+    def __ne__(self, other: object) -> Any:
+        return not isinstance(other, Span) or self.size != other.size or self.start != other.start
+
+    def __hash__(self) -> int:
+        return hash((self.start, self.size))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Blocks:
     """`count` spans of one size. Made by `blocks`; looped over by `ker.range`, `ker.work` and `ker.pipeline`."""
+
     size: int
     count: Int
     _first: Int
     _step: int
 
     def __getitem__(self, position: Int) -> Span:
-        return Span(self._first + position * self._step, self.size)
+        if isinstance(position, numbers.Integral) and position < 0:
+            raise KernelError("a negative index does not count from the end here. Use reversed(), or count - 1")
+        return Span(self._start_of(position), self.size)
 
     def __iter__(self) -> NoReturn:
         raise KernelError("loop over blocks with ker.range(), ker.work() or ker.pipeline()")
 
     def reversed(self) -> Blocks:
-        return replace(self, _first=self[self.count - 1].start, _step=-self._step)
+        return replace(self, _first=self._start_of(self.count - 1), _step=-self._step)
 
     def skip(self, count: int) -> Blocks:
         """All but the first `count`."""
-        return replace(self, count=_not_negative(self.count - count), _first=self[count].start)
+        return replace(self, count=_not_negative(self.count - count), _first=self._start_of(count))
+
+    def _start_of(self, position: Int) -> Int:
+        return self._first + position * self._step
 
 
 def _not_negative(value: Int) -> Int:
-    return maximum(value, 0) if isinstance(value, Scalar) else max(value, 0)
+    return maximum(value, 0) if isinstance(value, Scalar) else int(max(value, 0))
 
 
 def blocks(stop: Int, size: int, start: Int = 0) -> Blocks:
     """Spans of `size` that cover `start` to `stop`; the last may overhang. Both bounds may be run-time values."""
-    static_size(size, "a block's size")
+    size = static_size(size, "a block's size")
+    integer(stop - start)
     return Blocks(size, _not_negative((stop - start + (size - 1)) // size), start, size)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from tinygrad.uop.ops import UOp
 
+from ..adapter.programs import host_address
 from ..errors import SimulationError
-from ..targets.base import Target
-from ..trace import Program
+from ..ir.program import Program
+from ..ir.target import Target
 from . import amd, hopper, nvidia, printing  # noqa: F401  (they register their instructions)
 from .memory import GlobalMemory
 from .strand import Ready, RunningBlock, Strand
@@ -20,18 +21,19 @@ _STRAND_WARPS = 4
 
 
 class Simulation:
-    """Called as tinygrad calls a loaded program. `fresh` lists the parameters whose memory is uninitialised."""
+    """Called as tinygrad calls a loaded program. `initialised` has an entry for each parameter."""
 
-    def __init__(self, program: Program, target: Target, fresh: Sequence[int]):
-        self._program, self._lanes, self._fresh = program, target.lanes, fresh
+    def __init__(self, program: Program, target: Target, initialised: Sequence[bool]):
+        self._program, self._lanes, self._initialised = program, target.lanes, initialised
 
     def __call__(self, *buffers: Any, wait: bool = False, **_: Any) -> float | None:
         started, program = time.perf_counter(), self._program
-        memory = {param: GlobalMemory(param.tag, int(buffer.va_addr), param.max_numel() if param.arg.slot >= 0 else program.scratch_bytes,
-                                      param in program.written, slot in self._fresh)
-                  for slot, (param, buffer) in enumerate(zip(program.params, buffers, strict=True))}
+        memory = {
+            param: GlobalMemory(param.tag, host_address(buffer), param.max_numel(), param in program.written, not given)
+            for param, buffer, given in zip(program.params, buffers, self._initialised, strict=True)
+        }
         if unaligned := [each.name for each in memory.values() if each.bytes.ctypes.data % 16]:
-            raise SimulationError(f"misaligned: {unaligned[0]} of {program.name} does not start at a multiple of 16 bytes")
+            raise SimulationError(f"misaligned: {unaligned[0]} of {program.name} is not at a multiple of 16 bytes")
         constants: defaultdict[range, dict[UOp, Any]] = defaultdict(dict)
         with np.errstate(all="ignore"):
             for index in range(program.blocks):

@@ -9,7 +9,7 @@ import numpy as np
 from tinygrad.uop.ops import UOp
 
 from ..errors import Location
-from ..trace import Program
+from ..ir.program import Program
 from .numbers import Array
 
 CELL = 2  # bytes; the smallest thing that shared memory holds
@@ -114,6 +114,7 @@ class SharedMemory:
         self.cells = np.zeros(cells, np.uint16)
         self._writer, self._written_at = np.full(cells, -1, np.int16), np.zeros(cells, np.int32)
         self._unfenced = np.zeros(cells, np.int8)  # 1 + the warp that must fence, or 0
+        self._unfenced_readers = np.zeros(cells, np.uint32)  # a bit for each warp that has read since its last fence
         self._read_at: dict[int, Array] = {}
         self._lines: dict[Location, int] = {}
         self._write_line, self._read_line = np.zeros(cells, np.int16), np.zeros(cells, np.int16)
@@ -134,22 +135,28 @@ class SharedMemory:
         self._check_after_writes(cells, warp, "reads")
         if needs_fence and self._unfenced[cells].any():
             raise Fault("missing wait: a background instruction reads ordinary stores that no proxy fence has published")
+        if engine is None:
+            self._unfenced_readers[cells] |= np.uint32(1 << int(warp))
         agent, time = engine or (warp, self._clocks.known[warp, warp])
         if agent not in self._read_at:
             self._read_at[agent] = np.zeros(len(self.cells), np.int32)
         self._read_at[agent][cells], self._read_line[cells] = time, self._line(where)
 
     def write(self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None, ordinary: bool = True) -> None:
-        """An `ordinary` write is one that Hopper's engines see only after a proxy fence."""
+        """An `ordinary` write goes by the warps' own path. Between that and the engines' there must be a proxy fence."""
         self._check_after_writes(cells, warp, "writes")
         for agent, read_at in self._read_at.items():
             if (late := read_at[cells] > self._clocks.known[warp, agent]).any():
                 raise self._unordered(warp, "writes", agent, "read", self._read_line[cells][late][0])
+        if not ordinary and self._unfenced_readers[cells].any():
+            line = list(self._lines)[self._read_line[cells][self._unfenced_readers[cells] != 0][0]]
+            raise Fault(f"missing wait: a background load overwrites what was read at {line}, with no proxy fence since")
         self._writer[cells], self._written_at[cells] = engine or (warp, self._clocks.known[warp, warp])
         self._unfenced[cells], self._write_line[cells] = warp + 1 if ordinary else 0, self._line(where)
 
     def fence(self, warp: int) -> None:
         self._unfenced[self._unfenced == warp + 1] = 0
+        self._unfenced_readers &= ~np.uint32(1 << int(warp))
 
     def _check_after_writes(self, cells: Array, warp: int, verb: str) -> None:
         writers = self._writer[cells]

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tinygrad import dtypes
 from tinygrad.dtype import DType
 
 from .memory import Fault, Pointer
-from .numbers import Array, halves, narrow, widen
+from .numbers import Array, halves, narrow
 from .strand import Ready, Strand, model
 
 LANE = np.arange(32)
@@ -40,11 +39,6 @@ def shuffle_xor(strand: Strand, value: Array, bits: Array) -> Array:
 @model
 def pack(strand: Strand, dtype: DType, low: Array, high: Array) -> Array:
     return narrow(low, dtype) | narrow(high, dtype) << 16
-
-
-@model
-def widen_half(strand: Strand, bits: Array) -> Array:
-    return widen(bits, dtypes.float16)
 
 
 @model

@@ -16,7 +16,7 @@ def report_elements(strand: Strand, rows: Array, cols: Array, values: Array) -> 
 
 
 @model
-def print_tile(strand: Strand, statement: int, label: str, shape: tuple[int, int], scope_warps: int, scopes: int) -> None:
+def print_tile(strand: Strand, statement: object, label: str, shape: tuple[int, int], scope_warps: int, scopes: int) -> None:
     objects = strand.block.objects
     warps, rows, cols, values = map(np.concatenate, zip(*objects.pop(("reported", strand)), strict=True))
     visits = objects.setdefault(("visits", statement), Counter())

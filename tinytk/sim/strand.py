@@ -1,4 +1,4 @@
-"""A few warps that run statements in lockstep, with numpy across their lanes.
+"""A few warps that run steps in lockstep, with numpy across their lanes.
 
 A value is an array whose last axis is the threads, or 1 where they agree. Each enclosing UPCAST loop adds an axis in front.
 """
@@ -14,7 +14,7 @@ from tinygrad.dtype import AddrSpace
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from ..errors import Location, SimulationError
-from ..trace import Program, Statement
+from ..ir.program import Program, Step
 from .memory import CELL, Accessor, Clocks, Fault, GlobalMemory, Pointer, SharedMemory
 from .numbers import ARITHMETIC, NUMPY, Array
 
@@ -68,25 +68,25 @@ class Strand:
 
     def run(self) -> Iterator[Ready]:
         try:
-            yield from self._run(self.block.program.statements)
+            yield from self._run(self.block.program.steps)
             for check in self.at_exit.values():
                 check()
         except Fault as fault:
             raise SimulationError(f"{fault}\n  in block {self.block.index} of {self.block.program.name}", self.where) from None
 
-    # ---- statements ----
+    # ---- steps ----
 
-    def _run(self, statements: list[Statement]) -> Iterator[Ready]:
-        for statement in statements:
-            u, self.where, self._values = statement.uop, statement.where, {}
+    def _run(self, steps: list[Step]) -> Iterator[Ready]:
+        for step in steps:
+            u, self.where, self._values = step.uop, step.where, {}
             if u.op is Ops.BUFFER:
                 self.registers[u] = np.full((u.max_numel(), len(self.threads)), -1).astype(NUMPY[u.dtype])
                 if self.registers[u].dtype == np.float32:
                     self.registers[u][:] = np.nan
             elif u.op is Ops.IF:
-                yield from self._run_where(self.value(u.src[0]), statement.body)
+                yield from self._run_where(self.value(u.src[0]), step.body)
             elif u.op is Ops.RANGE:
-                yield from self._loop(u, statement.body)
+                yield from self._loop(u, step.body)
             elif u.op is Ops.BARRIER:
                 yield from self.wait_at(0, self.block.program.threads)
             elif u.op is Ops.CUSTOM:
@@ -97,7 +97,7 @@ class Strand:
                 for target, *values in stores:
                     self.store(target, values)
 
-    def _run_where(self, condition: Array, body: list[Statement]) -> Iterator[Ready]:
+    def _run_where(self, condition: Array, body: list[Step]) -> Iterator[Ready]:
         outer = self.mask
         if not condition.all():
             self.mask = condition if outer is None else outer & condition
@@ -105,7 +105,7 @@ class Strand:
             yield from self._run(body)
         self.mask = outer
 
-    def _loop(self, index: UOp, body: list[Statement]) -> Iterator[Ready]:
+    def _loop(self, index: UOp, body: list[Step]) -> Iterator[Ready]:
         count = self.value(index.src[0])
         if index.arg[-1] is AxisType.UPCAST:
             self._axes += 1
@@ -113,9 +113,9 @@ class Strand:
             yield from self._run(body)
             self._axes -= 1
             return
-        for step in range(int(count[0] if count.size == 1 else self.active(count)[0].max())):
-            self._indices[index] = np.array([step], np.int32)
-            yield from self._run_where(step < count, body)
+        for turn in range(int(count[0] if count.size == 1 else self.active(count)[0].max())):
+            self._indices[index] = np.array([turn], np.int32)
+            yield from self._run_where(turn < count, body)
 
     def _instruction(self, u: UOp) -> Any:
         return MODELS[u.arg.name](self, *u.arg.params, *map(self.value, u.src))

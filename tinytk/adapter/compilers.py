@@ -1,0 +1,118 @@
+"""tinygrad's compilers, and its cache of binaries."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tinygrad.device import Compiled, CompileError
+from tinygrad.helpers import CCACHE, diskcache_get, diskcache_put, getenv
+from tinygrad.renderer.cstyle import ClangRenderer, HIPRenderer, NVCCRenderer
+
+__all__ = ["CompileError"]
+
+CPU_SIGNATURE: str = ClangRenderer.kernel_typedef
+HIP_SIGNATURE: str = HIPRenderer.kernel_typedef  # with {launch_bounds} to fill in
+HIP_BARRIER: str = HIPRenderer.barrier
+
+
+def is_cached(table: str, source: str) -> bool:
+    return bool(CCACHE) and diskcache_get(table, source) is not None
+
+
+def cached(table: str, source: str, build: Callable[[], bytes]) -> bytes:
+    if not CCACHE:
+        return build()
+    binary: bytes = diskcache_get(table, source) or diskcache_put(table, source, build())
+    return binary
+
+
+def for_this_cpu(source: str) -> bytes:
+    from tinygrad.runtime.support.compiler_cpu import ClangCompiler
+
+    machine = platform.machine().lower()
+    return ClangCompiler([{"amd64": "x86_64", "aarch64": "arm64"}.get(machine, machine), "native"]).compile_cached(source)
+
+
+# ---- AMD ----
+
+
+def comgr_knows(chip: str) -> bool:
+    """Other packages bring a comgr with them, which can be older than the GPU."""
+    from tinygrad.runtime.support.compiler_amd import check, comgr
+
+    if not _is_loaded(comgr.dll):
+        return False
+    count, isa = ctypes.pointer(ctypes.c_size_t()), ctypes.pointer(ctypes.POINTER(ctypes.c_char)())
+    check(comgr.amd_comgr_get_isa_count(count))
+    for index in range(count[0]):
+        check(comgr.amd_comgr_get_isa_name(index, isa))
+        if ctypes.string_at(isa[0]).decode().endswith(f"--{chip}"):
+            return True
+    return False
+
+
+def with_comgr(source: str, chip: str) -> bytes:
+    from tinygrad.runtime.support.compiler_amd import HIPCompiler
+
+    return HIPCompiler(chip).compile_cached(source)
+
+
+# ---- NVIDIA ----
+
+
+def tinygrads_nvrtc() -> ctypes.CDLL | None:
+    """A handle of our own, since tinygrad sets argument types on its functions."""
+    from tinygrad.runtime.autogen import nvrtc
+
+    return ctypes.CDLL(nvrtc.dll._name) if _is_loaded(nvrtc.dll) else None
+
+
+def offer_nvrtc(library: Path, toolkit: Path | None) -> None:
+    """tinygrad takes this NVRTC for its own kernels only if it then has no other way to build them."""
+    select = Compiled._select_renderer
+
+    def select_or_take_offer(device: Compiled) -> Any:
+        is_nvidia = device.device.split(":")[0] in ("CUDA", "NV", "NULL")
+        try:
+            renderer = select(device)
+        except Exception:
+            if not is_nvidia or not _take_nvrtc(library, toolkit):
+                raise
+            return select(device)
+        lacks_nvcc = isinstance(renderer, NVCCRenderer) and shutil.which("nvcc") is None  # which tinygrad finds later
+        return select(device) if lacks_nvcc and _take_nvrtc(library, toolkit) else renderer
+
+    Compiled._select_renderer = select_or_take_offer  # type: ignore[method-assign, assignment]
+
+
+def load_nvrtc(library: Path) -> ctypes.CDLL:
+    for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
+        ctypes.CDLL(str(builtins))  # NVRTC opens this by name alone
+    return ctypes.CDLL(str(library))
+
+
+def _take_nvrtc(library: Path, toolkit: Path | None) -> bool:
+    from tinygrad.runtime.autogen import nvrtc
+    from tinygrad.runtime.support import compiler_cuda
+
+    if _is_loaded(nvrtc.dll) or "NVRTC_PATH" in os.environ:
+        return False
+    load_nvrtc(library)
+    # tinygrad compiles in child processes too, which find all this through the environment.
+    os.environ["NVRTC_PATH"] = str(library)
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [os.getenv("LD_LIBRARY_PATH"), str(library.parent)]))
+    if toolkit is not None:
+        compiler_cuda.CUDA_PATH = os.environ.setdefault("CUDA_PATH", str(toolkit))
+    getenv.cache_clear()  # type: ignore[attr-defined]
+    type(nvrtc.dll).__init__(nvrtc.dll, "nvrtc", str(library))
+    return True
+
+
+def _is_loaded(dll: Any) -> bool:
+    return bool(dll.nm in dll._loaded_)

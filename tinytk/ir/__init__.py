@@ -1,0 +1,1 @@
+"""What the other layers agree on: scalars, tiles, statements and layouts. It knows no target."""

@@ -1,0 +1,36 @@
+"""A kernel as one thread runs it: what a renderer prints and the simulator runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tinygrad import UOp
+
+from ..errors import Location
+
+
+@dataclass
+class Step:
+    """A BUFFER, STORE, RANGE, IF or BARRIER, or a CUSTOM that holds an instruction.
+
+    An expression is evaluated where its step stands.
+    """
+
+    uop: UOp
+    where: Location
+    body: list[Step] = field(default_factory=list)  # under a RANGE or an IF
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    params: tuple[UOp, ...]
+    written: frozenset[UOp]
+    steps: list[Step]
+    shared: dict[UOp, int]  # each allocation's offset in the block's shared memory
+    shared_bytes: int
+    blocks: int
+    threads: int
+    computing_threads: int  # the first ones; the rest load
+    occupancy: int
+    scratch_bytes: int = 0  # global memory that the kernel needs for itself, passed as its last parameter

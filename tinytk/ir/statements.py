@@ -1,0 +1,216 @@
+"""The statements that the language records. Each acts on whole tiles, and they run in the order written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, dataclass_transform
+
+from tinygrad import UOp
+
+from ..errors import Location
+from .scalar import Scalar
+from .tensors import GlobalWindow
+from .tiles import Operand, Queue, Registers, SharedBuffer, SharedWindow, Storage, Window, storage_of
+from .variables import Function
+
+NOWHERE = Location("", 0)
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+@dataclass(eq=False)
+class Statement:
+    """A subclass is a dataclass. It names the fields whose tiles it `reads` and `writes`; passes order it by them."""
+
+    where: Location = field(default=NOWHERE, kw_only=True)  # the author's line
+
+    def __init_subclass__(cls, reads: str = "", writes: str = "") -> None:
+        dataclass(eq=False)(cls)
+        _ACCESSES[cls] = reads.split(), writes.split()
+
+    @property
+    def reads(self) -> list[Storage]:
+        return list(map(storage_of, self._tiles(_ACCESSES[type(self)][0])))
+
+    @property
+    def writes(self) -> list[Storage]:
+        return list(map(storage_of, self._tiles(_ACCESSES[type(self)][1])))
+
+    @property
+    def tiles(self) -> list[Operand | SharedBuffer]:
+        """Those that it reads, and then those that it writes."""
+        reads, writes = _ACCESSES[type(self)]
+        return self._tiles(reads + writes)
+
+    def _tiles(self, names: Sequence[str]) -> list[Operand | SharedBuffer]:
+        found: list[Operand | SharedBuffer] = []
+        for value in (getattr(self, name) for name in names):
+            found += value.slots if isinstance(value, Queue) else value if isinstance(value, tuple) else [value]
+        return found
+
+
+_ACCESSES: dict[type, tuple[list[str], list[str]]] = {}
+
+
+class Nested(Statement):
+    body: list[Statement] = field(default_factory=list, kw_only=True)
+
+
+def walk(statements: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in statements:
+        yield statement
+        if isinstance(statement, Nested):
+            yield from walk(statement.body)
+
+
+# ---- scalars and control flow ----
+
+
+class Let(Statement):
+    variable: Scalar
+    value: Scalar
+
+
+class Loop(Nested):
+    index: UOp  # a RANGE, which holds the count
+
+
+class Branch(Nested):
+    condition: Scalar
+
+
+class Work(Nested):
+    """A loop over the product of `counts`, whose iterations the blocks divide among themselves."""
+
+    indices: tuple[Scalar, ...]
+    counts: tuple[int, ...]
+    costs: Literal["rising", "falling"] | None
+    persistent: bool
+
+
+# ---- register tiles ----
+
+
+class Declare(Statement):
+    """With the layout of `like`; or for memory, in runs of `wide` columns; or with neither, for products."""
+
+    tile: Registers
+    like: Registers | None = None
+    wide: int = 0
+
+
+class Map(Statement, reads="operands", writes="result"):
+    """Element by element, with broadcasting. `function` may also read ROW and COL."""
+
+    result: Registers
+    operands: tuple[Operand, ...]
+    function: Function
+
+
+class Update(Statement, reads="result column", writes="result"):
+    """result = function(result, column), which a thread skips if all its entries of `column` are `neutral`."""
+
+    result: Registers
+    column: Registers
+    function: Function
+    neutral: float
+
+
+class Transpose(Statement, reads="tile", writes="result"):
+    result: Registers
+    tile: Registers
+
+
+class Reduce(Statement, reads="tile", writes="result"):
+    result: Registers
+    tile: Registers
+    combine: Function
+    axis: int
+    partial: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Monoid:
+    """What a scan computes. `combine` takes the earlier element's parts, and then the later one's."""
+
+    combine: Function
+    identity: tuple[Scalar, ...]
+    reverse: bool
+
+
+class Scan(Statement, reads="tiles", writes="results totals"):
+    results: tuple[Registers, ...]
+    totals: tuple[Registers, ...]
+    tiles: tuple[Registers, ...]
+    monoid: Monoid
+    axis: int
+    exclusive: bool
+
+
+class Product(Statement, reads="a b", writes="result"):
+    result: Registers
+    a: Registers | SharedWindow
+    b: Registers | SharedWindow
+    accumulate: bool
+
+
+class Print(Statement, reads="tile"):
+    tile: Registers
+    label: str
+
+
+# ---- memory ----
+
+
+class Allocate(Statement):
+    buffer: SharedBuffer
+
+
+class Load(Statement, reads="source", writes="result"):
+    result: Registers
+    source: Window
+
+
+class Store(Statement, reads="tile", writes="target"):
+    target: Window
+    tile: Registers
+    add: bool = False
+
+
+class Copy(Statement, reads="source", writes="target"):
+    target: SharedWindow
+    source: GlobalWindow
+
+
+class Share(Statement, reads="tile", writes="target"):
+    """Allocates `target` and stores `tile` there, with the barriers that needs. It sets the variable `target.copy`."""
+
+    target: SharedWindow
+    tile: Registers
+
+
+class Sync(Statement):
+    """Waits for the group's products, and then for its other warps."""
+
+    warps: int
+
+
+class Open(Statement, writes="queue"):
+    queue: Queue
+
+
+class Take(Statement, reads="queue"):
+    queue: Queue
+    stage: Scalar  # the variable that gets the number of the copy
+
+
+class Release(Statement, writes="queue"):
+    queue: Queue
+
+
+class TakeTurn(Statement):
+    pass
+
+
+class PassTurn(Statement):
+    pass

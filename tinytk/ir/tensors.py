@@ -1,0 +1,148 @@
+"""A kernel's tensors in global memory, and windows on them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tinygrad import UOp
+from tinygrad.dtype import DType
+
+from .scalar import Int, Scalar, alignment, bounds, known, maximum, minimum, scalar, split_constant
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A buffer that the kernel is launched with."""
+
+    name: str
+    memory: UOp
+    dtype: DType
+    offset: int  # of the tensor's first element
+    written: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Interval:
+    """`size` indices from `start` along one axis of a tensor. Only those from `low` up to `high` exist."""
+
+    stride: int
+    extent: int  # of the whole tensor
+    size: int
+    start: Scalar
+    low: Scalar
+    high: Scalar
+
+    @staticmethod
+    def whole(extent: int, stride: int) -> Interval:
+        return Interval(stride if extent > 1 else 0, extent, extent, scalar(0), scalar(0), scalar(extent))
+
+    def contains(self, index: Int) -> Scalar:
+        return (self.start + index >= self.low) & (self.start + index < self.high)
+
+    @property
+    def reach(self) -> range:
+        """The indices that it may cover, on any run."""
+        first, last = bounds(self.start)
+        return range(max(first, bounds(self.low)[0]), min(last + self.size, bounds(self.high)[1]))
+
+    def part(self, start: Scalar, size: int) -> Interval:
+        """What overhangs this interval does not exist for the part either."""
+        first, last = bounds(start)
+        low = self.low if first >= 0 else maximum(self.low, self.start)
+        high = self.high if last + size <= self.size else minimum(self.high, self.start + self.size)
+        return replace(self, start=self.start + start, size=size, low=low, high=high)
+
+    def cut(self, start: Scalar, stop: Scalar) -> Interval:
+        """A slice whose length is known only at run time. Its static size is the most that it can be."""
+        part = self.part(start, max(min(bounds(stop - start)[1], self.size), 0))
+        return replace(part, high=minimum(part.high, self.start + stop))
+
+
+@dataclass(frozen=True, eq=False)
+class GlobalWindow:
+    tensor: Parameter
+    axes: tuple[Interval, ...]
+    picked: tuple[Interval, ...] = ()  # the axes that an integer index dropped
+    casts: tuple[DType, ...] = ()  # applied in order to what is loaded
+
+    @property
+    def memory(self) -> UOp:
+        return self.tensor.memory
+
+    @property
+    def stored(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def dtype(self) -> DType:
+        return self.casts[-1] if self.casts else self.stored
+
+    @property
+    def matrix(self) -> tuple[Interval, Interval]:
+        """Of a window with at most two axes. A vector is a column."""
+        rows, cols, *_ = *self.axes, _SINGLE, _SINGLE
+        return rows, cols
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, cols = self.matrix
+        return rows.size, cols.size
+
+    @property
+    def is_by_columns(self) -> bool:
+        rows, cols = self.matrix
+        return rows.stride == 1 and cols.stride != 1
+
+    @property
+    def T(self) -> GlobalWindow:
+        *outer, rows, cols = self.axes if len(self.axes) > 2 else self.matrix
+        return replace(self, axes=(*outer, cols, rows))
+
+    def contains(self, row: Int, col: Int) -> Scalar:
+        rows, cols = self.matrix
+        inside = rows.contains(row) & cols.contains(col)
+        for axis in self.picked:
+            inside &= axis.contains(0)
+        return inside
+
+    def may_overlap(self, other: GlobalWindow) -> bool:
+        """For windows on outputs, whose axes all have different strides."""
+        if self.tensor is not other.tensor:
+            return False
+        mine, theirs = ({axis.stride: axis.reach for axis in (*x.axes, *x.picked) if axis.stride} for x in (self, other))
+        return all(max(mine[axis].start, theirs[axis].start) < min(mine[axis].stop, theirs[axis].stop) for axis in mine)
+
+    def offset(self, row: Int, col: Int) -> Scalar:
+        """In bytes."""
+        return self._corner + self._step(row, col)
+
+    def split_offset(self, row: Int, col: Int) -> tuple[Scalar, Scalar]:
+        """The same, as a run-time term that many accesses have in common, and a constant."""
+        common, constant = map(self._step, split_constant(row), split_constant(col))
+        return self._corner + common, constant
+
+    @property
+    def run(self) -> int:
+        """How many elements of a row one access may take: adjacent, aligned, and all inside or all outside."""
+        rows, cols = self.matrix
+        if cols.stride != 1:
+            return 1
+        ends = (cols.low, 0), (cols.high, cols.size - 1)
+        edges = [edge for edge, index in ends if not known(cols.contains(index))]
+        starts = [axis.start * axis.stride for axis in (*self.picked, rows)]
+        row_stride = rows.stride if rows.size > 1 else 0
+        widest = 16 // self.stored.itemsize
+        return alignment(widest, self.tensor.offset, row_stride, cols.start, cols.size, *starts, *edges)
+
+    @property
+    def _corner(self) -> Scalar:
+        size = self.stored.itemsize
+        starts = (axis.start * (axis.stride * size) for axis in (*self.picked, *self.matrix))
+        return sum(starts, scalar(self.tensor.offset * size))
+
+    def _step(self, down: Int, across: Int) -> Scalar:
+        (rows, cols), size = self.matrix, self.stored.itemsize
+        return scalar(down * (rows.stride * size) + across * (cols.stride * size))
+
+
+_SINGLE = Interval.whole(1, 0)

@@ -1,0 +1,187 @@
+"""The state of one lowering, and the few primitives that each family of targets supplies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from tinygrad import UOp, dtypes
+from tinygrad.dtype import DType
+
+from ..ir import halves, uops
+from ..ir.layout import Format, Layout
+from ..ir.program import Program, Step
+from ..ir.record import Record
+from ..ir.scalar import Int, Scalar, assume, expression, scalar, uop
+from ..ir.shared import SharedView
+from ..ir.statements import Statement
+from ..ir.tensors import GlobalWindow
+from ..ir.tiles import Registers, SharedWindow, Window
+from ..ir.variables import ANY_WARP, MOST_THREADS, register_of, warp_index
+from .builder import Builder
+
+Rule: TypeAlias = Callable[[Any, Any], None]  # takes an Emitter and a statement, and adds the statement's steps
+Rules: TypeAlias = Mapping[type[Statement], Rule]
+Memory: TypeAlias = GlobalWindow | SharedView
+
+ANY_THREAD = Scalar(UOp.special(MOST_THREADS, "lidx0", dtypes.int32), 0, MOST_THREADS - 1)  # loading warps included
+
+
+class Emitter(Builder):
+    def __init__(self, record: Record, rules: Rules):
+        super().__init__()
+        self.record, self.target, self._rules = record, record.target, rules
+        self.computing_threads = record.warps * self.target.lanes
+        self.threads = self.computing_threads  # of the block
+        self.thread = assume(ANY_THREAD, 0, self.computing_threads - 1)
+        self.lane = ANY_THREAD % self.target.lanes
+        self.warp = warp_index(record.warps)
+        self.scratch: UOp | None = None  # global memory that the kernel needs for itself
+        self.tiles: dict[Registers, Held] = {}
+
+    def lower(self, statements: Sequence[Statement]) -> None:
+        for statement in statements:
+            self.where = statement.where
+            self._rules[type(statement)](self, statement)
+
+    def program(self) -> Program:
+        record = self.record
+        self.lower(record.body)
+        self.finish()
+        scratch = () if self.scratch is None else (self.scratch,)
+        return Program(
+            record.name,
+            params=(*(each.memory for each in record.parameters), *scratch),
+            written=frozenset((*(each.memory for each in record.parameters if each.written), *scratch)),
+            steps=self._with_warp_index(self.prologue + self.steps),
+            shared={allocation.memory: offset for allocation, offset in record.offsets.items()},
+            shared_bytes=record.shared_bytes,
+            blocks=record.blocks,
+            threads=self.threads,
+            computing_threads=self.computing_threads,
+            occupancy=record.occupancy,
+            scratch_bytes=sum(each.max_numel() for each in scratch),
+        )
+
+    def memory(self, window: Window) -> Memory:
+        return self.record.view(window) if isinstance(window, SharedWindow) else window
+
+    def new_tile(self, layout: Layout, dtype: DType, warps: int) -> Held:
+        """For a rule's own use. The record's tiles are in `tiles`."""
+        packed = dtype in uops.HALVES and layout.cols.held % 2 == 0 and self.target.is_gpu
+        return Held(self, Format(layout, packed), dtype, warps)
+
+    def _with_warp_index(self, steps: list[Step]) -> list[Step]:
+        if not _mentions(steps, register_of(ANY_WARP), {}):
+            return steps
+        first = Builder()
+        first.where = self.where
+        first.define(ANY_WARP, Scalar(self.uniform(uop(ANY_THREAD // self.target.lanes))))
+        return first.steps + steps
+
+    # ---- what a family supplies ----
+
+    def shuffle(self, value: UOp, lane_bits: int) -> UOp:
+        """`value` from the lane whose index differs in `lane_bits`."""
+        raise NotImplementedError
+
+    def barrier(self, warps: int) -> None:
+        """Among each group of so many computing warps."""
+        raise NotImplementedError
+
+    def atomic_add(self, target: UOp, values: Sequence[UOp]) -> None:
+        raise NotImplementedError
+
+    # ---- what a family may do better ----
+
+    def uniform(self, value: UOp) -> UOp:
+        """Tells the compiler that all lanes of a warp agree on `value`."""
+        return value
+
+    def pack(self, low: Scalar, high: Scalar, dtype: DType) -> UOp:
+        """Two floats, rounded to the nearest even 16-bit float, in one uint32."""
+        return halves.rounded_bits(low, dtype) | (halves.rounded_bits(high, dtype) << uops.unsigned(16))
+
+    def pointer(self, memory: Memory, row: Int, col: Int) -> UOp:
+        return uops.pointer(memory.memory, expression(memory.offset(row, col)))
+
+    def load_fragments(self, tile: Held, source: Memory) -> bool:
+        """Loads with a special instruction, if there is one for this layout, and says whether it did."""
+        return False
+
+    def store_fragments(self, target: Memory, tile: Held) -> bool:
+        return False
+
+    def finish(self) -> None:
+        """Called when every statement has been lowered."""
+
+
+def _mentions(steps: list[Step], name: UOp, known: dict[UOp, frozenset[UOp]]) -> bool:
+    def in_step(step: Step) -> bool:
+        return any(name in uops.named_in(source, known) for source in step.uop.src)
+
+    return any(in_step(step) or _mentions(step.body, name, known) for step in steps)
+
+
+class Held:
+    """One thread's share of a register tile: a small matrix, whose rows and columns are counted by `r` and `c`."""
+
+    def __init__(self, code: Emitter, form: Format, dtype: DType, warps: int):
+        self._code, self.format, self.dtype, self.warps = code, form, dtype, warps
+        self.layout, self.packed = form.layout, form.packed
+        self.threads = warps * code.target.lanes
+        self.thread = code.thread % self.threads
+        self.buffer = code.registers("tile", form.words, dtypes.uint32 if form.packed else halves.held_as(dtype))
+
+    def each(self, step: int = 1) -> Iterator[tuple[Scalar, Scalar]]:
+        for r in self._code.at_once(self.layout.rows.held):
+            for c in self._code.at_once(self.layout.cols.held // step):
+                yield r, c * step
+
+    def each_word(self) -> Iterator[tuple[Scalar, Scalar]]:
+        return self.each(2 if self.packed else 1)
+
+    def position(self, r: Int, c: Int) -> tuple[Scalar, Scalar]:
+        """In the whole tile."""
+        return self.layout.rows.position(self.thread, r), self.layout.cols.position(self.thread, c)
+
+    def cell(self, r: Int, c: Int) -> UOp:
+        return uops.pointer(self.buffer, uop(r * self.format.row_words + (c // 2 if self.packed else c)))
+
+    def word(self, r: Int, c: Int) -> UOp:
+        return uops.load(self.cell(r, c), self.buffer.dtype)[0]
+
+    def get(self, r: Int, c: Int) -> Scalar:
+        word = self.word(r, c)
+        return halves.unpack(word, scalar(c) % 2, self.dtype) if self.packed else Scalar(word)
+
+    def storing(self, r: Int, c: Int, value: Scalar | float) -> UOp:
+        """The step that sets an element of a tile that is not packed."""
+        return uops.store(self.cell(r, c), [uop(value, self.buffer.dtype)])
+
+    def fill(self, element: Callable[[Scalar, Scalar], Scalar], *, exact: bool = False) -> Held:
+        """`exact` says that the elements need no rounding to this tile's dtype."""
+        code = self._code
+        for r, c in self.each_word():
+            value = element(r, c)
+            if self.packed:
+                value = Scalar(code.pack(value, element(r, c + 1), self.dtype))
+            elif self.dtype in uops.HALVES and not exact:
+                value = halves.unpack(code.pack(value, scalar(0.0), self.dtype), scalar(0), self.dtype)
+            code.add(self.storing(r, c, value))
+        return self
+
+    def cast(self, dtype: DType) -> Held:
+        return self._code.new_tile(self.layout, dtype, self.warps).fill(self.get)
+
+    def words_as(self, dtype: DType, r: Int, c: Int, width: int) -> Sequence[UOp]:
+        """`width` elements of a row, as memory of `dtype` holds them."""
+        pack = self._code.pack
+        if dtype not in uops.HALVES:
+            values = [uop(self.get(r, c + i), dtype) for i in range(width)]
+            return [uops.cast(value, dtypes.uint8) for value in values] if dtype == dtypes.bool else values
+        if width == 1:
+            return [uops.cast(pack(self.get(r, c), scalar(0.0), dtype), dtypes.uint16)]
+        if self.packed and self.dtype == dtype:
+            return [self.word(r, c + i) for i in range(0, width, 2)]
+        return [pack(self.get(r, c + i), self.get(r, c + i + 1), dtype) for i in range(0, width, 2)]

@@ -1,0 +1,84 @@
+"""Products on GPUs whose matrix instructions take both operands from a warp's registers."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar, NamedTuple
+
+from tinygrad import UOp
+
+from ..ir.layout import FRAGMENT, Axis, Digit, Layout
+from ..ir.scalar import Scalar, scalar
+from ..ir.shared import SharedView
+from ..ir.statements import Product
+from ..ir.tiles import Registers, SharedWindow
+from . import transfer
+from .emitter import Emitter, Held
+
+_RIGHT_FRAGMENTS = 4  # held at a time
+
+
+class Fragment(NamedTuple):
+    """A 16 x 16 part of a warp's share of a tile. The thread's own elements of it start at `r` and `c`."""
+
+    tile: Held
+    r: Scalar
+    c: Scalar
+
+    def cell(self, r: int, c: int) -> UOp:
+        return self.tile.cell(self.r + r, self.c + c)
+
+    def word(self, r: int, c: int) -> UOp:
+        return self.tile.word(self.r + r, self.c + c)
+
+
+class FragmentEmitter(Emitter):
+    fragment: ClassVar[Layout]  # of the result and the left operand
+    right_fragment: ClassVar[Layout]  # of the right operand, transposed
+
+    def multiply(self, result: Fragment, a: Fragment, b: Fragment) -> None:
+        """result += a @ b.T"""
+        raise NotImplementedError
+
+    def load_right(self, tile: Held, source: SharedView) -> None:
+        transfer.load(self, tile, source)
+
+    def left_from_registers(self, a: Held, k: Scalar) -> tuple[Held, Scalar]:
+        """A tile with `a`'s k-th column of fragments as the instruction wants it, and which column of it that is."""
+        return a, k
+
+    def fragment_at(self, tile: Held, down: Scalar, across: Scalar) -> Fragment:
+        return Fragment(tile, down * self.fragment.rows.held, across * self.fragment.cols.held)
+
+
+def multiply(code: FragmentEmitter, product: Product) -> None:
+    assert isinstance(product.b, SharedWindow)
+    result, b = code.tiles[product.result], code.record.view(product.b)
+    layout = result.layout
+    if not product.accumulate:
+        result.fill(lambda r, c: scalar(0))
+    first_col = layout.cols.position(code.warp % result.warps * code.target.lanes, 0)
+    own_fragments = layout.cols.held // code.fragment.cols.held
+    at_a_time = math.gcd(own_fragments, _RIGHT_FRAGMENTS)
+    right_layout = Layout(Axis.of(*code.right_fragment.rows.digits, Digit(at_a_time)), code.right_fragment.cols)
+    for k in code.in_turn(b.shape[0] // FRAGMENT):
+        left, left_k = _left(code, product.a, result, k)
+        for group in code.in_turn(own_fragments // at_a_time):
+            right = code.new_tile(right_layout, b.dtype, result.warps)
+            cols = at_a_time * FRAGMENT
+            code.load_right(right, b.T.part(first_col + group * cols, k * FRAGMENT, (cols, FRAGMENT)))
+            for n in code.at_once(at_a_time):
+                for m in code.at_once(layout.rows.held // code.fragment.rows.held):
+                    code.multiply(
+                        code.fragment_at(result, m, group * at_a_time + n),
+                        code.fragment_at(left, m, left_k),
+                        code.fragment_at(right, n, scalar(0)),
+                    )
+
+
+def _left(code: FragmentEmitter, a: Registers | SharedWindow, result: Held, k: Scalar) -> tuple[Held, Scalar]:
+    if isinstance(a, Registers):
+        return code.left_from_registers(code.tiles[a], k)
+    tile = code.new_tile(Layout(result.layout.rows, code.right_fragment.cols), a.dtype, result.warps)
+    source = code.record.view(a).part(0, k * FRAGMENT, (a.shape[0], FRAGMENT))
+    return transfer.load(code, tile, source), scalar(0)

@@ -1,0 +1,141 @@
+"""Loads, stores and copies, as wide as the memory's alignment and the tile's layout allow."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from tinygrad import dtypes
+
+from ..ir import halves, uops
+from ..ir.layout import Axis, Digit, Layout
+from ..ir.scalar import Int, Scalar, expression, known, uop
+from ..ir.shared import SharedView
+from ..ir.tensors import GlobalWindow
+from ..ir.tiles import Shape
+from .emitter import Emitter, Held, Memory
+
+_LOADS_IN_FLIGHT = 4
+
+
+def load(code: Emitter, tile: Held, source: Memory) -> Held:
+    if code.load_fragments(tile, source):
+        return tile
+    width = _access_width(code, source, tile.layout)
+    if tile.packed and width == 1:
+        _read_pairs(code, tile, source)
+    else:
+        for r, c in tile.each(width):
+            _read_run(code, tile, (r, c), width, source, tile.position(r, c))
+    return tile
+
+
+def store(code: Emitter, target: Memory, tile: Held, add: bool = False) -> None:
+    if code.store_fragments(target, tile):
+        return
+    width = _access_width(code, target, tile.layout)
+    with code.only_if(tile.layout.is_first_copy(tile.thread, tile.threads)):
+        for r, c in tile.each(width):
+            row, col = tile.position(r, c)
+            with code.only_if(target.contains(row, col)):
+                pointer, words = code.pointer(target, row, col), tile.words_as(target.stored, r, c, width)
+                if add:
+                    code.atomic_add(pointer, words)
+                else:
+                    code.add(uops.store(pointer, words))
+
+
+def copy(code: Emitter, target: SharedView, source: GlobalWindow, thread: Scalar, threads: int) -> None:
+    """Through a few registers at a time."""
+    if target.T.run > target.run:
+        target, source = target.T, source.T
+    if not code.target.is_gpu:
+        _copy_elements(code, target, source)
+        return
+    width = source.run
+    write_width = math.gcd(width, target.run)
+    runs = Runs(code, target.shape, width, thread, threads)
+    in_flight = math.gcd(runs.steps, _LOADS_IN_FLIGHT)
+    for batch in code.loop(runs.steps // in_flight):
+        tile = code.new_tile(_own_matrix(in_flight, width), source.stored, code.record.warps)
+        for i in code.at_once(in_flight):
+            with runs.at(batch * in_flight + i) as position:
+                _read_run(code, tile, (i, 0), width, source, position)
+        tile = _converted(tile, source, target)
+        for i, c in tile.each(write_width):
+            with runs.at(batch * in_flight + i) as (row, col):
+                words = tile.words_as(target.stored, i, c, write_width)
+                code.add(uops.store(code.pointer(target, row, col + c), words))
+
+
+class Runs:
+    """A tile's runs of `width` elements, dealt out to threads over `steps` steps."""
+
+    def __init__(self, code: Emitter, shape: Shape, width: int, thread: Scalar, threads: int):
+        self._code, self._width, self._thread, self._threads = code, width, thread, threads
+        self._rows, self._per_row = shape[0], shape[1] // width
+        self.steps = -(-self._rows * self._per_row // threads)
+
+    @contextlib.contextmanager
+    def at(self, step: Scalar) -> Iterator[tuple[Scalar, Scalar]]:
+        """The row and column of this thread's run. The body is skipped if it has none."""
+        thread, threads, per_row = self._thread, self._threads, self._per_row
+        if threads % per_row == 0:  # the column is then the same in every step
+            row, col = step * (threads // per_row) + thread // per_row, thread % per_row
+        else:
+            row, col = (step * threads + thread) // per_row, (step * threads + thread) % per_row
+        with self._code.only_if(row < self._rows):
+            yield row, col * self._width
+
+
+def _access_width(code: Emitter, memory: Memory, layout: Layout) -> int:
+    return math.gcd(layout.cols.run, memory.run) if code.target.is_gpu else 1
+
+
+def _read_run(
+    code: Emitter, tile: Held, at: tuple[Int, Int], width: int, source: Memory, position: tuple[Int, Int]
+) -> None:
+    (r, c), held = at, tile.buffer.dtype
+    pointer, inside = code.pointer(source, *position), source.contains(*position)
+    cells = [tile.cell(r, c + i) for i in range(0, width, 2 if tile.packed else 1)]
+    if not known(inside):
+        code.add(uops.together([uops.store(cell, [uop(0, held)]) for cell in cells]))
+    if width == 1:
+        words = [expression(halves.read_element(pointer, tile.dtype))]
+    else:
+        words = uops.load(pointer, dtypes.uint8 if held == dtypes.bool else held, len(cells))
+    with code.only_if(inside):
+        pairs = zip(cells, words, strict=True)
+        code.add(uops.together([uops.store(cell, [uops.cast(word, held)]) for cell, word in pairs]))
+
+
+def _read_pairs(code: Emitter, tile: Held, source: Memory) -> None:
+    """For 16-bit elements that share a register but are not neighbours in memory."""
+    for r, c in tile.each(2):
+        code.add(tile.storing(r, c, 0))
+        for half in (0, 1):
+            row, col = tile.position(r, c + half)
+            with code.only_if(source.contains(row, col)):
+                bits = uops.cast(uops.load(code.pointer(source, row, col), dtypes.uint16)[0], dtypes.uint32)
+                code.add(uops.store(tile.cell(r, c), [tile.word(r, c) | bits << uops.unsigned(16 * half)]))
+
+
+def _copy_elements(code: Emitter, target: SharedView, source: GlobalWindow) -> None:
+    for row in code.loop(target.shape[0]):
+        for col in code.loop(target.shape[1]):
+            element = code.new_tile(_own_matrix(1, 1), source.stored, code.record.warps)
+            _read_run(code, element, (0, 0), 1, source, (row, col))
+            words = _converted(element, source, target).words_as(target.stored, 0, 0, 1)
+            code.add(uops.store(code.pointer(target, row, col), words))
+
+
+def _own_matrix(rows: int, cols: int) -> Layout:
+    return Layout(Axis.of(Digit(rows)), Axis.of(Digit(cols)))
+
+
+def _converted(tile: Held, source: GlobalWindow, target: SharedView) -> Held:
+    """The store itself makes a last cast to the target's dtype."""
+    for dtype in source.casts[:-1] if source.dtype == target.stored else source.casts:
+        tile = tile.cast(dtype)
+    return tile

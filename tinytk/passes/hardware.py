@@ -1,0 +1,14 @@
+"""What the passes need to know about a family of targets, beyond each one's limits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..ir.layout import Layout
+
+
+@dataclass(frozen=True)
+class Hardware:
+    fragment: Layout  # of a 16 x 16 tile in one warp: a product's result, and its left operand
+    row_padding: int = 0  # the bytes after each row of a shared tile; with none, a GPU's tiles are swizzled
+    has_loader: bool = False  # whether streams are loaded by warps of their own, which makes persistent blocks pay

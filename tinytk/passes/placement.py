@@ -1,0 +1,72 @@
+"""Gives each reservation its offset in the block's shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from tinygrad.helpers import round_up
+
+from ..errors import DoesNotFit
+from ..ir.planned import Reserve
+from ..ir.record import Record
+from ..ir.shared import Allocation
+from ..ir.statements import Loop, Statement, walk
+
+_PER_BLOCK = 1024  # bytes that the hardware keeps for each block on a multiprocessor
+
+Lifetimes = Mapping[Hashable, tuple[int, int]]
+
+
+def place(record: Record) -> Record:
+    statements = list(walk(record.body))
+    reserved = [statement for statement in statements if isinstance(statement, Reserve)]
+    lifetimes = _lifetimes(statements)
+    placed = replace(
+        record,
+        allocations={each.owner: each.allocation for each in reserved},
+        offsets=_first_fit(reserved, lifetimes),
+    )
+    budget = (record.target.shared_bytes + _PER_BLOCK) // record.occupancy - _PER_BLOCK
+    if placed.shared_bytes <= budget:
+        return placed
+    for count, culprit in enumerate(reserved, 1):
+        if (needed := replace(record, offsets=_first_fit(reserved[:count], lifetimes)).shared_bytes) > budget:
+            break
+    raise DoesNotFit(
+        f"this brings shared memory to {needed} bytes, and a block has {budget} on {record.target.name}", culprit.where
+    )
+
+
+def _lifetimes(statements: Sequence[Statement]) -> Lifetimes:
+    """From a reservation to its last use, and over the whole of any loop that holds only one of the two."""
+    found: dict[Hashable, tuple[int, int]] = {}
+    for time, statement in enumerate(statements):
+        if isinstance(statement, Reserve):
+            found[statement.owner] = time, time
+        for owner in filter(found.__contains__, statement.reads + statement.writes):
+            found[owner] = found[owner][0], time
+    for start, loop in reversed(list(enumerate(statements))):
+        if isinstance(loop, Loop):
+            stop = start + sum(1 for _ in walk(loop.body))
+            for owner, (born, dies) in found.items():
+                if (start < born <= stop) != (start < dies <= stop):
+                    found[owner] = min(born, start), max(dies, stop)
+    return found
+
+
+def _first_fit(reserved: Sequence[Reserve], lifetimes: Lifetimes) -> dict[Allocation, int]:
+    """The most aligned go first, so nothing needs padding."""
+
+    def coexist(a: Reserve, b: Reserve) -> bool:
+        (a_born, a_dies), (b_born, b_dies) = lifetimes[a.owner], lifetimes[b.owner]
+        return not (a.allocation.reusable and b.allocation.reusable) or (a_born <= b_dies and b_born <= a_dies)
+
+    offsets: dict[Reserve, int] = {}
+    for new in sorted(reserved, key=lambda each: (-each.allocation.alignment, -each.allocation.size)):
+        offset = 0
+        for other in sorted((other for other in offsets if coexist(new, other)), key=offsets.__getitem__):
+            if offset + new.allocation.size > offsets[other]:
+                offset = max(offset, round_up(offsets[other] + other.allocation.size, new.allocation.alignment))
+        offsets[new] = offset
+    return {each.allocation: offset for each, offset in offsets.items()}

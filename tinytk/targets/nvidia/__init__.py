@@ -1,0 +1,1 @@
+"""NVIDIA GPUs from sm_80 on."""

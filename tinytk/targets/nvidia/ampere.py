@@ -1,0 +1,140 @@
+"""NVIDIA GPUs other than Hopper: the computing warps load their own streams, with cp.async.
+
+A slot is refilled as soon as it is released. An mbarrier for each lets several streams be waited for in any order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tinygrad import UOp, dtypes
+from tinygrad.uop.ops import AxisType, Ops
+
+from ...ir import uops
+from ...ir.layout import Axis, Digit, Layout
+from ...ir.record import Record
+from ...ir.scalar import Scalar, minimum, uop, where
+from ...ir.statements import Open, Product, Release, Statement, Store, Take, walk
+from ...ir.target import Target
+from ...ir.tensors import GlobalWindow
+from ...ir.tiles import Queue
+from ...lowering import fragments, streams, transfer
+from ...lowering.emitter import Held
+from ...lowering.rules import COMMON
+from ...passes.hardware import Hardware
+from ...passes.rewriter import Rewriter
+from ...passes.shared_memory import Plan
+from ..family import Family
+from . import ptx
+from .lowering import FRAGMENT_LAYOUT, LANES, NvidiaEmitter, holds_whole_fragments, reserve_mbarriers
+from .nvrtc import NVRTC
+from .render import STATIC_SHARED_BYTES, CUDARenderer
+
+_WAIT = ptx.mbarrier_wait("test_wait")
+
+
+class AmpereEmitter(NvidiaEmitter):
+    def barrier(self, warps: int) -> None:
+        self.add(ptx.SYNC_WARP() if warps == 1 else UOp(Ops.BARRIER))
+
+    def atomic_add(self, target: UOp, values: Sequence[UOp]) -> None:
+        self.add(*(ptx.atomic_add(1)(uops.advanced(target, 4 * i), value) for i, value in enumerate(values)))
+
+    def finish(self) -> None:
+        if any(isinstance(statement, Open) for statement in walk(self.record.body)):
+            with self.at_start():
+                self.add(UOp(Ops.BARRIER))  # after which the mbarriers may be used
+
+
+class _Mbarriers(Rewriter):
+    def visit(self, statement: Statement) -> None:
+        if isinstance(statement, Open):
+            self.add(reserve_mbarriers(statement.queue, statement.queue.stages))
+        super().visit(statement)
+
+
+def _reserve(record: Record, plan: Plan) -> Record:
+    return replace(record, body=_Mbarriers().rewrite(record.body))
+
+
+def _open(code: AmpereEmitter, statement: Open) -> None:
+    queue = statement.queue
+    streams.open_queue(code, statement)
+    code.initialise_mbarriers(queue, code.computing_threads)
+    for _ in code.loop(minimum(queue.count, queue.stages)):
+        _fill(code, queue)
+
+
+def _take(code: AmpereEmitter, take: Take) -> None:
+    position, stages = streams.taken(code, take.queue).value, take.queue.stages
+    code.add(_WAIT(code.mbarrier(take.queue, position % stages), uop(position // stages)))
+    streams.hand_over(code, take)
+
+
+def _release(code: AmpereEmitter, release: Release) -> None:
+    code.barrier(code.record.warps)
+    with code.only_if(release.queue.loaded < release.queue.count):
+        _fill(code, release.queue)
+
+
+def _fill(code: AmpereEmitter, queue: Queue) -> None:
+    filled = code.counter("filled", queue, queue.stages)
+    in_background = [
+        code.copy_async(target, source, code.thread, code.computing_threads, AxisType.UPCAST)
+        for target, source in streams.copies(code, queue, filled.value)
+    ]
+    full = code.mbarrier(queue, filled.value)
+    code.add(ptx.copy_async_arrive(counts=all(in_background))(full))
+    if not all(in_background):
+        code.add(ptx.MBARRIER_ARRIVE(full))
+    filled.advance()
+    streams.count_load(code, queue)
+
+
+def _store(code: AmpereEmitter, store: Store) -> None:
+    tile, target = code.tiles[store.tile], code.memory(store.target)
+    if store.add and holds_whole_fragments(tile.layout) and isinstance(target, GlobalWindow):
+        tile = _by_whole_sectors(code, tile) if target.matrix[1].stride == 1 else tile
+    transfer.store(code, target, tile, store.add)
+
+
+def _by_whole_sectors(code: AmpereEmitter, tile: Held) -> Held:
+    """An atomic adds one float a lane, so would touch each 32-byte sector twice. Adjacent rows trade a column."""
+    (_, *rows), (_, *cols) = tile.layout.rows.digits, tile.layout.cols.digits
+    layout = Layout(Axis.of(Digit(2), Digit(4, 8), *rows), Axis.of(Digit(2, 4), *cols))
+    traded = code.new_tile(layout, dtypes.float32, tile.warps)
+    is_odd_row = code.lane // 4 % 2 == 1
+    for r, c in tile.each(2):
+        even, odd = tile.get(r, c), tile.get(r, c + 1)
+        received = Scalar(code.shuffle(uop(where(is_odd_row, even, odd), dtypes.float32), 4))
+        upper = traded.storing(r * 2, c // 2, where(is_odd_row, received, even))
+        lower = traded.storing(r * 2 + 1, c // 2, where(is_odd_row, odd, received))
+        code.add(uops.together([upper, lower]))
+    return traded
+
+
+def under_nv_runtime(target: Target) -> Target:
+    """tinygrad's NV device gives a kernel only its static shared memory, and at most 100 KB."""
+    target = replace(target, name=f"{target.name}-nv")
+    if int(target.arch.removeprefix("sm_")) >= 100:
+        return replace(target, shared_bytes=min(target.shared_bytes, 99 * 1024), arch=f"{target.arch}a")
+    return replace(target, shared_bytes=STATIC_SHARED_BYTES)
+
+
+# What a block may have when the launch opts in.
+_SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 100: 227, 103: 227, 120: 99, 121: 99}
+_TARGETS = tuple(
+    Target(f"sm_{number}", size * 1024, 108, LANES, registers=255, arch=f"sm_{number}", loads_ahead=True, atomic_axis=0)
+    for number, size in _SHARED_KILOBYTES.items()
+)
+
+FAMILY = Family(
+    targets=(*_TARGETS, *map(under_nv_runtime, _TARGETS)),
+    hardware=Hardware(FRAGMENT_LAYOUT),
+    emitter=AmpereEmitter,
+    rules={**COMMON, Product: fragments.multiply, Store: _store, Open: _open, Take: _take, Release: _release},
+    renderer=CUDARenderer,
+    compiler=NVRTC(),
+    reserve=_reserve,
+)

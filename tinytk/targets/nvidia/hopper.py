@@ -1,0 +1,112 @@
+"""Hopper (sm_90): warpgroup products, the tensor copy engine, a loading warpgroup and persistent blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from ...ir import planned, statements
+from ...ir.planned import Reserve
+from ...ir.record import Record
+from ...ir.shared import Allocation
+from ...ir.statements import Open, Statement, Store
+from ...ir.target import Target
+from ...ir.tensors import GlobalWindow
+from ...lowering import fragments
+from ...lowering.rules import COMMON
+from ...passes.hardware import Hardware
+from ...passes.rewriter import Rewriter
+from ...passes.shared_memory import Plan
+from ..family import Family
+from . import loader, ptx, staging, wgmma
+from .hopper_emitter import HopperEmitter
+from .lowering import FRAGMENT_LAYOUT, LANES, reserve_mbarriers
+from .nvrtc import NVRTC
+from .render import CUDARenderer
+from .tensor_maps import MAP_BYTES
+
+
+class _CopyEngine(Rewriter):
+    """Chooses the stores that the engine makes, and reserves what its loads and stores need."""
+
+    def __init__(self, record: Record, plan: Plan):
+        super().__init__()
+        self._record = record
+        self._may_stage = staging.touched_once(record) if plan.staged and record.persistent else set()
+        self._reserved: set[Hashable] = set()
+
+    def visit(self, statement: Statement) -> None:
+        if isinstance(statement, Open):
+            queue = statement.queue
+            self.add(reserve_mbarriers((queue, "full"), queue.stages))
+            self.add(reserve_mbarriers((queue, "free"), queue.stages))
+            for found in loader.engine_boxes(self._record, queue):
+                self._reserve_once(found.map, MAP_BYTES, MAP_BYTES)
+        super().visit(self._staged(statement) if isinstance(statement, Store) else statement)
+
+    def end_body(self) -> None:
+        if not self.enclosing and staging.OWNER in self._reserved:
+            self.add(staging.DrainStores())
+
+    def _staged(self, store: Store) -> Statement:
+        target = store.target
+        if not isinstance(target, GlobalWindow) or target.tensor not in self._may_stage:
+            return store
+        if (staged := staging.store_boxes(self._record, target, store.tile)) is None:
+            return store
+        self._reserve_once(staging.OWNER, self._record.warps * staging.WARP_BYTES, 1024)
+        self._reserve_once(staged[0].map, MAP_BYTES, MAP_BYTES)
+        overwrites = not store.add and staging.may_repeat(target, self.enclosing)
+        return staging.StagedStore(target, store.tile, store.add, overwrites)
+
+    def _reserve_once(self, owner: Hashable, size: int, alignment: int) -> None:
+        if owner not in self._reserved:
+            self._reserved.add(owner)
+            self.add(Reserve(owner, Allocation(size, alignment)))
+
+
+def _reserve(record: Record, plan: Plan) -> Record:
+    return replace(record, body=_CopyEngine(record, plan).rewrite(record.body))
+
+
+def _proxy_fence(code: HopperEmitter, statement: planned.ProxyFence) -> None:
+    code.add(ptx.PROXY_FENCE())
+
+
+_TARGET = Target(
+    "sm_90",
+    shared_bytes=227 * 1024,
+    multiprocessors=132,
+    lanes=LANES,
+    registers=255,
+    arch="sm_90a",
+    overlaps_products=True,
+    loads_ahead=True,
+)
+
+FAMILY = Family(
+    targets=(_TARGET,),
+    hardware=Hardware(FRAGMENT_LAYOUT, has_loader=True),
+    emitter=HopperEmitter,
+    rules={
+        **COMMON,
+        statements.Product: fragments.multiply,
+        planned.StartProduct: wgmma.start,
+        planned.WaitForProducts: wgmma.wait,
+        planned.ProxyFence: _proxy_fence,
+        statements.TakeTurn: HopperEmitter.take_turn,
+        statements.PassTurn: HopperEmitter.pass_turn,
+        planned.Loading: loader.loading,
+        planned.Computing: loader.computing,
+        statements.Open: loader.open_queue,
+        planned.Fill: loader.fill,
+        statements.Take: loader.take,
+        statements.Release: loader.release,
+        staging.StagedStore: staging.store,
+        staging.DrainStores: staging.drain,
+    },
+    renderer=CUDARenderer,
+    compiler=NVRTC(),
+    reserve=_reserve,
+    in_background=wgmma.suits,
+)

@@ -1,0 +1,144 @@
+"""Hopper's loading warps. They run the kernel's loops too, and fill each slot once every other warp has released it.
+
+One thread drives the copy engine. Where that cannot take a tile, the whole warpgroup copies it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+
+from tinygrad.uop.ops import AxisType
+
+from ...errors import KernelError
+from ...ir.planned import Computing, Fill, Loading
+from ...ir.record import Record
+from ...ir.scalar import Scalar, assume, known, scalar, uop
+from ...ir.statements import Open, Release, Take, walk
+from ...ir.tiles import Queue
+from ...ir.variables import ANY_WARP, MOST_THREADS
+from ...lowering import streams
+from ...lowering.emitter import ANY_THREAD
+from . import ptx
+from .hopper_emitter import GROUP, HopperEmitter
+from .tensor_maps import Boxes, boxes
+
+_MULTIPROCESSOR_REGISTERS = 2**16
+_WAIT = ptx.mbarrier_wait("try_wait")
+
+
+def engine_boxes(record: Record, queue: Queue) -> list[Boxes]:
+    """For each source, or none unless the copy engine can take them all."""
+    found = []
+    for slot, source in zip(queue.slots, queue.sources, strict=True):
+        arrangement = record.arrangements[slot]
+        if (each := boxes(source.T if arrangement.transposed else source, arrangement)) is None:
+            return []
+        found.append(each)
+    return found
+
+
+# ---- the two roles ----
+
+
+def loading(code: HopperEmitter, role: Loading) -> None:
+    warps = code.record.warps
+    if code.threads > MOST_THREADS:
+        raise KernelError(f"{warps} warps leave no room for the 4 that load a stream", role.where)
+    with code.only_if(warps <= ANY_WARP):
+        if shares := _register_shares(code):
+            code.add(ptx.set_registers("dec", shares[0])())
+        with code.only_if(warps == ANY_WARP if _only_by_engine(code.record) else scalar(True)):
+            code.lower(role.body)
+        code.add(ptx.EXIT())
+
+
+def computing(code: HopperEmitter, role: Computing) -> None:
+    with code.only_if(code.record.warps > ANY_WARP):
+        if shares := _register_shares(code):
+            code.add(ptx.set_registers("inc", shares[1])())
+        code.lower(role.body)
+
+
+def _register_shares(code: HopperEmitter) -> tuple[int, int] | None:
+    """Of a loading thread and of a computing one, if the first have any to give."""
+    at_launch = _MULTIPROCESSOR_REGISTERS // (code.threads * code.record.occupancy) // 8 * 8
+    loader = 24 if _only_by_engine(code.record) else 40
+    others = min((at_launch * code.threads - loader * GROUP) // code.computing_threads // 8 * 8, 240)
+    return None if code.record.warps % 4 or others <= at_launch else (loader, others)
+
+
+def _only_by_engine(record: Record) -> bool:
+    queues = (statement.queue for statement in walk(record.body) if isinstance(statement, Open))
+    return all(known(_usable(engine_boxes(record, queue))) for queue in queues)
+
+
+def _usable(found: list[Boxes]) -> Scalar:
+    """Whether the engine can load the next step."""
+    return functools.reduce(operator.and_, (each.usable for each in found), scalar(bool(found)))
+
+
+# ---- what the loading warps do ----
+
+
+def open_queue(code: HopperEmitter, statement: Open) -> None:
+    queue = statement.queue
+    streams.open_queue(code, statement)
+    code.initialise_mbarriers((queue, "full"), 1 if known(_usable(engine_boxes(code.record, queue))) else GROUP)
+    code.initialise_mbarriers((queue, "free"), code.record.warps)
+
+
+def fill(code: HopperEmitter, statement: Fill) -> None:
+    queue = statement.queue
+    position, found = streams.taken(code, queue), engine_boxes(code.record, queue)
+    stage, lap = position.value % queue.stages, position.value // queue.stages
+    thread = assume(ANY_THREAD - code.computing_threads, 0, GROUP - 1)
+    wait = _WAIT(code.mbarrier((queue, "free"), stage), uop(1 - lap))
+    if known(_usable(found)):
+        with code.only_if(thread == 0):
+            code.add(wait)
+            _start_engine(code, queue, stage, found)
+    else:
+        code.add(wait)
+        _fill_either_way(code, queue, stage, found, thread)
+    streams.count_load(code, queue)
+    position.advance()
+
+
+def _fill_either_way(code: HopperEmitter, queue: Queue, stage: Scalar, found: list[Boxes], thread: Scalar) -> None:
+    usable = _usable(found)
+    if found:
+        with code.only_if(usable & (thread == 0)):
+            _start_engine(code, queue, stage, found)
+    with code.only_if(~usable):
+        for target, source in streams.copies(code, queue, stage):
+            code.copy_async(target, source, thread, GROUP, AxisType.LOOP)
+        code.add(ptx.COPY_ASYNC_WAIT(), ptx.PROXY_FENCE())
+    code.add(ptx.MBARRIER_ARRIVE_IF(code.mbarrier((queue, "full"), stage), uop(~usable | (thread != 0))))
+
+
+def _start_engine(code: HopperEmitter, queue: Queue, stage: Scalar, found: list[Boxes]) -> None:
+    full = code.mbarrier((queue, "full"), stage)
+    code.add(ptx.MBARRIER_EXPECT(full, uop(sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in queue.slots))))
+    for (target, _), each in zip(streams.copies(code, queue, stage), found, strict=True):
+        load, tensor_map = ptx.tensor_load(len(each.axes)), code.tensor_map(each.map)
+        for row, col in each.corners(target.shape):
+            code.add(load(code.pointer(target, row, col), full, tensor_map, *each.coordinates(row, col)))
+
+
+# ---- what the computing warps do ----
+
+
+def take(code: HopperEmitter, statement: Take) -> None:
+    queue = statement.queue
+    position = streams.taken(code, queue).value
+    code.add(_WAIT(code.mbarrier((queue, "full"), position % queue.stages), uop(position // queue.stages)))
+    streams.hand_over(code, statement)
+
+
+def release(code: HopperEmitter, statement: Release) -> None:
+    released = code.counter("released", statement.queue, statement.queue.stages)
+    free = code.mbarrier((statement.queue, "free"), released.value)
+    code.add(ptx.SYNC_WARP(), ptx.MBARRIER_ARRIVE_IF(free, uop(code.lane == 0)))
+    released.advance()

@@ -1,0 +1,158 @@
+"""NVIDIA's instructions, one each. Addresses, descriptors and swizzles are computed outside, where the simulator can run them."""
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tinygrad import dtypes
+from tinygrad.dtype import DType
+
+from ...ir.uops import Instruction
+
+_TYPES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
+
+
+def _asm(name: str, ptx: str, inputs: Sequence[str] = (), outputs: Sequence[str] = (), params: tuple[object, ...] = ()) -> Instruction:
+    return Instruction(name, f'asm volatile("{ptx}" : {", ".join(outputs)} : {", ".join(inputs)} : "memory");', params)
+
+
+def _shared(operand: int) -> str:
+    return f'"r"(shared_address(${operand}))'
+
+
+def _ints(first: int, count: int) -> list[str]:
+    return [f'"r"(${first + i})' for i in range(count)]
+
+
+def _list(first: int, count: int) -> str:
+    return "{" + ",".join(f"%{first + i}" for i in range(count)) + "}"
+
+
+def _registers(constraint: str, operand: int, offsets: Sequence[int]) -> list[str]:
+    return [f'"{constraint}"(${operand}[{offset}])' for offset in offsets]
+
+
+# ---- lanes and numbers ----
+
+UNIFORM = Instruction("first_lane", "__shfl_sync(~0u, $0, 0)")
+SHUFFLE = Instruction("shuffle_xor", "__shfl_xor_sync(~0u, $0, $1)")
+COMMON_OFFSET = Instruction("common_offset", "$0")  # marks the run-time term of an address, for the renderer
+SHARED_ADDRESS = Instruction("shared_address", "((int)shared_address($0))")
+
+
+def pack(dtype: DType) -> Instruction:
+    return Instruction("pack", f"pack_{_TYPES[dtype]}($0, $1)", (dtype,))
+
+
+def atomic_add(count: int) -> Instruction:
+    vector, values = (f".v{count}", _list(1, count)) if count > 1 else ("", "%1")
+    return _asm("atomic_add", f"red.global.add{vector}.f32 [%0], {values};", ['"l"($0)', *(f'"f"(${i + 1})' for i in range(count))])
+
+
+# ---- barriers ----
+
+EXIT = Instruction("hint", "return;")  # at the end of a role, so that the compiler keeps the roles' registers apart
+SYNC_WARP = Instruction("sync_warp", "__syncwarp();")
+BARRIER_SYNC = _asm("barrier_sync", "bar.sync %0, %1;", _ints(0, 2))
+BARRIER_ARRIVE = _asm("barrier_arrive", "bar.arrive %0, %1;", _ints(0, 2))
+MBARRIER_INIT = _asm("mbarrier_init", "mbarrier.init.shared.b64 [%0], %1;", [_shared(0), '"r"($1)'])
+MBARRIER_ARRIVE = _asm("mbarrier_arrive", "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }", [_shared(0)])
+MBARRIER_ARRIVE_IF = _asm("mbarrier_arrive_if", "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }",
+                          [_shared(0), '"r"($1)'])
+MBARRIER_EXPECT = _asm("mbarrier_expect", "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", [_shared(0), '"r"($1)'])
+
+
+def mbarrier_wait(verb: str) -> Instruction:
+    return _asm("mbarrier_wait", f"{{ .reg .pred p; AGAIN: mbarrier.{verb}.parity.shared.b64 p, [%0], %1; @!p bra AGAIN; }}",
+                [_shared(0), '"r"($1)'])
+
+
+# ---- warp-wide copies and products ----
+
+COPY_ASYNC = _asm("copy_async", "cp.async.cg.shared.global [%0], [%1], 16, %2;", [_shared(0), '"l"($1)', '"r"($2)'])
+COPY_ASYNC_WAIT = _asm("copy_async_wait", "cp.async.wait_all;")
+
+
+def copy_async_arrive(counts: bool) -> Instruction:
+    """Holds an mbarrier's phase open until the thread's copies land. With `counts` it is also the thread's arrival."""
+    return _asm("copy_async_arrive", f"cp.async.mbarrier.arrive{'.noinc' * counts}.shared.b64 [%0];", [_shared(0)], params=(counts,))
+
+
+def load_matrices(offsets: Sequence[int], transposed: bool) -> Instruction:
+    return _asm("load_matrices", f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_list(0, 4)}, [%4];", [_shared(1)],
+                _registers("=r", 0, offsets), (tuple(offsets), transposed))
+
+
+def store_matrices(transposed: bool) -> Instruction:
+    return _asm("store_matrices", f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 [%0], {_list(1, 4)};",
+                [_shared(0), *_ints(1, 4)], params=(transposed,))
+
+
+def mma_sync(dtype: DType, offsets: Sequence[int]) -> Instruction:
+    kind = _TYPES[dtype]
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(0, 4)};"
+    return _asm("mma_sync", text, _ints(1, 6), _registers("+f", 0, offsets), (dtype, tuple(offsets)))
+
+
+# ---- warpgroup products ----
+
+WGMMA_FENCE = _asm("wgmma_fence", "wgmma.fence.sync.aligned;")
+WGMMA_COMMIT = _asm("wgmma_commit", "wgmma.commit_group.sync.aligned;")
+PROXY_FENCE = _asm("proxy_fence", "fence.proxy.async.shared::cta;")
+
+
+def wgmma_wait(newer: int) -> Instruction:
+    return _asm("wgmma_wait", f"wgmma.wait_group.sync.aligned {newer};", params=(newer,))
+
+
+def wgmma(dtype: DType, offsets: Sequence[int], a_offsets: Sequence[int] | None, transposed: tuple[bool, bool]) -> Instruction:
+    """Operands: the accumulators, whether to add to them, B's descriptor in halves, and A's descriptor in halves or A's registers."""
+    count, kind = len(offsets), _TYPES[dtype]
+    setup = f".reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{count}, 0; mov.b64 b, {_list(count + 1, 2)};"
+    if a_offsets is None:
+        setup, a, flags, a_inputs = f"{setup} mov.b64 a, {_list(count + 3, 2)};", "a", transposed, _ints(4, 2)
+    else:
+        a, flags, a_inputs = _list(count + 3, 4), transposed[1:], _registers("r", 4, a_offsets)  # type: ignore[assignment]
+    text = (f"{{ {setup} wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {_list(0, count)}, {a}, b, p, 1, 1, "
+            f"{', '.join(str(int(flag)) for flag in flags)}; }}")
+    params = dtype, tuple(offsets), a_offsets and tuple(a_offsets), transposed
+    return _asm("wgmma", text, [*_ints(1, 3), *a_inputs], _registers("+f", 0, offsets), params)
+
+
+def pin(dtype: DType) -> Instruction:
+    """No instruction: it keeps the compiler from moving a register's uses across this point."""
+    return _asm("hint", "", outputs=['"+f"(*$0)' if dtype == dtypes.float32 else '"+r"(*$0)'])
+
+
+def set_registers(verb: str, count: int) -> Instruction:
+    return _asm("hint", f"setmaxnreg.{verb}.sync.aligned.u32 {count};")
+
+
+# ---- the tensor copy engine ----
+
+TENSOR_MAP_PUBLISH = _asm("tensor_map_publish",
+                          "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;",
+                          ['"l"($0)', _shared(1)])
+TENSOR_MAP_ACQUIRE = _asm("hint", "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;", ['"l"($0)'])
+TENSOR_MAP_ADDRESS = _asm("tensor_map_address", "tensormap.replace.tile.global_address.shared::cta.b1024.b64 [%0], %1;",
+                          [_shared(0), '"l"($1)'])
+BULK_COMMIT = _asm("bulk_commit", "cp.async.bulk.commit_group;")
+
+
+def bulk_wait(reads_only: bool) -> Instruction:
+    return _asm("bulk_wait", f"cp.async.bulk.wait_group{'.read' * reads_only} 0;")
+
+
+def tensor_map_set(field: str, value: int, axis: int | None = None) -> Instruction:
+    width, position = 64 if field == "global_stride" else 32, "" if axis is None else f"{axis}, "
+    return _asm("tensor_map_set", f"tensormap.replace.tile.{field}.shared::cta.b1024.b{width} [%0], {position}{value};", [_shared(0)],
+                params=(field, axis, value))
+
+
+def tensor_load(rank: int) -> Instruction:
+    return _asm("tensor_load", f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                f"[%0], [%2, {_list(3, rank)}], [%1];", [_shared(0), _shared(1), '"l"($2)', *_ints(3, rank)])
+
+
+def tensor_store(rank: int, add: bool) -> Instruction:
+    verb = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add" if add else f"cp.async.bulk.tensor.{rank}d.global.shared::cta"
+    return _asm("tensor_store", f"{verb}.bulk_group [%1, {_list(2, rank)}], [%0];", [_shared(0), '"l"($1)', *_ints(2, rank)], params=(add,))
