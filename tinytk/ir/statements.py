@@ -37,7 +37,7 @@ class Statement:
         return list(map(storage_of, self._tiles(_ACCESSES[type(self)][1])))
 
     @property
-    def tiles(self) -> list[Operand | SharedBuffer]:
+    def operands_and_results(self) -> list[Operand | SharedBuffer]:
         """Those that it reads, and then those that it writes."""
         reads, writes = _ACCESSES[type(self)]
         return self._tiles(reads + writes)

@@ -14,7 +14,8 @@ from ..errors import KernelError, Location, is_authors
 from .bytecode import Bytecode, bytecode_of
 from .snapshots import ABSENT, Change, Namespace, Snapshot, alike
 
-_PASS_ITEMS_ON = (types.GeneratorType, map, filter, itertools.starmap, itertools.chain)  # and keep no state
+# These do the same for every item. A generator is watched through its frame.
+_PASS_ITEMS_ON = (types.GeneratorType, map, filter, itertools.starmap, itertools.chain, type(iter(())))
 
 
 class Frames:
@@ -48,25 +49,26 @@ class Frames:
 
     def check_control_flow(self) -> None:
         """Called as the body ends. Each frame that took part in it must have done so by `for` or by `with`."""
-        generators = []
+        generators, where = [], None
         for frame in _stack(self._outermost):
             if frame not in self._entered:
                 generators.append(frame)
                 continue
-            bytecode, entered, now = _bytecode(frame), self._entered[frame], _position(frame)
+            bytecode, where = _bytecode(frame), Location(frame.f_code.co_filename, frame.f_lineno)
+            entered, now = self._entered[frame], _position(frame)
             if now != entered and not bytecode.leaves_normally(entered, now):
                 raise KernelError(
                     "continue, break and return cannot leave a traced branch: they would act whether or not it is "
                     "taken. Put what should be skipped under ker.when() with the opposite condition",
-                    _line(frame),
+                    where,
                 )
             if now == entered and not bytecode.is_plain_loop(now):
-                raise KernelError(f"a traced loop cannot be collected or summed. {_ONE_ITEM}", _line(frame))
+                raise KernelError(f"a traced loop cannot be collected or summed. {_ONE_ITEM}", where)
             if not frame.f_code.co_flags & inspect.CO_GENERATOR or not bytecode.yields_between(entered, now):
                 break
             generators.append(frame)
         if (wrapper := _stateful_wrapper(generators)) is not None:
-            raise KernelError(f"{type(wrapper).__name__}() cannot follow a traced loop or branch. {_ONE_ITEM}")
+            raise KernelError(f"{type(wrapper).__name__}() cannot follow a traced loop or branch. {_ONE_ITEM}", where)
 
 
 _ONE_ITEM = "Python sees only one of its items, so use a plain `for`, and compute from the loop's own index"
@@ -89,10 +91,6 @@ def _bytecode(frame: FrameType) -> Bytecode:
 
 def _position(frame: FrameType) -> int:
     return _bytecode(frame).index_at(frame.f_lasti)
-
-
-def _line(frame: FrameType) -> Location:
-    return Location(frame.f_code.co_filename, frame.f_lineno)
 
 
 def _globals(frame: FrameType) -> tuple[str, object]:

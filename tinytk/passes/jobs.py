@@ -50,7 +50,7 @@ def _check_outputs_apart(outside: Sequence[Statement], inside: Sequence[Statemen
 
 
 def _output_accesses(statements: Sequence[Statement]) -> list[tuple[Statement, GlobalWindow]]:
-    windows = ((each, tile) for each in statements for tile in each.tiles if isinstance(tile, GlobalWindow))
+    windows = ((each, tile) for each in statements for tile in each.operands_and_results if isinstance(tile, GlobalWindow))
     return [(statement, window) for statement, window in windows if window.tensor.written]
 
 
