@@ -5,27 +5,34 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
-from typing import Any, cast
+from typing import cast
 
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
+from tinygrad.helpers import all_int
 
 import tinytk as tk
 
 FLOATS = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
+_LAYOUTS = {True: "[batch, heads, time, dim]", False: "[batch, time, heads, dim]"}  # by head_first
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return cast(tuple[int, ...], tensor.shape)
 
 
-def check_tensors(*, bool_allowed: bool = False, symbolic_allowed: bool = False, **tensors: Any) -> None:
+def check_tensors(*, bool_allowed: bool = False, symbolic_allowed: bool = False, **tensors: object) -> None:
+    allowed = [*FLOATS, dtypes.weakfloat]
+    in_words = "bfloat16, float16 or float32"
+    if bool_allowed:
+        allowed.append(dtypes.bool)
+        in_words = f"bool, {in_words}"
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tinygrad Tensor, got {type(tensor).__name__}")
-        if tensor.dtype not in (*FLOATS, dtypes.weakfloat) and not (bool_allowed and tensor.dtype == dtypes.bool):
-            raise TypeError(f"{name} must be {'bool, ' * bool_allowed}bfloat16, float16 or float32, got {tensor.dtype}")
-        if not symbolic_allowed and not all(isinstance(size, int) for size in tensor.shape):
+        if tensor.dtype not in allowed:
+            raise TypeError(f"{name} must be {in_words}, got {tensor.dtype}")
+        if not symbolic_allowed and not all_int(tensor.shape):
             raise ValueError(f"{name} must have a shape of plain integers, got {tensor.shape}")
 
 
@@ -34,20 +41,20 @@ def concrete(tensor: Tensor) -> Tensor:
     return tensor.cast(dtypes.float32) if tensor.dtype == dtypes.weakfloat else tensor
 
 
-def int_tensor(values: list[Any], like: Tensor) -> Tensor:
+def int_tensor(values: list[int] | list[list[int]], like: Tensor) -> Tensor:
     """contiguous() keeps @function from taking it for a buffer that the user forgot to pass."""
     return Tensor(values, dtype=dtypes.int32, device=like.device).contiguous()
 
 
 def as_int32(tensor: Tensor) -> Tensor:
     """Wider integers stop at the limits rather than wrap."""
-    wide = tensor.dtype in (dtypes.int64, dtypes.uint32, dtypes.uint64)
-    return (tensor.clip(max(tensor.dtype.min, dtypes.int32.min), dtypes.int32.max) if wide else tensor).cast(
-        dtypes.int32
-    )
+    if tensor.dtype in (dtypes.int64, dtypes.uint32, dtypes.uint64):
+        lowest = max(tensor.dtype.min, dtypes.int32.min)
+        tensor = tensor.clip(lowest, dtypes.int32.max)
+    return tensor.cast(dtypes.int32)
 
 
-def check_flags(**flags: Any) -> None:
+def check_flags(**flags: object) -> None:
     for name, flag in flags.items():
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
@@ -58,7 +65,7 @@ def check_head_dim(name: str, size: int, largest: int = 256) -> None:
         raise ValueError(f"{name} must have a head dim from 1 to {largest}, got {size}")
 
 
-def scale_or_default(scale: Any, key_dim: int) -> float:
+def scale_or_default(scale: object, key_dim: int) -> float:
     if scale is None:
         return float(key_dim**-0.5)
     if not isinstance(scale, numbers.Real) or isinstance(scale, bool):
@@ -69,9 +76,12 @@ def scale_or_default(scale: Any, key_dim: int) -> float:
 
 
 def warn_if_swapped(heads: int, length: int, head_first: bool) -> None:
-    """For a query and keys of one length. Few models have more heads than this, or run on sequences so much shorter."""
-    if (heads > 128 and heads > 2 * length) or (heads >= 64 and heads >= 16 * length > 16):
-        given, other = ("[batch, heads, time, dim]", "[batch, time, heads, dim]")[:: 1 if head_first else -1]
+    """For a query and keys of one length. Few models have this many heads and run on sequences so much shorter."""
+    very_many_heads = heads > 128 and heads > 2 * length
+    very_few_tokens = heads >= 64 and length > 1 and heads >= 16 * length
+    if very_many_heads or very_few_tokens:
+        given = _LAYOUTS[head_first]
+        other = _LAYOUTS[not head_first]
         warnings.warn(
             f"read as {given}, the inputs have {heads} heads and {length} tokens. "
             f"If they are {other}, pass head_first={not head_first}",
@@ -86,7 +96,8 @@ def check_shape(name: str, tensor: Tensor, wanted: tuple[int, ...], meaning: str
 
 def gradient_dtype(target: tk.Target, *given: DType) -> DType:
     """Of backward's operands. A float32 gradient may be of any size, so it must not be rounded to float16."""
-    return target.operand_dtype(*(dtypes.bfloat16 if dtype == dtypes.float32 else dtype for dtype in given))
+    rounded = [dtypes.bfloat16 if dtype == dtypes.float32 else dtype for dtype in given]
+    return target.operand_dtype(*rounded)
 
 
 def power_of_two_from(size: int) -> int:

@@ -1,4 +1,4 @@
-"""NVIDIA's background loads convert nothing and need aligned rows. A large operand is first copied into that form."""
+"""Background loads convert nothing and need aligned rows. A large operand is first copied into that form."""
 
 from __future__ import annotations
 
@@ -6,71 +6,92 @@ import math
 
 from tinygrad import Tensor
 from tinygrad.dtype import DType
-from tinygrad.helpers import all_int
+from tinygrad.helpers import all_int, round_up
 
 import tinytk as tk
 
-from .checks import power_of_two_from, round_up, shape_of
+from .checks import power_of_two_from, shape_of
 
-_LOAD_BYTES, _SECTOR_BYTES = (
-    16,
-    32,
-)  # rows must start at a multiple of the first; off the second, TMA makes three times the requests to L2
+_LOAD_BYTES = 16  # rows must start at a multiple of this
+_SECTOR_BYTES = 32  # for rows that start off a multiple of this, TMA makes three times the requests to L2
 _LEAST_WORK = 2**22  # multiply-adds; under this, another launch costs more than it saves
 _LEAST_USES = 4096  # of each element, to repay a copy that only brings rows onto sectors
-_LEAST_TOKENS, _LARGEST_EXCESS = 256, 16
+_LEAST_TOKENS = 256  # that a token meets
+_LARGEST_EXCESS = 16  # of an operand's length over its partner's
+_TILE_ELEMENTS, _WIDEST = 4096, 256
 
 
 @tk.kernel(independent=2)
 def repack(ker: tk.Block, copy: tk.Global, x: tk.Global, neighbour: tk.Global | None) -> None:
-    """A constant x has no device, so `neighbour` says where to run."""
+    """copy = x, converted, and with zeros past the ends of its rows.
+
+    Element-wise, with a block for each tile. A constant x has no device, so `neighbour` says where to run.
+    """
     *batches, m, n = copy.shape
-    width = min(power_of_two_from(n), 256)
-    for *batch, rows, cols in ker.work(*batches, tk.blocks(m, 4096 // width), tk.blocks(n, width), persistent=False):
+    width = min(power_of_two_from(n), _WIDEST)
+    height = _TILE_ELEMENTS // width
+    for *batch, rows, cols in ker.work(*batches, tk.blocks(m, height), tk.blocks(n, width), persistent=False):
         copy[*batch, rows, cols] = ker.load(x[*batch, rows, cols], wide=8)
 
 
 def repacked(x: Tensor, dtype: DType, uses: int, partner: Tensor) -> Tensor | None:
-    """x in `dtype`, its rows padded with zeros, without a gradient; or None if x itself will do. Each element meets `uses` of `partner`'s."""
-    target, neighbour = tk.target_for(x.device or partner.device), partner.detach() if x.device is None else None
-    if not target.name.startswith("sm") or not all_int(x.shape) or math.prod(x.shape) * uses < _LEAST_WORK:
+    """x in `dtype`, its rows padded with zeros; or None if x itself will do. Each element meets `uses` of `partner`'s.
+
+    The copy has no gradient, so it belongs inside an op.
+    """
+    target = tk.target_for(x.device or partner.device)
+    if not target.loads_ahead or not all_int(x.shape) or math.prod(x.shape) * uses < _LEAST_WORK:
         return None
+    neighbour = partner if x.device is None else None
     if neighbour is not None and not isinstance(neighbour.device, str):
         return None
     place = tk.placement(x)
-    if place.strides[-2] == 1 != place.strides[-1]:
+    is_transposed = place.strides[-2] == 1 and place.strides[-1] != 1
+    if is_transposed:
         copy = repacked(x.transpose(-1, -2), dtype, uses, partner)
         return None if copy is None else copy.transpose(-1, -2)
-    *outer, width = shape_of(x)
-    steps = [stride for size, stride in zip(outer, place.strides, strict=False) if size > 1]
-    alignment = (
-        math.gcd(place.offset, *steps, 0 if target.overlaps_products else width) * dtype.itemsize
-    )  # only TMA takes a ragged end
-    needed = _SECTOR_BYTES if target.overlaps_products and uses >= _LEAST_USES else _LOAD_BYTES
-    padded = round_up(width, _SECTOR_BYTES // dtype.itemsize)
-    if (x.dtype == dtype and place.strides[-1] == 1 and alignment % needed == 0) or padded > uses * width:
+    if x.dtype == dtype and _rows_are_aligned(x, place, target, uses):
         return None
-    # One copy serves all the batches that x is broadcast to.
-    batches = [1 if place.strides[axis] == 0 and axis != x.uop.axis else size for axis, size in enumerate(outer[:-1])]
-    (copy,) = repack(
-        tk.Output((*batches, outer[-1], padded), dtype), x.detach().shrink_to(*batches, outer[-1], width), neighbour
-    )
-    return copy.expand(*outer, padded)
+    *batches, rows, width = shape_of(x)
+    padded = round_up(width, _SECTOR_BYTES // dtype.itemsize)
+    if padded > uses * width:  # writing the padding would be more work than the product
+        return None
+    distinct = _distinct_batches(x, place)
+    (copy,) = repack(tk.Output((*distinct, rows, padded), dtype), x.shrink_to(*distinct, rows, width), neighbour)
+    return copy.expand(*batches, rows, padded)
 
 
 def repacked_tokens(x: Tensor, dtype: DType, partner: Tensor) -> Tensor | None:
-    """For [batch, heads, time, dim] that meets `partner`'s tokens. If those are far fewer, x may be a cache that is mostly unread."""
+    """`repacked`, for [batch, heads, time, dim] that meets `partner`'s tokens."""
+    length = x.max_shape[2]
     uses = partner.max_shape[2]
-    copy = (
-        repacked(x, dtype, uses, partner)
-        if uses >= _LEAST_TOKENS and x.max_shape[2] <= _LARGEST_EXCESS * uses
-        else None
-    )
-    return (
-        None if copy is None else copy[:, :, : x.max_shape[2]]
-    )  # a transposed x is padded along time, and those are not tokens
+    may_be_mostly_unread = length > _LARGEST_EXCESS * uses  # as a cache is
+    if uses < _LEAST_TOKENS or may_be_mostly_unread:
+        return None
+    copy = repacked(x, dtype, uses, partner)
+    # A transposed x is padded along time, and those are not tokens.
+    return None if copy is None else copy[:, :, :length]
 
 
 def loadable(x: Tensor, dtype: DType, partner: Tensor) -> Tensor:
-    """`repacked_tokens`, or x, for a kernel that carries no gradient."""
-    return x if (copy := repacked_tokens(x, dtype, partner)) is None else copy
+    """What a kernel should read for x: `repacked_tokens`, or x itself."""
+    copy = repacked_tokens(x, dtype, partner)
+    return x if copy is None else copy
+
+
+def _rows_are_aligned(x: Tensor, place: tk.Placement, target: tk.Target, uses: int) -> bool:
+    *outer, width = shape_of(x)
+    *outer_strides, last_stride = place.strides
+    steps = [stride for size, stride in zip(outer, outer_strides, strict=True) if size > 1]
+    alignment = math.gcd(place.offset, *steps)
+    has_tma = target.overlaps_products
+    if not has_tma:  # only TMA takes a ragged end
+        alignment = math.gcd(alignment, width)
+    needed = _SECTOR_BYTES if has_tma and uses >= _LEAST_USES else _LOAD_BYTES
+    return last_stride == 1 and alignment * x.dtype.itemsize % needed == 0
+
+
+def _distinct_batches(x: Tensor, place: tk.Placement) -> list[int]:
+    """One copy serves all the batches that x is broadcast to."""
+    batches = shape_of(x)[:-2]
+    return [1 if place.strides[axis] == 0 and axis != x.uop.axis else size for axis, size in enumerate(batches)]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tinygrad import Tensor
 
 from . import flash_attention, hgrn, linear_attention, matmul, path_attention, swiglu
@@ -22,19 +22,25 @@ LIMIT = 1e-2
 def errors() -> Iterator[tuple[str, float]]:
     """Each op's name, and the relative error of its output."""
     q, k, v, w = np.random.default_rng(0).standard_normal((4, 1, 2, 100, 64)).astype(np.float16)
-    calls: list[tuple[Callable[..., Any], Any, tuple[Any, ...]]] = [
-        (flash_attention, attention_reference, (q, k, v)),
-        (hgrn, hgrn_reference, (q[0], -np.abs(w[0]))),
-        (linear_attention, linear_reference, (q, k, v)),
-        (swiglu, swiglu_reference, (q, k)),
-        (matmul, matmul_reference, (q[0], k[0, 0].T.copy())),
-        (
-            path_attention,
-            path_reference,
-            (q, k, v, w / np.linalg.norm(w, axis=-1, keepdims=True), 1 + np.tanh(w[..., 0])),
-        ),
-    ]
-    for op, reference, inputs in calls:
-        results = op(*map(Tensor, inputs)), getattr(reference, op.__name__)(np, *(x.astype(np.float64) for x in inputs))
-        got, want = (result[0] if isinstance(result, tuple) else result for result in results)
-        yield op.__name__, float(np.linalg.norm(got.numpy() - want) / np.linalg.norm(want))
+    log_gate = -np.abs(w[0])
+    unit_w = w / np.linalg.norm(w, axis=-1, keepdims=True)
+    beta = 1 + np.tanh(w[..., 0])
+    yield _compared(flash_attention, attention_reference.flash_attention, q, k, v)
+    yield _compared(hgrn, hgrn_reference.hgrn, q[0], log_gate)
+    yield _compared(linear_attention, linear_reference.linear_attention, q, k, v)
+    yield _compared(swiglu, swiglu_reference.swiglu, q, k)
+    yield _compared(matmul, matmul_reference.matmul, q[0], k[0, 0].T.copy())
+    yield _compared(path_attention, path_reference.path_attention, q, k, v, unit_w, beta)
+
+
+def _compared(
+    op: Callable[..., object], reference: Callable[..., object], *inputs: NDArray[np.floating]
+) -> tuple[str, float]:
+    got = _output(op(*(Tensor(x) for x in inputs)))
+    want = _output(reference(np, *(x.astype(np.float64) for x in inputs)))
+    return op.__name__, float(np.linalg.norm(got - want) / np.linalg.norm(want))
+
+
+def _output(results: object) -> NDArray[np.floating]:
+    first = results[0] if isinstance(results, tuple) else results
+    return first.numpy() if isinstance(first, Tensor) else np.asarray(first)

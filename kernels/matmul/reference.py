@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any  # of xp
 
 
-def matmul(xp: Any, a: Any, b: Any) -> Any:
+def matmul(xp: ModuleType, a: Array, b: Array) -> Array:
     return a @ b

@@ -1,50 +1,68 @@
-"""SwiGLU's two kernels, on matrices. Without `y`, `x` holds the gate and then y in each row, and so does its gradient."""
+"""SwiGLU's two kernels, on matrices. Without `y`, each row of `x` holds the gate and then the value, as does dx's."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Generic, NamedTuple, TypeVar
 
 import tinytk as tk
 
 from ..checks import power_of_two_from
 
+T = TypeVar("T")
+
 _TILE_ELEMENTS, _WIDEST = 2048, 256
 
 
-def _tiles(ker: tk.Block, matrix: tk.Global) -> Iterator[Any]:
-    rows, width = matrix.shape
-    cols = min(power_of_two_from(width), _WIDEST)
-    return ker.work(tk.blocks(rows, _TILE_ELEMENTS // cols), tk.blocks(width, cols), persistent=False)
-
-
-def _halves(x: tk.Global, y: tk.Global | None) -> tuple[tk.Global, tk.Global]:
-    return (x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]) if y is None else (x, y)
+class Gradients(NamedTuple, Generic[T]):
+    dx: T
+    dy: T | None
+    out: T | None  # the forward result again, for a caller that did not keep it
 
 
 @tk.kernel(independent=1)
 def swiglu_forward(ker: tk.Block, out: tk.Global, x: tk.Global, y: tk.Global | None) -> None:
+    """out = silu(gate) * value, where silu(gate) = gate * sigmoid(gate).
+
+    Element-wise, with a block for each tile.
+    """
+    gates, values = _halves(x, y)
     for here in _tiles(ker, out):
-        gate, value = (ker.load(half[here], wide=True) for half in _halves(x, y))
+        gate = ker.load(gates[here], wide=True)
+        value = ker.load(values[here], wide=True)
         out[here] = gate * tk.sigmoid(gate) * value
 
 
 @tk.kernel(independent=1)
 def swiglu_gradients(
-    ker: tk.Block,
-    dx: tk.Global,
-    dy: tk.Global | None,
-    out: tk.Global | None,
-    grad: tk.Global,
-    x: tk.Global,
-    y: tk.Global | None,
+    ker: tk.Block, results: Gradients[tk.Global], grad: tk.Global, x: tk.Global, y: tk.Global | None
 ) -> None:
-    gate_grad, value_grad = _halves(dx, dy)
+    """dgate = grad * value * silu'(gate) and dvalue = grad * silu(gate), where silu' = sigmoid + silu * (1 - sigmoid).
+
+    Element-wise, with a block for each tile. It recomputes the sigmoid, so forward saves only its inputs.
+    """
+    gates, values = _halves(x, y)
+    gate_grads, value_grads = _halves(results.dx, results.dy)
     for here in _tiles(ker, grad):
-        gate, value, upstream = (ker.load(source[here], wide=True) for source in (*_halves(x, y), grad))
+        gate = ker.load(gates[here], wide=True)
+        value = ker.load(values[here], wide=True)
+        upstream = ker.load(grad[here], wide=True)
         sigmoid = tk.sigmoid(gate)
         silu = gate * sigmoid
-        gate_grad[here] = upstream * value * (sigmoid + silu * (1 - sigmoid))
-        value_grad[here] = upstream * silu
-        if out is not None:
-            out[here] = silu * value
+        gate_grads[here] = upstream * value * (sigmoid + silu * (1 - sigmoid))
+        value_grads[here] = upstream * silu
+        if results.out is not None:
+            results.out[here] = silu * value
+
+
+def _halves(x: tk.Global, y: tk.Global | None) -> tuple[tk.Global, tk.Global]:
+    if y is not None:
+        return x, y
+    half = x.shape[1] // 2
+    return x[:, :half], x[:, half:]
+
+
+def _tiles(ker: tk.Block, matrix: tk.Global) -> Iterator[tuple[tk.Span, tk.Span]]:
+    rows, cols = matrix.shape
+    width = min(power_of_two_from(cols), _WIDEST)
+    return ker.work(tk.blocks(rows, _TILE_ELEMENTS // width), tk.blocks(cols, width), persistent=False)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
+
+Array: TypeAlias = Any  # of xp
 
 
-def swiglu(xp: Any, x: Any, y: Any = None) -> Any:
+def swiglu(xp: ModuleType, x: Array, y: Array | None = None) -> Array:
     if y is None:
-        x, y = x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
-    return x * (1 + xp.tanh(x / 2)) / 2 * y
+        half = x.shape[-1] // 2
+        x, y = x[..., :half], x[..., half:]
+    sigmoid = (1 + xp.tanh(x / 2)) / 2  # unlike exp, tanh cannot overflow
+    return x * sigmoid * y
