@@ -6,8 +6,23 @@ ROOT = Path(__file__).parent
 # The ops live in kernels/ and install as tinytk.kernels. The link tinytk/kernels gives a checkout the same import path.
 LANGUAGE = ["tinytk", *(f"tinytk.{name}" for name in find_packages("tinytk", exclude=["kernels", "kernels.*"]))]
 OPS = ["tinytk.kernels", *(f"tinytk.kernels.{name}" for name in find_packages("kernels"))]
-CPU = ["ziglang>=0.13"]
+
+# Each range runs from a tested version to the next release that may break it.
+CPU = ["ziglang>=0.13,<0.18"]
 CUDA = [f"nvidia-cuda-{name}==13.0.*; sys_platform == 'linux'" for name in ("nvrtc", "runtime")]
+EXAMPLES = ["huggingface_hub>=2.8,<3", "jinja2>=3.1.6,<4", "tokenizers>=1.0.1,<2"]
+TOOLS = [
+    "autograd>=1.9.1,<2",
+    "build>=1.6.1,<2",
+    "hypothesis>=6.178,<7",
+    "import-linter>=2.18,<3",
+    "mypy>=2.5,<2.6",  # a minor release may find new errors
+    "pytest>=9.2,<10",
+    "pytest-xdist>=3.9,<4",
+    "ruff>=0.17.8,<0.18",
+    "setuptools>=84.2.1,<85",
+]
+BENCH = ["fla-core==0.6.0", "liger-kernel>=0.8,<0.9", "matplotlib>=3.11,<4", "torch>=2.11,<2.12"]
 
 setup(
     name="tinytk",
@@ -20,24 +35,12 @@ setup(
     packages=LANGUAGE + OPS,
     package_dir={"tinytk": "tinytk", "tinytk.kernels": "kernels"},
     package_data={"tinytk": ["py.typed"]},
-    install_requires=["tinygrad==0.14.*", "numpy>=1.26"],
+    install_requires=["tinygrad==0.14.*", "numpy>=1.26,<3"],
     extras_require={
         "cpu": CPU,
         "cuda": CUDA,
-        "test": [
-            *CPU,
-            *CUDA,
-            "autograd",
-            "hypothesis",
-            "tokenizers",
-            "pytest",
-            "pytest-xdist",
-            "ruff",
-            "mypy",
-            "build",
-            "setuptools>=70.1",
-        ],
-        "examples": ["huggingface_hub", "tokenizers", "jinja2"],
-        "bench": ["torch>=2.5", "fla-core==0.6.0", "liger-kernel", "matplotlib"],
+        "test": [*CPU, *CUDA, *EXAMPLES, *TOOLS],
+        "examples": EXAMPLES,
+        "bench": BENCH,
     },
 )

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from pretrained import Model, read_json
 
@@ -17,6 +15,7 @@ from numpy.typing import NDArray
 from tinygrad import Tensor, TinyJit, Variable
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"]
+FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
 
 
 def find(name: str | None) -> Path:
@@ -28,12 +27,7 @@ def find(name: str | None) -> Path:
     problems = []
     for candidate in [name] if name else MODELS:
         try:
-            return Path(
-                snapshot_download(
-                    candidate,
-                    allow_patterns=["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"],
-                )
-            )
+            return Path(snapshot_download(candidate, allow_patterns=FILES))
         except Exception as problem:  # the hub's errors share no narrower base
             problems.append(f"{candidate} is not a folder, and could not be downloaded: {problem}")
     raise ValueError("\n".join(problems))
@@ -46,18 +40,16 @@ def as_chat(folder: Path, prompt: str) -> str:
         return prompt
     from jinja2.sandbox import SandboxedEnvironment
 
-    return (
-        SandboxedEnvironment()
-        .from_string(template)
-        .render(messages=[{"role": "user", "content": prompt}], add_generation_prompt=True)
-    )
+    messages = [{"role": "user", "content": prompt}]
+    return SandboxedEnvironment().from_string(template).render(messages=messages, add_generation_prompt=True)
 
 
 def continuation(
     model: Model, prompt: list[int], count: int, temperature: float = 0.0, seed: int = 0
-) -> Iterator[tuple[int, NDArray[Any]]]:
+) -> Iterator[tuple[int, NDArray[np.float32]]]:
     """Each new token, with the logits that it was chosen from. The step is compiled once, for every position."""
-    step, random = TinyJit(lambda token, start: model(token, start)[0, 0].realize()), np.random.default_rng(seed)
+    step = TinyJit(lambda token, start: model(token, start)[0, 0].realize())
+    random = np.random.default_rng(seed)
     logits = model(Tensor([prompt]), 0)[0, -1].numpy()
     for position in range(len(prompt), len(prompt) + count):
         token = int(np.argmax(logits + temperature * random.gumbel(size=logits.shape)))
@@ -82,17 +74,19 @@ def main() -> None:
         from tokenizers import Tokenizer
 
         folder = find(args.model)
-        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig")).compile()
         prompt = tokenizer.encode(as_chat(folder, args.prompt)).ids
         model = Model(folder, len(prompt) + args.tokens)
     except ImportError as problem:
         sys.exit(f"error: {problem}. Run: pip install '.[examples]'")
     except (OSError, ValueError) as problem:
         sys.exit(f"error: {problem}")
-    ends, tokens, shown = np.ravel(model.config.get("eos_token_id")), [], ""
-    for token, _ in itertools.takewhile(
-        lambda new: new[0] not in ends, continuation(model, prompt, args.tokens, args.temperature, args.seed)
-    ):
+    ends = np.ravel(model.config.get("eos_token_id"))
+    tokens = []
+    shown = ""
+    for token, _ in continuation(model, prompt, args.tokens, args.temperature, args.seed):
+        if token in ends:
+            break
         tokens.append(token)
         text = tokenizer.decode(tokens).rstrip("\ufffd")  # a character may take several tokens
         print(text[len(shown) :], end="", flush=True)
