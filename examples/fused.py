@@ -1,9 +1,12 @@
-"""A language model's ops, each as a tinytk kernel: the shipped ones, and the three small ones around them. plain.py has their twins."""
+"""A language model's ops, each on tinytk's kernels: the shipped ones, and the three small ones around them.
+
+plain.py has their twins.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from typing import Generic, NamedTuple, TypeVar
 
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
@@ -24,6 +27,8 @@ __all__ = [
     "swiglu",
 ]
 
+T = TypeVar("T")
+
 EPSILON = 1e-6
 _ROWS = 4  # tokens a tile
 
@@ -37,94 +42,137 @@ def _whole_row(x: tk.Global) -> tk.Span:
 
 @tk.kernel(independent=1)
 def gather(ker: tk.Block, out: tk.Global, table: tk.Global, tokens: tk.Global) -> None:
+    """out[t] = table[tokens[t]], with a block for each token."""
+    cols = _whole_row(out)
     for batch, time in ker.work(*tokens.shape, persistent=False):
-        out[batch, time, None, _whole_row(out)] = ker.load(
-            table[0, tokens[batch, time].item(), None, _whole_row(out)], wide=4
-        )
+        token = tokens[batch, time].item()
+        out[batch, time, None, cols] = ker.load(table[0, token, None, cols], wide=4)
 
 
 @tk.kernel(independent=1)
 def scatter(ker: tk.Block, table_grad: tk.Global, grad: tk.Global, tokens: tk.Global) -> None:
+    """table_grad[tokens[t]] += grad[t], with a block for each token. Tokens repeat, so the sum is atomic."""
+    cols = _whole_row(grad)
     for batch, time in ker.work(*tokens.shape, persistent=False):
-        table_grad[0, tokens[batch, time].item(), None, _whole_row(grad)].atomic_add(
-            ker.load(grad[batch, time, None, _whole_row(grad)], wide=4)
-        )
+        token = tokens[batch, time].item()
+        table_grad[0, token, None, cols].atomic_add(ker.load(grad[batch, time, None, cols], wide=4))
 
 
-@gather.gradient
-def _gather_gradient(grads: Mapping[str, Tensor], out: Tensor, table: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-    return {"table": scatter(tk.Output(table.shape, dtypes.float32, zeroed=True), grads["out"], tokens)[0]}
+class Lookup(NamedTuple):
+    tokens: Tensor
+    table_shape: tuple[int, ...]
 
 
-def embed(table: Tensor, tokens: Tensor) -> Tensor:
+@tk.op
+def embed(table: Tensor, tokens: Tensor) -> tuple[Tensor, Lookup]:
     """table[tokens], for tokens [batch, time]."""
-    return gather(tk.Output((*tokens.shape, table.shape[1]), table.dtype), table[None], tokens)[0]
+    # A batch axis of size 1 lets every device read the table, and sums its gradient over them.
+    (out,) = gather(tk.Output((*tokens.shape, table.shape[1]), table.dtype), table[None], tokens)
+    return out, Lookup(tokens, table.max_shape)
+
+
+@embed.gradient
+def _embed_gradient(grad: Tensor, saved: Lookup) -> dict[str, Tensor]:
+    zeros = tk.Output((1, *saved.table_shape), dtypes.float32, zeroed=True)
+    (table_grad,) = scatter(zeros, grad, saved.tokens)
+    return {"table": table_grad.squeeze(0)}
 
 
 # ---- the residual sum and RMS norm ----
 
 
+class Normed(NamedTuple, Generic[T]):
+    total: T  # stream + update
+    out: T  # its norm
+
+
+class NormInputs(NamedTuple, Generic[T]):
+    stream: T
+    update: T | None
+    gain: T
+
+
 @tk.kernel(independent=1)
-def norm_forward(
-    ker: tk.Block, total: tk.Global, out: tk.Global, stream: tk.Global, update: tk.Global | None, gain: tk.Global
-) -> None:
-    cols = _whole_row(out)
-    for batch, rows in ker.work(out.shape[0], tk.blocks(out.shape[1], _ROWS), persistent=False):
-        x = ker.load(stream[batch, rows, cols], wide=4)
-        total[batch, rows, cols] = x = x if update is None else x + update[batch, rows, cols]
-        out[batch, rows, cols] = x / tk.sqrt((x * x).sum(1) / out.shape[2] + EPSILON) * gain[:, cols]
+def norm_forward(ker: tk.Block, results: Normed[tk.Global], inputs: NormInputs[tk.Global]) -> None:
+    """total = stream + update, and out = total / rms(total) * gain. A block holds a few whole rows."""
+    batches, length, width = inputs.stream.shape
+    cols = _whole_row(inputs.stream)
+    for batch, rows in ker.work(batches, tk.blocks(length, _ROWS), persistent=False):
+        here = batch, rows, cols
+        stream = ker.load(inputs.stream[here], wide=4)
+        total = stream if inputs.update is None else stream + inputs.update[here]
+        results.total[here] = total
+        rms = tk.sqrt((total * total).sum(1) / width + EPSILON)
+        results.out[here] = total / rms * inputs.gain[:, cols]
 
 
 @tk.kernel(independent=1)
 def norm_backward(
     ker: tk.Block,
-    stream_grad: tk.Global,
-    gain_grad: tk.Global,
-    update_grad: tk.Global | None,
+    grads: NormInputs[tk.Global],
     total_grad: tk.Global | None,
     out_grad: tk.Global,
     total: tk.Global,
     gain: tk.Global,
 ) -> None:
-    (batches, length, width), cols = total.shape, _whole_row(total)
+    """With unit = total / rms and dunit = out_grad * gain:
+
+        dstream = dupdate = (dunit - unit * mean(unit * dunit)) / rms + total_grad
+        dgain = the sum over tokens of out_grad * unit
+
+    A block sums dgain over several tiles of rows before it adds that atomically.
+    """
+    batches, length, width = total.shape
+    cols = _whole_row(total)
     for batch, part in ker.work(batches, tk.blocks(length, 4 * _ROWS), persistent=False):
         gain_terms = ker.zeros(_ROWS, cols.size, wide=4)
         for rows in ker.range(tk.blocks(part.stop, _ROWS, start=part.start)):
-            x, upstream = (ker.load(source[batch, rows, cols], wide=4) for source in (total, out_grad))
-            passed = 0.0 if total_grad is None else ker.load(total_grad[batch, rows, cols], wide=4)
-            inverse = 1 / tk.sqrt((x * x).sum(1) / width + EPSILON)
-            unit, unit_grad = x * inverse, upstream * gain[:, cols]
+            here = batch, rows, cols
+            x = ker.load(total[here], wide=4)
+            upstream = ker.load(out_grad[here], wide=4)
+            passed = 0.0 if total_grad is None else ker.load(total_grad[here], wide=4)
+            inverse_rms = 1 / tk.sqrt((x * x).sum(1) / width + EPSILON)
+            unit = x * inverse_rms
+            unit_grad = upstream * gain[:, cols]
             gain_terms += upstream * unit
-            stream_grad[batch, rows, cols] = found = (
-                unit_grad - unit * ((unit * unit_grad).sum(1) / width)
-            ) * inverse + passed
-            if update_grad is not None:
-                update_grad[batch, rows, cols] = found
-        gain_grad[:, cols].atomic_add(gain_terms.sum(0))
+            x_grad = (unit_grad - unit * ((unit * unit_grad).sum(1) / width)) * inverse_rms + passed
+            grads.stream[here] = x_grad
+            if grads.update is not None:
+                grads.update[here] = x_grad
+        grads.gain[:, cols].atomic_add(gain_terms.sum(0))
 
 
-@norm_forward.gradient
-def _norm_gradient(
-    grads: Mapping[str, Tensor], total: Tensor, out: Tensor, stream: Tensor, update: Tensor | None, gain: Tensor
-) -> dict[str, Tensor]:
-    found = norm_backward(
-        tk.Output.like(stream),
-        tk.Output(gain.shape, dtypes.float32, zeroed=True),
-        None if update is None else tk.Output.like(update),
-        grads.get("total"),
-        grads["out"],
-        total,
-        gain,
+class NormSaved(NamedTuple):
+    total: Tensor
+    gain: Tensor
+    update_dtype: DType | None  # None without an update
+
+
+@tk.op
+def _add_and_norm(
+    stream: Tensor, update: Tensor | None, gain: Tensor, *, dtype: DType
+) -> tuple[Normed[Tensor], NormSaved]:
+    outputs = Normed(total=tk.Output(stream.shape, stream.dtype), out=tk.Output(stream.shape, dtype))
+    (results,) = norm_forward(outputs, NormInputs(stream, update, gain))
+    return results, NormSaved(results.total, gain, None if update is None else update.dtype)
+
+
+@_add_and_norm.gradient
+def _norm_gradient(grads: Normed[Tensor | None], saved: NormSaved, *, dtype: DType) -> dict[str, Tensor | None]:
+    total, gain, update_dtype = saved
+    outputs = NormInputs(
+        stream=tk.Output.like(total),
+        update=None if update_dtype is None else tk.Output.like(total, dtype=update_dtype),
+        gain=tk.Output(gain.shape, dtypes.float32, zeroed=True),
     )
-    return dict(zip(("stream", "gain", "update"), found, strict=False))
+    out_grad = total.zeros_like() if grads.out is None else grads.out
+    (found,) = norm_backward(outputs, grads.total, out_grad, total, gain)
+    return {"stream": found.stream, "update": found.update, "gain": found.gain}
 
 
-def add_and_norm(stream: Tensor, update: Tensor | None, gain: Tensor, dtype: DType) -> tuple[Tensor, Tensor]:
+def add_and_norm(stream: Tensor, update: Tensor | None, gain: Tensor, dtype: DType) -> Normed[Tensor]:
     """stream + update, [batch, time, width], and its RMS norm in `dtype`."""
-    total, out = norm_forward(
-        tk.Output(stream.shape, stream.dtype), tk.Output(stream.shape, dtype), stream, update, gain[None]
-    )
-    return total, out
+    return _add_and_norm(stream, update, gain[None], dtype=dtype)
 
 
 # ---- the loss ----
@@ -132,51 +180,58 @@ def add_and_norm(stream: Tensor, update: Tensor | None, gain: Tensor, dtype: DTy
 _TOKENS, _CLASSES = 16, 256
 
 
+class Predictions(NamedTuple, Generic[T]):
+    lse: T  # each token's log-sum-exp of its logits
+    logits: T
+    targets: T
+
+
 @tk.kernel(independent=1)
 def entropy_forward(ker: tk.Block, losses: tk.Global, lse: tk.Global, logits: tk.Global, targets: tk.Global) -> None:
+    """loss = lse - logits[target]. A block sweeps the classes of a few tokens, with an online softmax."""
     batches, length, classes = logits.shape
     for batch, rows in ker.work(batches, tk.blocks(length, _TOKENS), persistent=False):
-        total = ker.zeros(_TOKENS, _CLASSES, wide=True).sum(1)
-        peak, picked, wanted = (
-            total.like(-math.inf),
-            total.like(0),
-            total.cast(dtypes.int32).assign(targets[batch, rows]),
-        )
+        total = ker.zeros(_TOKENS, _CLASSES, wide=True).sum(1)  # a column, laid out as the tiles' row sums are
+        peak = total.like(-math.inf)
+        picked = total.like(0)
+        wanted = total.cast(dtypes.int32).assign(targets[batch, rows])
         for cols in ker.range(tk.blocks(classes, _CLASSES)):
             tile = tk.where(classes > cols.indices.T, ker.load(logits[batch, rows, cols], wide=True), -math.inf)
             highest = tk.maximum(peak, tile.max(1))
             total.assign(total * tk.exp(peak - highest) + tk.exp(tile - highest).sum(1))
             peak.assign(highest)
-            picked += tk.apply(
-                lambda x, col, target: tk.where(col == target, x, 0.0), tile, cols.indices.T, wanted
-            ).sum(1)
-        lse[batch, rows] = logsumexp = peak + tk.log(total)
+            at_target = tk.apply(lambda x, col, target: tk.where(col == target, x, 0.0), tile, cols.indices.T, wanted)
+            picked += at_target.sum(1)
+        logsumexp = peak + tk.log(total)
+        lse[batch, rows] = logsumexp
         losses[batch, rows] = logsumexp - picked
 
 
 @tk.kernel(independent=1)
-def entropy_backward(
-    ker: tk.Block, logit_grads: tk.Global, grad: tk.Global, lse: tk.Global, logits: tk.Global, targets: tk.Global
-) -> None:
-    batches, length, classes = logits.shape
-    for batch, rows, cols in ker.work(
-        batches, tk.blocks(length, _TOKENS), tk.blocks(classes, _CLASSES), persistent=False
-    ):
-        chances = tk.exp(ker.load(logits[batch, rows, cols], wide=True) - lse[batch, rows])
-        errors = tk.apply(
-            lambda p, col, target: tk.where(col == target, p - 1, p), chances, cols.indices.T, targets[batch, rows]
-        )
+def entropy_backward(ker: tk.Block, logit_grads: tk.Global, grad: tk.Global, saved: Predictions[tk.Global]) -> None:
+    """dlogits = (softmax(logits) - one_hot(target)) * grad. Element-wise, with a block for each tile."""
+    batches, length, classes = saved.logits.shape
+    jobs = batches, tk.blocks(length, _TOKENS), tk.blocks(classes, _CLASSES)
+    for batch, rows, cols in ker.work(*jobs, persistent=False):
+        chances = tk.exp(ker.load(saved.logits[batch, rows, cols], wide=True) - saved.lse[batch, rows])
+        wanted = saved.targets[batch, rows]
+        errors = tk.apply(lambda p, col, target: tk.where(col == target, p - 1, p), chances, cols.indices.T, wanted)
         logit_grads[batch, rows, cols] = errors * grad[batch, rows]
 
 
-@entropy_forward.gradient
-def _entropy_gradient(
-    grads: Mapping[str, Tensor], losses: Tensor, lse: Tensor, logits: Tensor, targets: Tensor
-) -> dict[str, Tensor]:
-    return {"logits": entropy_backward(tk.Output.like(logits), grads["losses"], lse, logits, targets)[0]}
+@tk.op
+def _token_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Predictions[Tensor]]:
+    per_token = tk.Output(targets.shape, dtypes.float32)
+    losses, lse = entropy_forward(per_token, per_token, logits, targets)
+    return losses, Predictions(lse, logits, targets)
+
+
+@_token_losses.gradient
+def _entropy_gradient(grad: Tensor, saved: Predictions[Tensor]) -> dict[str, Tensor]:
+    (logit_grads,) = entropy_backward(tk.Output.like(saved.logits), grad, saved)
+    return {"logits": logit_grads}
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """The mean over tokens, for logits [batch, time, classes]."""
-    per_token = tk.Output(targets.shape, dtypes.float32)
-    return entropy_forward(per_token, per_token, logits, targets)[0].mean()
+    return _token_losses(logits, targets).mean()

@@ -176,6 +176,12 @@ def test_the_norm_kernel(target):
     check_op(lambda **given: fused.add_and_norm(**given, dtype=F32), reference, inputs, F32, limit=1e-5)
 
 
+def test_the_norms_sum_alone_has_a_gradient(cpu):
+    stream, update, gain = tensor(randn(2, 5, 32)), tensor(randn(2, 5, 32)), tensor(randn(32))
+    total = fused.add_and_norm(stream, update, gain, F32).total
+    assert error(total.square().sum().gradient(update)[0], 2 * (array(stream) + array(update))) < 1e-6
+
+
 def test_the_loss_kernel(target):
     logits, targets = tensor(randn(2, 19, 300) * 3, BF16), np.arange(38).reshape(2, 19) * 37 % 300
     loss = fused.cross_entropy(logits, tensor(targets))
