@@ -1,4 +1,4 @@
-"""Times tinytk and its peers on an NVIDIA GPU, checks the results, and writes results.json, results.md and the plots."""
+"""Times tinytk and its peers on an NVIDIA GPU, checks the results, and writes results.json, results.md and plots."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from . import plots, report
 from .cases import EXAMPLES, FIRST_CALLS, all_cases, chosen
 
 OTHERS = "training", "curves", "first call"
-# Each mixer's rate and steps. Further on, the linear mixer's loss spikes, with any kernels, at steps that rounding decides.
+# Each mixer's rate and steps. Further on, the linear mixer's loss spikes, with any kernels, at steps that rounding
+# decides.
 MIXERS = {"attention": (1e-3, 300), "hgrn": (1e-3, 300), "linear": (2e-4, 200), "path": (1e-3, 300)}
 CURVE_FLAGS = "--batch 32 --length 256 --layers 2 --width 128 --heads 2 --generate 0"
 
@@ -41,22 +42,12 @@ def python(*arguments: object, **environment: str) -> str:
 
 
 def curve(folder: str, mixer: str, who: str) -> dict[str, Any]:
-    path, flags = Path(folder, f"{mixer} {who}.json"), ["--baseline"] * (who == "tinygrad")
+    path = Path(folder, f"{mixer} {who}.json")
     rate, steps = MIXERS[mixer]
-    python(
-        EXAMPLES / "train.py",
-        "--mixer",
-        mixer,
-        "--rate",
-        rate,
-        "--steps",
-        steps,
-        *CURVE_FLAGS.split(),
-        *flags,
-        "--losses",
-        path,
-        PARALLEL="2",
-    )
+    flags = f"--mixer {mixer} --rate {rate} --steps {steps} {CURVE_FLAGS}".split()
+    if who == "tinygrad":
+        flags.append("--baseline")
+    python(EXAMPLES / "train.py", *flags, "--losses", path, PARALLEL="2")
     return {"mixer": mixer, "who": who, "rate": rate, "losses": json.loads(path.read_text())}
 
 
@@ -116,12 +107,9 @@ def main() -> None:
         "--out", type=Path, default=Path("benchmark-results"), help="the folder to write (default: %(default)s)"
     )
     args = parser.parse_args()
-    if unknown := [
-        pattern
-        for pattern in args.cases
-        if not chosen([pattern]) and not any(name.startswith(pattern) for name in OTHERS)
-    ]:
-        parser.error(f"no case's name starts with {unknown[0]!r}")
+    for pattern in args.cases:
+        if not chosen([pattern]) and not any(name.startswith(pattern) for name in OTHERS):
+            parser.error(f"no case's name starts with {pattern!r}")
     args.out.mkdir(parents=True, exist_ok=True)
     try:
         run = measure(args.cases, args.out / "results.json")

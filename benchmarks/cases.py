@@ -62,7 +62,10 @@ class Case:
 
     @property
     def bytes(self) -> tuple[int, int]:
-        """The least that must move: forward reads the inputs and writes the output; backward reads them again, and writes gradients."""
+        """The least that must move.
+
+        Forward reads the inputs and writes the output; backward reads them again, and writes gradients.
+        """
         inputs = sum(x.bytes for x in self.inputs.values())
         return inputs + self.output.bytes, 3 * inputs + 2 * self.output.bytes
 

@@ -14,7 +14,10 @@ COPY_BYTES, PRODUCT_SIZE = 2**31, 8192  # of the copy and the product that measu
 def measure(
     replay: Callable[[], object], hold: Callable[[], object], timed: Callable[[Callable[[], None]], float]
 ) -> dict[str, float]:
-    """Milliseconds a replay, on the GPU and on the host. Replays queue behind `hold`, so the GPU never waits for Python."""
+    """Milliseconds a replay, on the GPU and on the host.
+
+    Replays queue behind `hold`, so the GPU never waits for Python.
+    """
     host: list[float] = []
 
     def one_round() -> None:

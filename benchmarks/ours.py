@@ -27,7 +27,8 @@ from .method import HOLD_CYCLES, measure
 
 @functools.cache
 def _hold() -> Any:
-    source = f'extern "C" __global__ void hold() {{ long long start = clock64(); while (clock64() - start < {HOLD_CYCLES}); }}'
+    spin = f"long long start = clock64(); while (clock64() - start < {HOLD_CYCLES});"
+    source = f'extern "C" __global__ void hold() {{ {spin} }}'
     image, module, function = Device["CUDA"].compiler.compile_cached(source), cuda.CUmodule(), cuda.CUfunction()
     check(cuda.cuModuleLoadData(ctypes.byref(module), image))
     check(cuda.cuModuleGetFunction(ctypes.byref(function), module, b"hold"))

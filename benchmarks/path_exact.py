@@ -1,4 +1,7 @@
-"""PaTH attention in float64 PyTorch, for lengths at which the op's step-by-step reference would not fit. docs/path.md has the formulas."""
+"""PaTH attention in float64 PyTorch, for lengths at which the op's step-by-step reference would not fit.
+
+docs/path.md has the formulas.
+"""
 
 from __future__ import annotations
 

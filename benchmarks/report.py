@@ -14,11 +14,9 @@ from .cases import GPT2, Case, all_cases
 
 PASSES = {"forward": "forward", "both": "forward + backward"}
 ERROR_LIMIT = 2e-2
-SMOOTHING, GAP_LIMIT, LEAST_FALL = (
-    10,
-    0.05,
-    1.0,
-)  # steps that a loss is averaged over; how far from its peer's it may be; what it must lose
+SMOOTHING = 10  # steps that a loss is averaged over
+GAP_LIMIT = 0.05  # how far from its peer's it may be
+LEAST_FALL = 1.0  # what it must lose
 COLUMNS = (
     "case",
     "tinytk, ms",
@@ -111,7 +109,8 @@ def wrong_results(run: dict[str, Any]) -> list[str]:
     for name, (ours, theirs) in (curve_pairs(run) | steps).items():
         if not (gap(ours, theirs) <= GAP_LIMIT and ours[-1] < ours[0] - LEAST_FALL):
             wrong.append(
-                f"{name}: the loss went from {ours[0]:.3f} to {ours[-1]:.3f}, up to {gap(ours, theirs):.3f} from the peer's"
+                f"{name}: the loss went from {ours[0]:.3f} to {ours[-1]:.3f}, "
+                f"up to {gap(ours, theirs):.3f} from the peer's"
             )
     return [*run["failures"], *wrong]
 

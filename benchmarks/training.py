@@ -1,4 +1,7 @@
-"""Times a training step of examples/model.py at GPT-2-small's size: on tinytk, on plain tinygrad, or as the same model in PyTorch."""
+"""Times a training step of examples/model.py at GPT-2-small's size.
+
+It runs on tinytk, on plain tinygrad, or as the same model in PyTorch.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +23,14 @@ Step = Callable[[NDArray[np.int32]], float]
 
 
 def timed_steps(step: Step) -> dict[str, Any]:
-    """By the host's clock, from tokens in the host's memory to the loss there. The tokens follow Zipf's law, so that the loss falls."""
+    """By the host's clock, from tokens in the host's memory to the loss there.
+
+    The tokens follow Zipf's law, so that the loss falls.
+    """
     random, losses, seconds = np.random.default_rng(0), [], []
     for _ in range(WARM_UP + STEPS):
-        tokens, start = (
-            (random.zipf(1.2, (GPT2.batch, GPT2.length + 1)) % GPT2.vocabulary).astype(np.int32),
-            time.perf_counter(),
-        )
+        tokens = (random.zipf(1.2, (GPT2.batch, GPT2.length + 1)) % GPT2.vocabulary).astype(np.int32)
+        start = time.perf_counter()
         losses.append(step(tokens))
         seconds.append(time.perf_counter() - start)
     return {"ms": statistics.median(seconds[WARM_UP:]) * 1e3, "losses": losses}
@@ -41,13 +45,9 @@ def in_tinygrad(weights: Path, baseline: bool) -> dict[str, Any]:
     from tinygrad import nn
     from trainer import Trainer
 
+    settings = Settings("attention", GPT2.layers, GPT2.width, GPT2.heads, GPT2.length, GPT2.vocabulary)
     with peak_memory() as peaks:
-        trainer = Trainer(
-            LanguageModel(
-                Settings("attention", GPT2.layers, GPT2.width, GPT2.heads, GPT2.length, GPT2.vocabulary), baseline
-            ),
-            RATE,
-        )
+        trainer = Trainer(LanguageModel(settings, baseline), RATE)
         if not baseline:
             arrays: dict[str, Any] = {
                 name: weight.numpy() for name, weight in nn.state.get_state_dict(trainer.model).items()
@@ -57,7 +57,7 @@ def in_tinygrad(weights: Path, baseline: bool) -> dict[str, Any]:
 
 
 def in_torch(weights: Path) -> dict[str, Any]:
-    """Eager, under autocast, with PyTorch's own fused attention, RMS norm and AdamW. It starts from the same weights."""
+    """Eager, under autocast, with PyTorch's own fused attention, RMS norm and AdamW, from the same weights."""
     import torch
     from torch.nn import functional
 

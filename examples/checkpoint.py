@@ -25,17 +25,15 @@ class Progress(NamedTuple):
 def save(path: Path, progress: Progress, state: dict[str, Tensor]) -> None:
     """The file at `path` is whole at every moment. State that is not finite raises instead of replacing it."""
     notes = {"format": FORMAT, "settings": dataclasses.asdict(progress.settings), "options": progress.options}
-    arrays = {name: tensor.numpy() for name, tensor in state.items()} | {
-        "losses": np.array(progress.losses, np.float32)
-    }
+    arrays = {name: tensor.numpy() for name, tensor in state.items()}
+    arrays["losses"] = np.array(progress.losses, np.float32)
     if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise FloatingPointError(f"{broken[0]} is no longer finite")
     path = path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
-        nn.state.safe_save(
-            {name: Tensor(x, device="NPY") for name, x in arrays.items()}, str(draft), {"tinytk": json.dumps(notes)}
-        )
+        tensors = {name: Tensor(x, device="NPY") for name, x in arrays.items()}
+        nn.state.safe_save(tensors, str(draft), {"tinytk": json.dumps(notes)})
         ordinary.touch()
         shutil.copymode(path if path.exists() else ordinary, draft)  # tinygrad makes it executable
         draft.replace(path)

@@ -1,4 +1,7 @@
-"""Compares generate.py's logits with those of `transformers` in float32: after the prompt, and at each cached step. Needs torch and transformers."""
+"""Compares generate.py's logits with those of `transformers` in float32: after the prompt, and at each cached step.
+
+Needs torch and transformers.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +23,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a folder, or a name on Hugging Face")
     folder = find(parser.parse_args().model)
-    theirs, tokenizer, ours = (
-        AutoModelForCausalLM.from_pretrained(folder).float(),
-        AutoTokenizer.from_pretrained(folder),
-        Model(folder, 64),
-    )
+    theirs = AutoModelForCausalLM.from_pretrained(folder).float()
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ours = Model(folder, 64)
     for text in PROMPTS:
         prompt = tokenizer.encode(text)
         tokens, logits = zip(*continuation(ours, prompt, STEPS), strict=True)
@@ -32,7 +33,8 @@ def main() -> None:
             want = theirs(torch.tensor([prompt + list(tokens)])).logits[0, len(prompt) - 1 : -1].numpy()
         difference = np.stack(logits) - want
         print(
-            f"{text!r}: relative error {np.linalg.norm(difference) / np.linalg.norm(want):.1e}, largest difference {np.abs(difference).max():.3f}, "
+            f"{text!r}: relative error {np.linalg.norm(difference) / np.linalg.norm(want):.1e}, "
+            f"largest difference {np.abs(difference).max():.3f}, "
             f"the same choice {np.sum(want.argmax(-1) == tokens)} times of {STEPS}",
             flush=True,
         )

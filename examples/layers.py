@@ -56,8 +56,7 @@ class Norm(Module):
         self.gain = Tensor(np.ones(maker.settings.width, np.float32))
 
     def __call__(self, stream: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The sum of the two, and its norm in the dtype of the layers that follow. The CPU has no fast 16-bit arithmetic."""
-        total, normed = self.ops.add_and_norm(
-            stream, update, self.gain, dtypes.float32 if Device.DEFAULT == "CPU" else dtypes.bfloat16
-        )
+        """The sum of the two, and its norm in the dtype of the layers that follow."""
+        dtype = dtypes.float32 if Device.DEFAULT == "CPU" else dtypes.bfloat16  # the CPU has no fast 16-bit arithmetic
+        total, normed = self.ops.add_and_norm(stream, update, self.gain, dtype)
         return total, normed

@@ -12,7 +12,10 @@ from tinytk.kernels import path_attention_step
 
 
 class Memory(NamedTuple):
-    """What a mixer keeps of the tokens before `position`, in up to `capacity` places. The sampler realizes `kept` after each token."""
+    """What a mixer keeps of the tokens before `position`, in up to `capacity` places.
+
+    The sampler realizes `kept` after each token.
+    """
 
     kept: dict[str, Tensor]
     position: Tensor
@@ -56,9 +59,8 @@ class Attention(_Heads):
         q, k, v = self.projected(x)
         if memory is None:
             return self.out(self.joined(self.ops.flash_attention(q, k, v, is_causal=True)))
-        o = self.ops.flash_attention(
-            q, memory.appended("keys", k), memory.appended("values", v), is_causal=True, q_offset=memory.position
-        )
+        keys, values = memory.appended("keys", k), memory.appended("values", v)
+        o = self.ops.flash_attention(q, keys, values, is_causal=True, q_offset=memory.position)
         return self.out(self.joined(o))
 
 
@@ -70,10 +72,10 @@ class Linear(_Heads):
         self.forget, self.norm = Projection(maker, width, self.heads), Norm(maker)
 
     def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
-        (q, k, v), g = self.projected(x), (self.forget(x).float() + 1).logsigmoid().transpose(1, 2)
-        q, k = (
-            (y.float().elu() + 1).cast(y.dtype) for y in (q, k)
-        )  # positive, or the norm would magnify scores that cancel
+        q, k, v = self.projected(x)
+        g = (self.forget(x).float() + 1).logsigmoid().transpose(1, 2)
+        # Positive, or the norm would magnify scores that cancel.
+        q, k = ((y.float().elu() + 1).cast(y.dtype) for y in (q, k))
         if memory is None:
             o, _ = self.ops.linear_attention(q, k, v, g=g)
         else:
@@ -89,11 +91,10 @@ class Path(_Heads):
         self.direction, self.strength = Projection(maker, width, width), Projection(maker, width, self.heads)
 
     def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
-        (q, k, v), w = self.projected(x), self.split(self.direction(x).float())
-        w, beta = (
-            w * (w.square().sum(-1, keepdim=True) + 1e-12).rsqrt(),
-            2 * self.strength(x).float().sigmoid().transpose(1, 2),
-        )
+        q, k, v = self.projected(x)
+        w = self.split(self.direction(x).float())
+        w = w * (w.square().sum(-1, keepdim=True) + 1e-12).rsqrt()
+        beta = 2 * self.strength(x).float().sigmoid().transpose(1, 2)
         if memory is None:
             return self.out(self.joined(self.ops.path_attention(q, k, v, w, beta)[0]))
         keys = memory.get("keys", (*map(int, k.shape[:2]), memory.capacity, int(k.shape[3])))
@@ -115,9 +116,8 @@ class Hgrn(Module):
         if memory is None:
             h, _ = self.ops.hgrn(written, g)
         else:
-            h, state = self.ops.hgrn(
-                written, g, memory.state((int(x.shape[0]), int(x.shape[2]))), output_final_state=True
-            )
+            before = memory.state((int(x.shape[0]), int(x.shape[2])))
+            h, state = self.ops.hgrn(written, g, before, output_final_state=True)
             memory.kept["state"].assign(state)
         return self.out(self.ops.swiglu(self.gate(x), self.norm(h)[1]))
 

@@ -1,4 +1,7 @@
-"""A language model: GPT-2's shape with RMS norms, a SwiGLU MLP and a choice of mixer. Weights and the residual stream are float32."""
+"""A language model: GPT-2's shape with RMS norms, a SwiGLU MLP and a choice of mixer.
+
+Weights and the residual stream are float32.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +34,8 @@ class LanguageModel(Module):
         super().__init__(maker := Maker(settings, baseline, seed))
         self.settings, width = settings, settings.width
         self.tokens = Projection(maker, width, settings.vocabulary)  # both the embedding and the last layer
-        self.positions = (
-            maker.weight(settings.length, width) if settings.mixer == "attention" else None
-        )  # the others know order by themselves
+        # The other mixers know order by themselves.
+        self.positions = maker.weight(settings.length, width) if settings.mixer == "attention" else None
         self.layers = [Layer(maker, width) for _ in range(settings.layers)]
         self.norm = Norm(maker)
 
@@ -41,11 +43,10 @@ class LanguageModel(Module):
         """The logits for tokens [batch, time]. With a memory for each layer, time is 1."""
         stream, update = self.ops.embed(self.tokens.weight, tokens), None
         if self.positions is not None:
-            stream = stream + (
-                self.positions[: tokens.shape[1]]
-                if memories is None
-                else self.ops.embed(self.positions, memories[0].position[None])
-            )
+            if memories is None:
+                stream = stream + self.positions[: tokens.shape[1]]
+            else:
+                stream = stream + self.ops.embed(self.positions, memories[0].position[None])
         for index, layer in enumerate(self.layers):
             stream, update = layer(stream, update, memories[index] if memories else None)
         return self.tokens(self.norm(stream, update)[1])

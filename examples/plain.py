@@ -1,4 +1,7 @@
-"""The baseline: the ops of fused.py in plain tinygrad, as far as the model uses them. Sequences are [batch, heads, time, dim]."""
+"""The baseline: the ops of fused.py in plain tinygrad, as far as the model uses them.
+
+Sequences are [batch, heads, time, dim].
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,10 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """With its operands and its gradient in memory, or tinygrad would fuse other work into the product, and lose the tensor cores."""
+    """With its operands and its gradient in memory.
+
+    Otherwise tinygrad would fuse other work into the product, and lose the tensor cores.
+    """
     return (a.contiguous() @ b).contiguous().contiguous_backward()
 
 
@@ -40,10 +46,8 @@ def hgrn(x: Tensor, g: Tensor) -> tuple[Tensor, None]:
     h, decay, length = x.float(), g.float().exp(), int(x.shape[1])
     for distance in (2**bit for bit in range((length - 1).bit_length())):
         earlier_h, earlier_decay = (each.pad((None, (distance, 0), None))[:, :length] for each in (h, decay))
-        h, decay = (
-            (h + decay * earlier_h).contiguous().contiguous_backward(),
-            (decay * earlier_decay).contiguous().contiguous_backward(),
-        )
+        h = (h + decay * earlier_h).contiguous().contiguous_backward()
+        decay = (decay * earlier_decay).contiguous().contiguous_backward()
     return h.cast(x.dtype), None
 
 
@@ -59,7 +63,10 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, *, g: Tensor) -> tuple[Ten
 
 
 def path_attention(q: Tensor, k: Tensor, v: Tensor, w: Tensor, beta: Tensor) -> tuple[Tensor, None]:
-    """docs/path.md's formula for one block, with the whole sequence as the block. Each round doubles the inverted diagonal blocks."""
+    """docs/path.md's formula for one block, with the whole sequence as the block.
+
+    Each round doubles the inverted diagonal blocks.
+    """
     (row, col), dtype = _positions(q), q.dtype
     q, k, v, w, strength = (x.float().contiguous() for x in (q, k, v, w, beta[..., None]))
     lower = (row > col).where(-strength * matmul(w, w.transpose(2, 3)), 0).contiguous()

@@ -20,10 +20,8 @@ class Predictor:
         self._model = copy.deepcopy(trained, on_one_device)
         self._kept: list[dict[str, Tensor]] = [{} for _ in trained.layers]
         self._window = np.zeros((1, trained.settings.length), np.int32)
-        self._one_token, self._whole_window = (
-            TinyJit(self._advance),
-            TinyJit(lambda window: self._model(window).float()),
-        )
+        self._one_token = TinyJit(self._advance)
+        self._whole_window = TinyJit(lambda window: self._model(window).float())
 
     def __call__(self, token: int, position: int) -> NDArray[np.float32]:
         """The logits of the next token."""
@@ -33,9 +31,8 @@ class Predictor:
         return self._one_token(Tensor([[token]]).realize(), Tensor([position]).realize()).numpy()[0, 0]
 
     def _advance(self, token: Tensor, position: Tensor) -> Tensor:
-        logits = self._model(
-            token, [Memory(kept, position, self._model.settings.length) for kept in self._kept]
-        ).float()
+        memories = [Memory(kept, position, self._model.settings.length) for kept in self._kept]
+        logits = self._model(token, memories).float()
         return logits.realize(*(tensor for kept in self._kept for tensor in kept.values()))
 
 

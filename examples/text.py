@@ -20,14 +20,16 @@ _MARKS = {
 
 
 def decode(raw: bytes) -> str:
-    """The same text whichever editor saved it: any Unicode encoding or Windows' Western one, any line ends, accents composed or not."""
+    """The same text whichever editor saved it.
+
+    It may have any Unicode encoding or Windows' Western one, any line ends, and accents composed or not.
+    """
     try:
         text = raw.decode(next((encoding for mark, encoding in _MARKS.items() if raw.startswith(mark)), "utf-8-sig"))
     except UnicodeDecodeError:
         text = raw.decode("utf-8-sig", errors="replace")
-        if 2 * text.count("\ufffd") >= sum(
-            not c.isascii() for c in text
-        ):  # not just UTF-8 with a few bad bytes, such as a cut at its end
+        non_ascii = sum(not c.isascii() for c in text)
+        if 2 * text.count("\ufffd") >= non_ascii:  # not just UTF-8 with a few bad bytes, such as a cut at its end
             text = raw.decode("cp1252", errors="replace")
     if "\0" in text:
         raise ValueError(

@@ -108,7 +108,8 @@ def check(args: argparse.Namespace, progress: checkpoint.Progress, text_bytes: i
         raise ValueError(f"--heads ({settings.heads}) must divide --width ({settings.width})")
     if largest and not args.baseline and settings.width // settings.heads > largest:
         raise ValueError(
-            f"--width over --heads must be at most {largest} for {settings.mixer}, got {settings.width // settings.heads}"
+            f"--width over --heads must be at most {largest} for {settings.mixer}, "
+            f"got {settings.width // settings.heads}"
         )
     if batch % args.devices:
         raise ValueError(f"--devices ({args.devices}) must divide --batch ({batch})")
@@ -128,17 +129,16 @@ def windows(data: NDArray[np.uint8], starts: NDArray[np.int64], length: int) -> 
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM lets the step end, so that what is saved is consistent. A second one stops at once."""
-    requested, usual = (
-        threading.Event(),
-        {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)},
-    )
+    """The first Ctrl-C or SIGTERM lets the step end, so that what is saved is consistent. A second stops at once."""
+    requested = threading.Event()
+    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def request(number: int, _: object) -> None:
         requested.set()
         signal.signal(number, usual[signal.Signals(number)])
 
-    terminate_worker_pool()  # a SIGTERM to the whole group would kill tinygrad's idle compilers, and their pool would then hang at exit
+    # A SIGTERM to the whole group would kill tinygrad's idle compilers, and their pool would then hang at exit.
+    terminate_worker_pool()
     for number in usual:
         signal.signal(number, request)
     try:
@@ -156,15 +156,15 @@ def finite(loss: SupportsFloat) -> float:
 
 
 def train(trainer: Trainer, progress: checkpoint.Progress, data: NDArray[np.uint8], args: argparse.Namespace) -> bool:
-    """Adds to `progress.losses`, and says whether it got to the end. A step's batch depends only on the seed and the step's number."""
+    """Adds to `progress.losses`, and says whether it got to the end.
+
+    A step's batch depends only on the seed and the step's number.
+    """
     length, batch, losses = progress.settings.length, progress.options["batch"], progress.losses
     held = max(int(len(data) * HELD_OUT_SHARE), length + 1) if len(data) >= 4 * (length + 1) else 0
     seen, unseen = data[: len(data) - held], data[len(data) - held :]
-    held_out = windows(
-        unseen,
-        np.linspace(0, held - length - 1, HELD_OUT_BATCHES * batch * bool(held), dtype=int).reshape(-1, batch),
-        length,
-    )
+    held_out_starts = np.linspace(0, held - length - 1, HELD_OUT_BATCHES * batch if held else 0, dtype=int)
+    held_out = windows(unseen, held_out_starts.reshape(-1, batch), length)
     if not held:
         print("The text is too short to hold any out.")
 
@@ -174,21 +174,19 @@ def train(trainer: Trainer, progress: checkpoint.Progress, data: NDArray[np.uint
     seconds, stop = [], threading.Event()
     with contextlib.ExitStack() as stack:
         for step in (bar := tqdm(range(len(losses), args.steps), disable=not sys.stderr.isatty())):
-            starts, start = (
-                np.random.default_rng([progress.options["seed"], step]).integers(len(seen) - length, size=batch),
-                time.perf_counter(),
-            )
+            random = np.random.default_rng([progress.options["seed"], step])
+            starts = random.integers(len(seen) - length, size=batch)
+            start = time.perf_counter()
             losses.append(finite(trainer.step(windows(seen, starts, length))))
             seconds.append(time.perf_counter() - start)
-            if (
-                first := len(seconds) == 1
-            ):  # a signal would kill the compilers too, so all compiling comes before signals are caught
+            status = f"loss {losses[-1]:.3f}"
+            if len(seconds) == 1:
+                # A signal would kill the compilers too, so all compiling comes before signals are caught.
                 held_out_loss()
                 stop = stack.enter_context(stop_requests())
-            recent = seconds[1:][-20:]
-            status = f"loss {losses[-1]:.3f}" + (
-                "" if first else f", {batch * length * len(recent) / sum(recent):,.0f} tokens/s"
-            )
+            else:
+                recent = seconds[1:][-20:]
+                status += f", {batch * length * len(recent) / sum(recent):,.0f} tokens/s"
             bar.set_description(status)
             stopping = stop.is_set()
             if len(losses) % args.every == 0 or len(losses) == args.steps or stopping:
@@ -226,11 +224,9 @@ def main() -> None:
             parser.error(f"cannot resume from {args.checkpoint}: {problem}")
         print(f"Resuming {args.checkpoint} after step {len(progress.losses)}.")
     weights = sum(weight.numel() for weight in nn.state.get_parameters(model))
-    print(
-        f"{progress.settings.mixer}, {weights:,} weights, on {f'{args.devices} x ' * (args.devices > 1)}{Device.DEFAULT}. "
-        "The first step compiles the kernels.",
-        flush=True,
-    )
+    where = f"{args.devices} x {Device.DEFAULT}" if args.devices > 1 else Device.DEFAULT
+    print(f"{progress.settings.mixer}, {weights:,} weights, on {where}.", end=" ")
+    print("The first step compiles the kernels.", flush=True)
     try:
         finished = train(trainer, progress, data, args)
     except FloatingPointError as problem:

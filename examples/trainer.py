@@ -23,10 +23,8 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All that a step changes, by the names that checkpoints use."""
         weights, optimizer = nn.state.get_state_dict(self.model), self.optimizer
-        state = {f"model.{name}": weight for name, weight in weights.items()} | {
-            "adam.b1_t": optimizer.b1_t,
-            "adam.b2_t": optimizer.b2_t,
-        }
+        state = {f"model.{name}": weight for name, weight in weights.items()}
+        state |= {"adam.b1_t": optimizer.b1_t, "adam.b2_t": optimizer.b2_t}
         for name, mean, variance in zip(weights, optimizer.m, optimizer.v, strict=True):
             state |= {f"adam.m.{name}": mean, f"adam.v.{name}": variance}
         return state
@@ -39,9 +37,9 @@ class Trainer:
         return float(self._jitted_loss(self._placed(tokens)).item())
 
     def _placed(self, tokens: NDArray[np.int32]) -> Tensor:
-        return (
-            Tensor(tokens).shard(self._devices, 0).contiguous() if len(self._devices) > 1 else Tensor(tokens)
-        ).realize()
+        if len(self._devices) == 1:
+            return Tensor(tokens).realize()
+        return Tensor(tokens).shard(self._devices, 0).contiguous().realize()
 
     @Context(TRAINING=1)
     def _step(self, tokens: Tensor) -> Tensor:
