@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tinytk import kernels
 
-from .support import BF16, F16, F32, GPU, array, check_op, error, randn, running_on, tensor
+from .support import BF16, F16, F32, GPU, array, check_op, error, kernels_run, randn, running_on, tensor
 
 # isort: split
 from tinygrad import Tensor, function
@@ -107,6 +107,48 @@ def test_gradients_realized_one_by_one(native, op):
         output = first_output(op)(**tensors)
         found = output, *(output * output).sum().gradient(*tensors.values())
         assert_same([array(x.realize()) for x in found[::order]][::order], want)
+
+
+@pytest.mark.parametrize("op", FOLDERS)
+def test_reading_the_loss_first_leaves_the_gradients_unchanged(cpu, op):
+    tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
+
+    def gradients(read_first):
+        halved = {name: x * 0.5 for name, x in tensors.items()}
+        # The second term reaches every input, so a gradient that lost its way through the op would raise nothing.
+        loss = first_output(op)(**halved).square().sum() + sum(x.sum() for x in halved.values())
+        if read_first:
+            loss.item()
+        return [array(x) for x in loss.gradient(*tensors.values())]
+
+    assert_same(gradients(read_first=True), gradients(read_first=False))
+
+
+SECOND_RESULT = {"flash_attention": "return_lse", "hgrn": "output_final_state", "linear_attention": "output_final_state",
+                 "path_attention": "use_cache"}
+
+
+def two_results(op, tensors):
+    """swiglu and matmul have only one, so its two halves stand in."""
+    if op in SECOND_RESULT:
+        return getattr(kernels, op)(**tensors, **{SECOND_RESULT[op]: True})
+    return getattr(kernels, op)(**tensors).chunk(2)
+
+
+@pytest.mark.parametrize("op", FOLDERS)
+def test_results_realized_apart_run_the_op_once(cpu, op):
+    def launches(*results):
+        return [name for name in kernels_run(*results) if name.startswith("tk_")]
+
+    tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
+    together = two_results(op, tensors)
+    once = sorted(launches(*together))
+    assert once
+    for order in (1, -1):
+        apart = two_results(op, tensors)
+        first, second = apart[::order]
+        assert sorted(launches(first) + launches(second)) == once
+        assert_same([array(x) for x in apart], [array(x) for x in together])
 
 
 @pytest.mark.parametrize("op", FOLDERS)

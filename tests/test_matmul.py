@@ -25,7 +25,7 @@ def test_other_tiles(main_target, a, b):
 def test_a_long_sum_into_a_small_result_is_made_in_parts(main_target, a, b, copies):
     check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
     ran = kernels_run(matmul(tensor(randn(*a), BF16), tensor(randn(*b), BF16)))
-    repacks = ["tk_repack"] * copies if main_target.name.startswith("sm") else []
+    repacks = ["tk_repack"] * copies if main_target.loads_ahead else []
     assert ran == repacks + ["tk_product", "tk_product_sum"][:1 + main_target.overlaps_products]
 
 
@@ -40,6 +40,13 @@ def test_a_linear_layer_costs_three_products_and_no_copy(main_target):
     dx, dweight = y.gradient(x, weight, gradient=grad)
     assert kernels_run(y, dx, dweight) == ["tk_product"] * 3 and tk.Output.like(dweight).order == (0, 1)
     assert error(dweight, np.einsum("btn,btk->nk", array(grad), array(x))) < 1e-2 and error(dx, array(grad) @ array(weight)) < 1e-2
+
+
+def test_a_second_derivative(main_target):
+    a, b = tensor(randn(20, 30)), tensor(randn(10, 30))
+    (da,) = matmul(a, b.T).square().sum().gradient(a)  # 2 a b^T b
+    gram = array(b).T @ array(b)
+    assert error(da.square().sum().gradient(a)[0], 8 * array(a) @ gram @ gram) < 2e-2
 
 
 @pytest.mark.parametrize("a, b", [((0, 4), (4, 3)), ((3, 0), (0, 5))], ids=str)

@@ -12,7 +12,16 @@ from tinytk.kernels.matmul import reference
 
 from .support import BF16, F16, F32, GPU, array, check_op, kernels_run, randn, running_on, tensor, traced
 from .test_compiled import check
-from .test_every_op import DEVICES, OPTIONAL, assert_same, at_an_odd_offset, first_output, inputs_of, outputs_and_gradients, transposed
+from .test_every_op import (
+    DEVICES,
+    OPTIONAL,
+    assert_same,
+    at_an_odd_offset,
+    first_output,
+    inputs_of,
+    outputs_and_gradients,
+    transposed,
+)
 
 # isort: split
 from tinygrad import Tensor, TinyJit, UOp, function
