@@ -6,7 +6,7 @@ import pytest
 import tinytk as tk
 from tinytk.kernels import hgrn
 from tinytk.kernels.hgrn import reference
-from tinytk.kernels.hgrn.segments import hgrn_tiles
+from tinytk.kernels.hgrn.tiles import hgrn_tiles
 
 from .support import BF16, F16, F32, array, check_op, error, randn, tensor
 

@@ -1,10 +1,107 @@
-"""HGRN's kernels. Forward scans h = a * h + x with a = exp(g). Backward scans e = a * (do + e) in reverse; e is the gradient of the h before."""
+"""HGRN's kernels. Each streams a segment in chunks, scans a chunk in parallel, and carries one row between chunks."""
 
 from __future__ import annotations
 
+from typing import Generic, NamedTuple, TypeVar
+
 import tinytk as tk
 
-from .segments import DECAY, RUN, SUM, Tiles, compose, segments
+from .maps import Map
+from .segments import segments
+from .tiles import RUN, Tiles
+
+T = TypeVar("T")
+
+
+class Inputs(NamedTuple, Generic[T]):
+    """Or their gradients."""
+
+    x: T
+    g: T
+    initial: T | None
+
+
+class Results(NamedTuple, Generic[T]):
+    o: T
+    final: T | None
+
+
+class Saved(NamedTuple, Generic[T]):
+    g: T
+    o: T
+    initial: T | None
+
+
+@tk.kernel(independent=1, whole=["cu_seqlens"])
+def hgrn_forward(
+    ker: tk.Block,
+    results: Results[tk.Global],
+    inputs: Inputs[tk.Global],
+    cu_seqlens: tk.Global | None,
+    maps: tk.Global | None,
+    *,
+    tile: Tiles,
+) -> None:
+    """h[t] = exp(g[t]) * h[t - 1] + x[t].
+
+    A chunk's scan gives the map from the state that enters it to each of its steps.
+    """
+    stages = ker.choose(tile.stages, 2, 1)
+    for segment in segments(ker, tile, inputs.x.shape, cu_seqlens):
+        state = segment.entering_state(inputs.initial, maps, reverse=False)
+        sources = segment.steps_of(inputs.x), segment.steps_of(inputs.g)
+        for chunk, (x, g) in ker.pipeline(segment.chunks, *sources, stages=stages):
+            decay = tk.exp(ker.load(g, wide=RUN))
+            so_far, whole = Map(decay, ker.load(x, wide=RUN)).scan()
+            segment.store(results.o, chunk, so_far.apply(state))
+            state.assign(whole.apply(state))
+        if results.final is not None:
+            with ker.when(segment.is_last):
+                segment.state_of(results.final).store(state)
+
+
+@tk.kernel(independent=1, whole=["cu_seqlens"])
+def hgrn_backward(
+    ker: tk.Block,
+    grads: Inputs[tk.Global],
+    do: tk.Global,
+    saved: Saved[tk.Global],
+    final_grad: tk.Global | None,
+    cu_seqlens: tk.Global | None,
+    maps: tk.Global | None,
+    *,
+    tile: Tiles,
+) -> None:
+    """With e[t] the gradient that step t passes back to h[t - 1], from the last step to the first:
+
+        dx[t] = do[t] + e[t + 1]
+        e[t]  = exp(g[t]) * dx[t]
+        dg[t] = e[t] * h[t - 1]
+
+    So e is a scan in reverse, and an exclusive one gives each step its e[t + 1]. h is read from the saved output.
+    """
+    stages = ker.choose(tile.stages, 2, 1)
+    for segment in segments(ker, tile, saved.g.shape, cu_seqlens):
+
+        def outputs_before(chunk: tk.Span) -> tk.Global:
+            return segment.steps_of(saved.o)[tk.Span(chunk.start - 1, chunk.size)]
+
+        passed_back = segment.entering_state(final_grad, maps, reverse=True)
+        sources = segment.steps_of(do), segment.steps_of(saved.g), outputs_before
+        for chunk, (do_tile, g_tile, h_tile) in ker.pipeline(segment.chunks.reversed(), *sources, stages=stages):
+            decay = tk.exp(ker.load(g_tile, wide=RUN))
+            out_grads = ker.load(do_tile, wide=RUN)
+            h_before = ker.load(h_tile, wide=RUN)
+            later, whole = Map(decay, decay * out_grads).scan(reverse=True, exclusive=True)
+            if saved.initial is not None:
+                h_before = tk.where(chunk.indices == 0, segment.state_of(saved.initial), h_before)
+            dx = out_grads + later.decay * passed_back + later.added
+            segment.store(grads.x, chunk, dx)
+            segment.store(grads.g, chunk, dx * decay * h_before)
+            passed_back.assign(whole.apply(passed_back))
+        if grads.initial is not None:
+            with ker.when(segment.is_first):
+                segment.state_of(grads.initial).store(passed_back)
 
 
 @tk.kernel(independent=1, whole=["cu_seqlens"])
@@ -18,86 +115,20 @@ def hgrn_maps(
     tile: Tiles,
     reverse: bool,
 ) -> None:
-    """Each segment's effect on the state that enters it. With `reverse`, x is the output's gradient."""
+    """Each segment's map: the composition of its steps h -> exp(g) * h + x, or in reverse, e -> exp(g) * (e + x).
+
+    All segments run in parallel. Chunks go against the direction of the scan, so that what the main kernel reads first
+    is still in the cache.
+    """
     stages = ker.choose(tile.stages, 2, 1)
     for segment in segments(ker, tile, x.shape, cu_seqlens):
-        whole = [ker.zeros(tile.steps, tile.cols, wide=RUN).sum(0) + start for start in (1, 0)]
-        chunks = segment.chunks(
-            tile.steps, tk.where(segment.is_first if reverse else segment.is_last, 0, segment.sequence.length)
-        )
-        # Against the direction of the scan, so that what the main kernel reads first is still in the cache.
-        for _, (inputs, gates) in ker.pipeline(
-            chunks if reverse else chunks.reversed(), segment.of(x), segment.of(g), stages=stages
-        ):
-            decay, inputs = tk.exp(ker.load(gates, wide=RUN)), ker.load(inputs, wide=RUN)
-            _, chunk = tk.scan(compose, (decay, inputs * decay if reverse else inputs), (1, 0), 0, reverse=reverse)
-            for kept, new in zip(whole, compose(chunk, whole), strict=True):
-                kept.assign(new)
-        maps[*segment.slot, DECAY, None, segment.cols], maps[*segment.slot, SUM, None, segment.cols] = whole
-
-
-@tk.kernel(independent=1, whole=["cu_seqlens"])
-def hgrn_forward(
-    ker: tk.Block,
-    o: tk.Global,
-    final: tk.Global | None,
-    x: tk.Global,
-    g: tk.Global,
-    initial: tk.Global | None,
-    cu_seqlens: tk.Global | None,
-    maps: tk.Global | None,
-    *,
-    tile: Tiles,
-) -> None:
-    stages = ker.choose(tile.stages, 2, 1)
-    for segment in segments(ker, tile, x.shape, cu_seqlens):
-        state = segment.entering_state(ker, tile, initial, maps, reverse=False)
-        for steps, (inputs, gates) in ker.pipeline(
-            segment.all_chunks(tile.steps), segment.of(x), segment.of(g), stages=stages
-        ):
-            so_far, chunk = tk.scan(compose, (tk.exp(ker.load(gates, wide=RUN)), ker.load(inputs, wide=RUN)), (1, 0), 0)
-            segment.store(o, steps, so_far[DECAY] * state + so_far[SUM])
-            state.assign(chunk[DECAY] * state + chunk[SUM])
-        if final is not None:
-            with ker.when(segment.is_last):
-                final[segment.sequence.number, None, segment.cols] = state
-
-
-@tk.kernel(independent=1, whole=["cu_seqlens"])
-def hgrn_backward(
-    ker: tk.Block,
-    dx: tk.Global,
-    dg: tk.Global,
-    initial_grad: tk.Global | None,
-    do: tk.Global,
-    g: tk.Global,
-    o: tk.Global,
-    initial: tk.Global | None,
-    final_grad: tk.Global | None,
-    cu_seqlens: tk.Global | None,
-    maps: tk.Global | None,
-    *,
-    tile: Tiles,
-) -> None:
-    stages = ker.choose(tile.stages, 2, 1)
-    for segment in segments(ker, tile, g.shape, cu_seqlens):
-        state = segment.entering_state(ker, tile, final_grad, maps, reverse=True)
-        sources = segment.of(do), segment.of(g), lambda steps: segment.of(o)[tk.Span(steps.start - 1, steps.size)]
-        for steps, (out_grads, gates, before) in ker.pipeline(
-            segment.all_chunks(tile.steps).reversed(), *sources, stages=stages
-        ):
-            decay, out_grads, before = (
-                tk.exp(ker.load(gates, wide=RUN)),
-                ker.load(out_grads, wide=RUN),
-                ker.load(before, wide=RUN),
-            )
-            later, chunk = tk.scan(compose, (decay, decay * out_grads), (1, 0), 0, reverse=True, exclusive=True)
-            if initial is not None:
-                before = tk.where(steps.indices == 0, initial[segment.sequence.number, None, segment.cols], before)
-            state_grads = out_grads + later[DECAY] * state + later[SUM]
-            segment.store(dx, steps, state_grads)
-            segment.store(dg, steps, state_grads * decay * before)
-            state.assign(chunk[DECAY] * state + chunk[SUM])
-        if initial_grad is not None:
-            with ker.when(segment.is_first):
-                initial_grad[segment.sequence.number, None, segment.cols] = state
+        whole = Map(decay=segment.zero_row() + 1, added=segment.zero_row())
+        unused = segment.is_first if reverse else segment.is_last  # no segment comes after it
+        chunks = segment.chunks_before(tk.where(unused, 0, segment.sequence.length))
+        sources = segment.steps_of(x), segment.steps_of(g)
+        for _, (x_tile, g_tile) in ker.pipeline(chunks if reverse else chunks.reversed(), *sources, stages=stages):
+            decay = tk.exp(ker.load(g_tile, wide=RUN))
+            added = ker.load(x_tile, wide=RUN)
+            _, of_chunk = Map(decay, added * decay if reverse else added).scan(reverse=reverse)
+            whole.assign(of_chunk.then(whole))
+        segment.store_map(maps, whole)

@@ -1,158 +1,168 @@
-"""The backward pass: a sweep forward in time for dq, and one in reverse for dk, dv and the initial state's gradient."""
+"""Backward's two sweeps: forward in time for dq, which rebuilds S, and in reverse for dk and dv, which builds dS.
+
+The formulas use the decay factors of gates.py. With `normalize`, V and dO are the wider ones of normalize.py.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-
-from tinygrad import Tensor, dtypes
+from typing import Generic, NamedTuple
 
 import tinytk as tk
 
-from ..checks import round_up, shape_of
-from .forward import segment_starts
-from .gate_backward import linear_gate_backward
-from .segments import slot_count
-from .sweep import Read, Recurrence, States, Tokens, sweep
-from .tiles import PERIOD, holds_whole_state, padded
-
-_ROWS = 32  # of a tile, in the kernel that only moves memory
-
-
-def gradients(
-    grads: Mapping[str, Tensor],
-    o: Tensor,
-    final: Tensor | None,
-    inverses: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor | None,
-    initial: Tensor | None,
-    starts: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    *,
-    recurrence: Recurrence,
-) -> dict[str, Tensor | None]:
-    target, packed, scale = tk.target_for(q.device), cu_seqlens is not None, recurrence.read_scale
-    (batches, heads, length, key_dim), value_dim = shape_of(k), shape_of(v)[3]
-    do, final_grad = grads["o"].cast(o.dtype) if "o" in grads else o.const_like(0), grads.get("final")
-    offsets = None if inverses is None else linear_offsets(tk.Output(shape_of(inverses), dtypes.float32), o, do)[0]
-    # A float32 gradient may be of any size, so it must not be rounded to float16.
-    forward = replace(
-        recurrence, dtype=target.operand_dtype(dtypes.bfloat16) if do.dtype == dtypes.float32 else recurrence.dtype
-    )
-    # While the state's gradient is seen by nobody, the scale can wait for the results, and q goes into its product as it is.
-    unseen = final_grad is None and initial is None and g is None
-    reverse = (
-        replace(forward, reverse=True) if unseen else replace(forward, reverse=True, read_scale=1.0, write_scale=scale)
-    )
-
-    columns = value_dim + recurrence.normalize
-    history = (
-        None
-        if g is None
-        else tk.Output(
-            (batches, heads, slot_count(length, PERIOD, cu_seqlens), key_dim, round_up(columns, 8)),
-            dtypes.bfloat16 if forward.dtype == dtypes.bfloat16 else dtypes.float32,
-        )
-    )
-    dq_out, dk_out, dv_out = (tk.Output.like(x, zeroed=packed) for x in (q, k, v))
-    dq, *states = linear_query_backward(
-        dq_out, history, k, v, do, g, initial, starts, cu_seqlens, inverses, offsets, recurrence=forward
-    )
-
-    ends = segment_starts(reverse, final_grad, q, do, g, cu_seqlens, inverses, offsets)
-    inputs = q, k, v, do, g, final_grad, ends, cu_seqlens, inverses, offsets
-    together = holds_whole_state(target, key_dim, value_dim)
-    outputs = {
-        "k": dk_out,
-        "v": dv_out if together else None,
-        "history": history,
-        "initial": None if initial is None else tk.Output(shape_of(initial), initial.dtype),
-    }
-    results = iter(linear_key_value_backward(*outputs.values(), *inputs, recurrence=reverse))
-    found = {"q": dq} | {name: next(results) for name, output in outputs.items() if output is not None}
-    if not together:
-        (found["v"],) = linear_key_value_backward(None, dv_out, None, None, *inputs, recurrence=reverse)
-    if g is not None:  # a kernel of its own, which never runs unless this gradient is used
-        (found["g"],) = linear_gate_backward(
-            tk.Output.like(g, zeroed=packed),
-            q,
-            k,
-            v,
-            do,
-            g,
-            states[0][..., :columns],
-            found.pop("history")[..., :columns],
-            cu_seqlens,
-            inverses,
-            offsets,
-            scale=scale,
-            dtype=forward.dtype,
-        )
-    return dict(found)
+from .arguments import Entry, Inputs, Recurrence, T, Writes
+from .factors import add_in_place
+from .gate_backward import record_state
+from .gates import gates_of
+from .normalize import Denominators, SharedDenominators
+from .operands import narrow
+from .state import State
+from .sweep import Job, anticausal, causal, jobs
 
 
-@tk.kernel(independent=2)
-def linear_offsets(ker: tk.Block, offsets: tk.Global, o: tk.Global, do: tk.Global) -> None:
-    """The gradient of each denominator, times that denominator."""
-    for batch, head, rows in ker.work(*o.shape[:2], tk.blocks(o.shape[2], _ROWS), persistent=False):
-        here = batch, head, rows, tk.Span(0, padded(o.shape[3]))
-        offsets[batch, head, rows] = -(ker.load(o[here], wide=True) * do[here]).sum(1)
+class QueryGrads(NamedTuple, Generic[T]):
+    dq: T
+    history: T | None  # of S, for the gate's gradient
+
+
+class KeyValueGrads(NamedTuple, Generic[T]):
+    """At least one of dk and dv."""
+
+    dk: T | None = None
+    dv: T | None = None
+    history: T | None = None  # of dS, for the gate's gradient
+    initial: T | None = None  # the initial state's gradient
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def linear_query_backward(
     ker: tk.Block,
-    dq: tk.Global,
-    history: tk.Global | None,
-    k: tk.Global,
-    v: tk.Global,
+    grads: QueryGrads[tk.Global],
+    writes: Writes[tk.Global],
     do: tk.Global,
-    g: tk.Global | None,
-    initial: tk.Global | None,
-    starts: tk.Global | None,
+    entry: Entry[tk.Global],
     cu_seqlens: tk.Global | None,
-    inverses: tk.Global | None,
-    offsets: tk.Global | None,
+    denominators: Denominators[tk.Global] | None,
     *,
     recurrence: Recurrence,
 ) -> None:
-    sweep(
-        ker,
-        recurrence,
-        Tokens(k, v, g, cu_seqlens, inverses, offsets),
-        States(initial, starts, history=history),
-        [Read(dq, do, by_key=False)],
-    )
+    """For each chunk, from first to last:
+
+        dQ = scale * (from_start * dO S^T + causal(between * dO V^T) K)
+        S  = whole * S + (to_end * K)^T V
+
+    The schedule is that of `linear_forward`.
+    """
+    k, v, g = writes
+    for job in jobs(ker, recurrence, writes, cu_seqlens, reads=1, slices_keys=True):
+        state = State(job, entry, value_dim=v.shape[3])
+        gates = gates_of(job, g)
+        shared_denominators = SharedDenominators(job, denominators)
+        inverses, offsets = shared_denominators.inverses, shared_denominators.offsets
+        for chunk, (keys, values, out_grads) in job.pipeline(job.keys_of(k), job.values_of(v), job.values_of(do)):
+            narrowed = state.narrowed()
+            ker.sync()  # every warp is done with what the last chunk shared
+            score_grads = ker.mma(out_grads, values.T)
+            gates.share(chunk)
+            shared_denominators.share(chunk)
+            entering = state.share(narrowed)
+            ker.sync()
+            if grads.history is not None:
+                record_state(job, state, grads.history, chunk)
+
+            dq = ker.mma(out_grads, entering.matrix.T)  # inter-chunk
+            add_in_place(score_grads, offsets)  # dO's last column, times V's
+            weights = narrow(causal(gates.between(score_grads)), recurrence.dtype)
+            entering.finish_read(dq, gates, last=offsets)
+            weights.mma(ker, keys, into=dq)  # intra-chunk
+            state.update(keys, values, gates)
+
+            dq *= recurrence.read_scale if inverses is None else inverses * recurrence.read_scale
+            job.keys_of(grads.dq)[chunk] = dq
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def linear_key_value_backward(
     ker: tk.Block,
-    dk: tk.Global | None,
-    dv: tk.Global | None,
-    history: tk.Global | None,
-    initial_grad: tk.Global | None,
-    q: tk.Global,
-    k: tk.Global,
-    v: tk.Global,
+    grads: KeyValueGrads[tk.Global],
+    inputs: Inputs[tk.Global],
     do: tk.Global,
-    g: tk.Global | None,
-    final_grad: tk.Global | None,
-    ends: tk.Global | None,
+    entry: Entry[tk.Global],
     cu_seqlens: tk.Global | None,
-    inverses: tk.Global | None,
-    offsets: tk.Global | None,
+    denominators: Denominators[tk.Global] | None,
     *,
     recurrence: Recurrence,
 ) -> None:
-    reads = [Read(out, queries, by_key) for out, queries, by_key in ((dv, k, True), (dk, v, False)) if out is not None]
-    sweep(
-        ker,
-        recurrence,
-        Tokens(q, do, g, cu_seqlens, inverses, offsets),
-        States(final_grad, ends, initial_grad, history=history),
-        reads,
-    )
+    """For each chunk, from last to first, with dS the gradient of the state that leaves it:
+
+        dV = to_end * K dS   + scale * anticausal(between^T * K Q^T) dO
+        dK = to_end * V dS^T + scale * anticausal(between^T * V dO^T) Q
+        dS = whole * dS + (from_start * scale * Q)^T dO
+
+    The schedule is that of `linear_forward`, with each step done for dV and then for dK, so that one's arithmetic
+    overlaps the other's products. Between them they sum over both dims of dS, so a job that gives both holds all of it.
+    The scale is applied as Q is written, or if it is the recurrence's `read_scale`, to the results instead.
+    """
+    reads = 1 if grads.dk is None or grads.dv is None else 2
+    writes = Writes(inputs.q, do, inputs.g)
+    for job in jobs(ker, recurrence, writes, cu_seqlens, reads=reads, slices_keys=grads.dv is None):
+        state_grad = State(job, entry, value_dim=do.shape[3])
+        _sweep_in_reverse(job, state_grad, grads, inputs, do, denominators)
+        if grads.initial is not None:
+            state_grad.store_final(grads.initial)
+
+
+def _sweep_in_reverse(
+    job: Job,
+    state_grad: State,
+    grads: KeyValueGrads[tk.Global],
+    inputs: Inputs[tk.Global],
+    do: tk.Global,
+    denominators: Denominators[tk.Global] | None,
+) -> None:
+    ker, recurrence = job.ker, job.recurrence
+    gates = gates_of(job, inputs.g)
+    shared_denominators = SharedDenominators(job, denominators)
+    writers = shared_denominators.writers
+    sources = [job.keys_of(inputs.q), job.values_of(do)]
+    if grads.dv is not None:
+        sources.append(job.keys_of(inputs.k))
+    if grads.dk is not None:
+        sources.append(job.values_of(inputs.v))
+
+    for chunk, (queries, out_grads, *readers) in job.pipeline(*sources):
+        narrowed = state_grad.narrowed()
+        ker.sync()  # every warp is done with what the last chunk shared
+        if grads.dv is not None:
+            keys = readers[0]
+            scores = ker.mma(keys, queries.T)
+        if grads.dk is not None:
+            values = readers[-1]
+            score_grads = ker.mma(values, out_grads.T)
+        gates.share(chunk)
+        shared_denominators.share(chunk)
+        entering = state_grad.share(narrowed)
+        ker.sync()
+        if grads.history is not None:
+            record_state(job, state_grad, grads.history, chunk)
+
+        if grads.dv is not None:
+            dv = ker.mma(keys, entering.matrix)  # inter-chunk
+        if grads.dk is not None:
+            dk = ker.mma(values, entering.matrix.T)
+        if grads.dv is not None:
+            weights = narrow(anticausal(writers.weigh(gates.between(scores))), recurrence.dtype)
+            entering.finish_read(dv, gates)
+            weights.mma(ker, out_grads, into=dv)  # intra-chunk
+        if grads.dk is not None:
+            add_in_place(score_grads, writers.last)  # V's last column, times dO's
+            weights = narrow(anticausal(writers.weigh(gates.between(score_grads))), recurrence.dtype)
+            entering.finish_read(dk, gates, last=1.0)
+            weights.mma(ker, queries, into=dk)
+        state_grad.update(queries, out_grads, gates, writers)
+
+        if grads.dv is not None:
+            dv *= recurrence.read_scale
+            job.values_of(grads.dv)[chunk] = dv
+        if grads.dk is not None:
+            dk *= recurrence.read_scale
+            job.keys_of(grads.dk)[chunk] = dk

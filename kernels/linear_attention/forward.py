@@ -1,96 +1,61 @@
-"""The forward pass: one sweep, after the two kernels that find each segment's starting state if time is split."""
+"""The output, in the chunkwise form. Every other sweep is a variation on this one."""
 
 from __future__ import annotations
 
-from tinygrad import Tensor, dtypes
-
 import tinytk as tk
 
-from ..checks import shape_of
-from .segments import linear_carry, slot_count
-from .sweep import Read, Recurrence, States, Tokens, sweep
+from .arguments import Entry, Inputs, Outputs, Recurrence, Writes
+from .gates import gates_of
+from .normalize import inverse_denominators
+from .operands import narrow
+from .state import State
+from .sweep import causal, jobs
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def linear_forward(
     ker: tk.Block,
-    o: tk.Global,
-    final: tk.Global | None,
-    inverses: tk.Global | None,
-    q: tk.Global,
-    k: tk.Global,
-    v: tk.Global,
-    g: tk.Global | None,
-    initial: tk.Global | None,
-    starts: tk.Global | None,
+    outputs: Outputs[tk.Global],
+    inputs: Inputs[tk.Global],
+    entry: Entry[tk.Global],
     cu_seqlens: tk.Global | None,
     *,
     recurrence: Recurrence,
 ) -> None:
-    sweep(
-        ker,
-        recurrence,
-        Tokens(k, v, g, cu_seqlens),
-        States(initial, starts, final),
-        [Read(o, q, by_key=True)],
-        inverses,
-    )
+    """For each chunk, with the decay factors of gates.py:
 
+        O = scale * (from_start * Q S + causal(between * Q K^T) V)
+        S = whole * S + (to_end * K)^T V
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
-def linear_summarise(
-    ker: tk.Block,
-    summaries: tk.Global,
-    decays: tk.Global | None,
-    k: tk.Global,
-    v: tk.Global,
-    g: tk.Global | None,
-    cu_seqlens: tk.Global | None,
-    inverses: tk.Global | None,
-    offsets: tk.Global | None,
-    *,
-    recurrence: Recurrence,
-) -> None:
-    sweep(ker, recurrence, Tokens(k, v, g, cu_seqlens, inverses, offsets), States(summaries=summaries, decays=decays))
+    S stays in registers, and is copied to shared memory for each read. Each product starts before the arithmetic that
+    it can overlap: the scores before sharing, the read before masking, and the update before storing.
+    """
+    q, k, v, g = inputs
+    for job in jobs(ker, recurrence, Writes(k, v, g), cu_seqlens, reads=1):
+        state = State(job, entry, value_dim=v.shape[3])
+        gates = gates_of(job, g)
+        for chunk, (keys, values, queries) in job.pipeline(job.keys_of(k), job.values_of(v), job.keys_of(q)):
+            narrowed = state.narrowed()
+            ker.sync()  # every warp is done with what the last chunk shared
+            scores = ker.mma(queries, keys.T)
+            gates.share(chunk)
+            entering = state.share(narrowed)
+            ker.sync()
 
+            out = ker.mma(queries, entering.matrix)  # inter-chunk
+            weights = narrow(causal(gates.between(scores)), recurrence.dtype)
+            entering.finish_read(out, gates)
+            weights.mma(ker, values, into=out)  # intra-chunk
+            if outputs.inverses is not None:
+                inverses = inverse_denominators(job, queries, entering, weights, gates)
+            state.update(keys, values, gates)
 
-def segment_starts(
-    recurrence: Recurrence,
-    initial: Tensor | None,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor | None,
-    cu_seqlens: Tensor | None,
-    inverses: Tensor | None = None,
-    offsets: Tensor | None = None,
-) -> Tensor | None:
-    """[batch, heads, slots, K, V], or None if time is not split. It has no gradient: the sweep that takes it answers for all of time."""
-    if recurrence.segment is None:
-        return None
-    batches, heads, length, key_dim = shape_of(k)
-    slots, columns = (
-        (batches, heads, slot_count(length, recurrence.segment, cu_seqlens)),
-        shape_of(v)[3] + recurrence.normalize,
-    )
-    summaries, *decays = linear_summarise(
-        tk.Output((*slots, key_dim, columns), dtypes.float32),
-        None if g is None else tk.Output(slots, dtypes.float32),
-        k,
-        v,
-        g,
-        cu_seqlens,
-        inverses,
-        offsets,
-        recurrence=recurrence,
-    )
-    (starts,) = linear_carry(
-        tk.Output((*slots, key_dim * columns), dtypes.float32),
-        summaries.flatten(3),
-        decays[0] if decays else None,
-        None if initial is None else initial.flatten(2),
-        cu_seqlens,
-        length=length,
-        size=recurrence.segment,
-        reverse=recurrence.reverse,
-    )
-    return starts.reshape(summaries.shape).detach()
+            if outputs.inverses is None:
+                out *= recurrence.read_scale
+            else:
+                with ker.when(job.value_dims.start == 0):
+                    job.tokens_of(outputs.inverses)[chunk] = inverses
+                out *= inverses * recurrence.read_scale
+            job.values_of(outputs.o)[chunk] = out
+        if outputs.final is not None:
+            state.store_final(outputs.final)

@@ -1,109 +1,184 @@
-"""The gate's gradient: the sum over every pair of a key before the gate and a query at or after it.
+"""The gate's gradient, and the history of states that the backward sweeps keep for it.
 
-Each chunk is done on its own, from the state that enters it and the gradient of the state that leaves it. A running sum of
-q . dq - k . dk would need neither, but its rounding errors grow with the length.
+It is found for each chunk on its own, from the state that enters it and the gradient of the state that leaves it. A
+running sum of q . dq - k . dk would need neither, but its rounding errors grow with the length.
 """
 
 from __future__ import annotations
 
-from typing import Any
-
-from tinygrad.dtype import DType
+from typing import Generic, NamedTuple
 
 import tinytk as tk
 
 from ..packing import Sequences
+from .arguments import Inputs, Recurrence, T
+from .factors import add_in_place
 from .gates import ERASING, Decay
+from .normalize import Denominators
 from .operands import narrow
-from .tiles import PERIOD
+from .segments import first_slot
+from .state import State
+from .sweep import Job
+from .tiles import PERIOD, GateTiles, gate_tiles
+
+
+class History(NamedTuple, Generic[T]):
+    """Each is [batch, heads, slots, K, V], with a slot for each PERIOD tokens."""
+
+    states: T  # S before those tokens
+    state_grads: T  # dS after them
+
+
+def record_state(job: Job, state: State, history: tk.Global, chunk: tk.Span) -> None:
+    """Stores the state, if `chunk` is the first of its PERIOD tokens that the sweep meets."""
+    sequence = job.segment.sequence
+    enters: tk.Scalar | bool
+    if chunk.size == PERIOD:
+        enters = True
+    elif job.recurrence.reverse:
+        enters = (chunk.stop % PERIOD == 0) | (chunk.stop >= sequence.length)
+    else:
+        enters = chunk.start % PERIOD == 0
+    slot = first_slot(sequence, PERIOD, job.packed) + chunk.start // PERIOD
+    with job.ker.when(enters):
+        state.store(history[sequence.batch, job.head, slot])
+
+
+class _Chunk(NamedTuple):
+    """One job's windows: PERIOD tokens of one head, and their slot of the history."""
+
+    queries: tk.Global
+    keys: tk.Global
+    values: tk.Global
+    out_grads: tk.Global
+    history: History[tk.Global]
+    tile: GateTiles
+
+
+class _QueryScales(NamedTuple):
+    """What query i brings to its pairs is weights[i] * [do[i], offsets[i]]; without `normalize`, scale * do[i]."""
+
+    offsets: tk.RegisterTile | None
+    weights: tk.RegisterTile | float
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def linear_gate_backward(
     ker: tk.Block,
     dg: tk.Global,
-    q: tk.Global,
-    k: tk.Global,
-    v: tk.Global,
+    inputs: Inputs[tk.Global],
     do: tk.Global,
-    g: tk.Global,
-    states: tk.Global,
-    state_grads: tk.Global,
+    history: History[tk.Global],
     cu_seqlens: tk.Global | None,
-    inverses: tk.Global | None,
-    offsets: tk.Global | None,
+    denominators: Denominators[tk.Global] | None,
     *,
-    scale: float,
-    dtype: DType,
+    recurrence: Recurrence,
 ) -> None:
-    (batches, heads, length, key_dim), value_dim = k.shape, v.shape[3]
-    width, stages = ker.choose(*[(64, 2)] * (max(key_dim, value_dim) > 32), (32, 2), (32, 1), (16, 1))
-    sequences, key_blocks, columns = (
-        Sequences(ker, cu_seqlens, batches, length),
-        tk.blocks(key_dim, width),
-        tk.blocks(states.shape[4], width),
-    )
+    """Gate t decays every pair of a key j < t and a query i >= t, so dg[t] is the sum of those pairs' terms.
+
+    They are of four kinds, by which of a pair's tokens are in t's chunk. With the decay factors of gates.py:
+
+        both       pairs[i, j] = scale * between[i, j] * (q[i] . k[j]) * (do[i] . v[j])
+        the query  as_query[i] = scale * from_start[i] * q[i]^T S do[i]
+        the key    as_key[j]   = to_end[j] * k[j]^T dS v[j]
+        neither    passing     = whole * sum(S * dS)
+
+    All chunks run in parallel. Each streams S and dS in square blocks, and ends with a cumulative sum in reverse.
+    """
+    q, k, v, g = inputs
+    assert g is not None
+    batches, heads, length, key_dim = k.shape
+    tile = ker.choose(*gate_tiles(key_dim, v.shape[3]))
+    sequences = Sequences(ker, cu_seqlens, batches, length)
 
     for row, slot, head in ker.work(*sequences.slots(PERIOD), heads):
-        sequence, chunk = sequences.block_at(row, slot, PERIOD)
+        sequence, span = sequences.block_at(row, slot, PERIOD)
 
         def own(x: tk.Global) -> tk.Global:
-            return x[sequence.batch, head, sequence.tokens][chunk]
+            return x[sequence.batch, head, sequence.tokens][span]
 
-        def pair_products(a: tk.Global, b: tk.Global) -> tk.RegisterTile:
-            total, transposed = ker.zeros(PERIOD, PERIOD), (own(x).T.cast(dtype) for x in (a, b))
-            for _, (left, right) in ker.pipeline(tk.blocks(a.shape[3], width), *transposed, stages=stages):
-                ker.mma(left.T, right, into=total)
-            return total
-
-        def windows(index: Any) -> tuple[tk.Global, ...]:
-            key_dims, value_dims = key_blocks[index // columns.count], columns[index % columns.count]
-            return (
-                *(
-                    own(x)[:, dims].cast(dtype)
-                    for x, dims in ((q, key_dims), (k, key_dims), (do, value_dims), (v, value_dims))
-                ),
-                *(x[row, head, slot, key_dims, value_dims] for x in (states, state_grads)),
-            )
-
-        def through(
-            left: tk.SharedTile, state: tk.SharedTile, right: tk.SharedTile, index: Any, last_column: Any
-        ) -> tk.RegisterTile:
-            """left[t] @ state @ right[t] for each token."""
-            if state.dtype == dtype:
-                product = ker.mma(left, state)
-            else:
-                narrowed = narrow(ker.load(state), dtype, by_row=False)
-                product = narrowed.restored(ker.mma(left, narrowed.tile))
-            if offsets is None:
-                return (product * right).sum(1)
-            column = columns[index % columns.count].indices.T
-            return (product * tk.where(column == value_dim, last_column, right)).sum(1)
-
-        with ker.when(chunk.start < sequence.length):
+        queries, keys, values, out_grads = (own(x).cast(recurrence.dtype) for x in (q, k, v, do))
+        states = History(history.states[row, head, slot], history.state_grads[row, head, slot])
+        chunk = _Chunk(queries, keys, values, out_grads, states, tile)
+        with ker.when(span.start < sequence.length):
             decay = Decay(ker, PERIOD)
+            ker.sync()  # every warp is done with what the last job shared
+            decay.share(ker.load(own(g).T, wide=True))
             ker.sync()
-            decay.update(ker.load(own(g).T, wide=True))
-            ker.sync()
-            offset, weight = (
-                (0.0, scale) if offsets is None or inverses is None else (ker.load(own(offsets)), own(inverses) * scale)
-            )
-            as_query, as_key, passing = ker.zeros(PERIOD, 1), ker.zeros(PERIOD, 1), ker.zeros(width, 1)
-            steps = key_blocks.count * columns.count
-            for index, (queries, keys, out_grads, values, state, state_grad) in ker.pipeline(
-                steps, windows, stages=stages
-            ):
-                as_query += through(queries, state, out_grads, index, offset)
-                as_key += through(keys, state_grad, values, index, 1.0)
-                passing += (ker.load(state) * state_grad).sum(1)
-            as_key *= decay.to_end.T
-            position = tk.Span(0, PERIOD).indices
-            pairs = tk.where(
-                position > position.T,
-                decay.between(pair_products(q, k) * (pair_products(do, v) + offset)) * weight,
-                0.0,
-            )
-            # Walking back through the chunk, a token's pairs start to count where it is the query, and stop where it is the key.
-            change = as_query * decay.from_start.T * weight + pairs.sum(1) - as_key - pairs.sum(0).T
-            total = change.cumsum(0, reverse=True) + (as_key.sum(0) + passing.sum(0) * decay.whole)
+            if denominators is None:
+                scales = _QueryScales(None, recurrence.read_scale)
+            else:
+                offsets = ker.load(own(denominators.offsets))
+                scales = _QueryScales(offsets, own(denominators.inverses) * recurrence.read_scale)
+            total = _sum_over_pairs(ker, chunk, decay, scales)
             own(dg).store(tk.where(own(g) < ERASING, 0.0, total))
+
+
+def _sum_over_pairs(ker: tk.Block, chunk: _Chunk, decay: Decay, scales: _QueryScales) -> tk.RegisterTile:
+    as_query, as_key, passing = _through_states(ker, chunk, scales.offsets)
+    as_key *= decay.to_end.T
+
+    scores = _pair_products(ker, chunk.queries, chunk.keys, chunk.tile)
+    score_grads = _pair_products(ker, chunk.out_grads, chunk.values, chunk.tile)
+    add_in_place(score_grads, scales.offsets)  # dO's last column, times V's
+    position = tk.Span(0, PERIOD).indices
+    pairs = tk.where(position > position.T, decay.between(scores * score_grads) * scales.weights, 0.0)
+
+    # Walking back through the chunk, a pair starts to count at its query, and stops at its key.
+    change = as_query * decay.from_start.T * scales.weights + pairs.sum(1) - as_key - pairs.sum(0).T
+    within = change.cumsum(0, reverse=True)
+    from_later_queries = as_key.sum(0) + passing.sum(0) * decay.whole
+    return within + from_later_queries
+
+
+def _through_states(
+    ker: tk.Block, chunk: _Chunk, offsets: tk.RegisterTile | None
+) -> tuple[tk.RegisterTile, tk.RegisterTile, tk.RegisterTile]:
+    """q^T S do and k^T dS v for each token, and a column whose sum is sum(S * dS)."""
+    width, stages = chunk.tile
+    key_blocks = tk.blocks(chunk.keys.shape[1], width)
+    value_blocks = tk.blocks(chunk.history.states.shape[1], width)
+
+    def windows(step: tk.Scalar) -> tuple[tk.Global, ...]:
+        key_dims = key_blocks[step // value_blocks.count]
+        value_dims = value_blocks[step % value_blocks.count]
+        return (
+            chunk.queries[:, key_dims],
+            chunk.keys[:, key_dims],
+            chunk.out_grads[:, value_dims],
+            chunk.values[:, value_dims],
+            chunk.history.states[key_dims, value_dims],
+            chunk.history.state_grads[key_dims, value_dims],
+        )
+
+    def widened(block: tk.SharedTile, step: tk.Scalar, last: tk.Tile | float | None) -> tk.Tile:
+        """A block of do or v, with the last column that `normalize` gives it."""
+        if offsets is None:
+            return block
+        column = value_blocks[step % value_blocks.count].indices.T
+        return tk.where(column == chunk.values.shape[1], last, block)
+
+    as_query = ker.zeros(PERIOD, 1)
+    as_key = ker.zeros(PERIOD, 1)
+    passing = ker.zeros(width, 1)
+    for step, tiles in ker.pipeline(key_blocks.count * value_blocks.count, windows, stages=stages):
+        queries, keys, out_grads, values, state, state_grad = tiles
+        as_query += (_times_state(ker, queries, state) * widened(out_grads, step, offsets)).sum(1)
+        as_key += (_times_state(ker, keys, state_grad) * widened(values, step, 1.0)).sum(1)
+        passing += (ker.load(state) * state_grad).sum(1)
+    return as_query, as_key, passing
+
+
+def _times_state(ker: tk.Block, left: tk.SharedTile, state: tk.SharedTile) -> tk.RegisterTile:
+    if state.dtype == left.dtype:
+        return ker.mma(left, state)
+    narrowed = narrow(ker.load(state), left.dtype, by_row=False)
+    return narrowed.restored(ker.mma(left, narrowed.tile))
+
+
+def _pair_products(ker: tk.Block, a: tk.Global, b: tk.Global, tile: GateTiles) -> tk.RegisterTile:
+    """a @ b.T, summed over blocks of the head dim."""
+    total = ker.zeros(PERIOD, PERIOD)
+    for _, (left, right) in ker.pipeline(tk.blocks(a.shape[1], tile.width), a.T, b.T, stages=tile.stages):
+        ker.mma(left.T, right, into=total)
+    return total

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tinygrad import Tensor, dtypes
 
@@ -11,14 +10,12 @@ import tinytk as tk
 
 from ..checks import check_flags, check_head_dim, check_tensors, concrete, scale_or_default, shape_of, warn_if_swapped
 from ..packing import check_cu_seqlens
-from .backward import gradients
-from .forward import linear_forward, segment_starts
+from .arguments import Entry, Inputs, Outputs, Recurrence, Writes
+from .forward import linear_forward
+from .gradients import Saved, gradients
 from .step import linear_step
-from .sweep import Recurrence
+from .summaries import entry_states
 from .tiles import segment_size
-
-linear_forward.gradient(gradients)
-linear_step.gradient(gradients)
 
 
 def linear_attention(
@@ -36,47 +33,81 @@ def linear_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """For each token, S = exp(g) * S + k v^T and o = scale * q^T S. Returns o, and the last S or None.
 
-    q and k are [B, H, T, K], v is [B, H, T, V] and the log gate g, at most 0, is [B, H, T]; o is [B, H, T, V] in q's dtype.
-    `head_first=False` swaps heads and time in all five. The state is [B, H, K, V], and float32 when returned.
-    `normalize` divides o by scale * q . (sum of keys) + 1e-10, and the state is then [B, H, K, V + 1] with that sum last.
-    `cu_seqlens`, [0, ..., total], packs sequences end to end in a batch of 1; the state's first axis then counts sequences.
+    q and k are [B, H, T, K], v is [B, H, T, V] and the log gate g, at most 0, is [B, H, T]; o is [B, H, T, V] in q's
+    dtype. `head_first=False` swaps heads and time in all five. The state is [B, H, K, V], and float32 when returned.
+    `normalize` divides o by scale * q . (sum of keys) + 1e-10; the state is then [B, H, K, V + 1], with that sum last.
+    `cu_seqlens`, [0, ..., total], packs sequences end to end in a batch of 1; the state's first axis then counts them.
     """
-    optional: dict[str, Any] = {name: x for name, x in (("g", g), ("initial_state", initial_state)) if x is not None}
-    check_tensors(q=q, k=k, v=v, **optional)
+    check_tensors(q=q, k=k, v=v)
+    if g is not None:
+        check_tensors(g=g)
+    if initial_state is not None:
+        check_tensors(initial_state=initial_state)
     check_flags(output_final_state=output_final_state, normalize=normalize, head_first=head_first)
     _check_shapes(q, k, v, g, head_first)
     q, k, v = (concrete(x if head_first else x.transpose(1, 2)) for x in (q, k, v))
     g = None if g is None else concrete(g if head_first else g.transpose(1, 2))
-    (batch, heads, length, key_dim), value_dim = shape_of(q), shape_of(v)[3]
+    batch, heads, length, key_dim = shape_of(q)
+    value_dim = shape_of(v)[3]
     if length > 1:  # one token with many heads is decoding
         warn_if_swapped(heads, length, head_first)
     bounds = check_cu_seqlens(cu_seqlens, batch, length, q, initial_state)
-    state_shape = batch if bounds is None else shape_of(bounds)[0] - 1, heads, key_dim, value_dim + normalize
-    if initial_state is not None and initial_state.shape != state_shape:
-        raise ValueError(
-            f"initial_state must be [{'batch' if bounds is None else 'sequences'}, heads, key dim, value dim{' + 1' * normalize}] = "
-            f"{state_shape}, got {initial_state.shape}"
-        )
-    initial = None if initial_state is None else concrete(initial_state)
+    packed = bounds is not None
+    sequences = batch if bounds is None else shape_of(bounds)[0] - 1
+    state_shape = sequences, heads, key_dim, value_dim + normalize
+    if initial_state is not None:
+        _check_state(initial_state, state_shape, packed, normalize)
+        initial_state = concrete(initial_state)
 
-    target, packed = tk.target_for(q.device), bounds is not None
+    target = tk.target_for(q.device)
     recurrence = Recurrence(
-        target.operand_dtype(q.dtype, k.dtype, v.dtype),
-        normalize,
-        segment_size(target, state_shape[0], heads, length, key_dim, value_dim, packed),
-        scale_or_default(scale, key_dim),
+        dtype=target.operand_dtype(q.dtype, k.dtype, v.dtype),
+        normalize=normalize,
+        segment=segment_size(target, sequences, heads, length, key_dim, value_dim, packed),
+        read_scale=scale_or_default(scale, key_dim),
     )
-    outputs = (
-        tk.Output.like(q, shape=v.shape, zeroed=packed),
-        tk.Output(state_shape, dtypes.float32) if output_final_state else None,
-        tk.Output((batch, heads, length), dtypes.float32) if normalize else None,
+    final_shape = state_shape if output_final_state else None
+    o, final = _attend(Inputs(q, k, v, g), initial_state, bounds, recurrence=recurrence, final_shape=final_shape)
+    return o if head_first else o.transpose(1, 2), final
+
+
+@tk.op
+def _attend(
+    inputs: Inputs[Tensor],
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    *,
+    recurrence: Recurrence,
+    final_shape: tuple[int, ...] | None,
+) -> tuple[tuple[Tensor, Tensor | None], Saved]:
+    q, k, v, g = inputs
+    batch, heads, length, _ = shape_of(q)
+    packed = cu_seqlens is not None
+    outputs = Outputs(
+        o=tk.Output.like(q, shape=v.shape, zeroed=packed),  # no job visits the padding
+        final=None if final_shape is None else tk.Output(final_shape, dtypes.float32),
+        inverses=tk.Output((batch, heads, length), dtypes.float32) if recurrence.normalize else None,
     )
     if length == 1 and not packed:
-        o, *others = linear_step(*outputs, q, k, v, g, initial, recurrence=recurrence)
+        entry = Entry(initial)
+        (found,) = linear_step(outputs, inputs, initial, recurrence=recurrence)
     else:
-        starts = segment_starts(recurrence, initial, k, v, g, bounds)
-        o, *others = linear_forward(*outputs, q, k, v, g, initial, starts, bounds, recurrence=recurrence)
-    return o if head_first else o.transpose(1, 2), others[0] if output_final_state else None
+        entry = entry_states(recurrence, Writes(k, v, g), initial, cu_seqlens)
+        (found,) = linear_forward(outputs, inputs, entry, cu_seqlens, recurrence=recurrence)
+    return (found.o, found.final), Saved(inputs, entry, cu_seqlens, found.o, found.inverses)
+
+
+@_attend.gradient
+def _attend_gradient(
+    grads: tuple[Tensor | None, Tensor | None],
+    saved: Saved,
+    *,
+    recurrence: Recurrence,
+    final_shape: tuple[int, ...] | None,
+) -> dict[str, Inputs[Tensor] | Tensor | None]:
+    do, final_grad = grads
+    input_grads, initial_grad = gradients(do, final_grad, saved, recurrence)
+    return {"inputs": input_grads, "initial": initial_grad}
 
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, head_first: bool) -> None:
@@ -91,3 +122,10 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, head_first:
         raise ValueError(f"g must be [{axes}] = {q.shape[:3]}, got {g.shape}")
     check_head_dim("q", shape_of(q)[3])
     check_head_dim("v", shape_of(v)[3])
+
+
+def _check_state(state: Tensor, wanted: tuple[int, ...], packed: bool, normalize: bool) -> None:
+    if state.shape != wanted:
+        first = "sequences" if packed else "batch"
+        last = "value dim + 1" if normalize else "value dim"
+        raise ValueError(f"initial_state must be [{first}, heads, key dim, {last}] = {wanted}, got {state.shape}")

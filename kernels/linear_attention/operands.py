@@ -1,13 +1,22 @@
-"""Float32 tiles as operands of 16-bit products. Their size is unbounded, so for float16 they are scaled into its range first."""
+"""Float32 tiles as operands of 16-bit products.
+
+States and scores can be of any size. bfloat16 has float32's range, so for it they are only rounded. For float16 they
+are first divided by a unit that brings their largest element to 2^15, and the product is multiplied by that unit.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tinygrad import dtypes
 from tinygrad.dtype import DType
 
 import tinytk as tk
+
+from .factors import times
+
+_LARGEST = 2.0**15
+_SMALLEST_PEAK = 2.0**-100  # so that a tile of zeros has a unit to divide by
 
 
 class Narrowed(NamedTuple):
@@ -18,9 +27,10 @@ class Narrowed(NamedTuple):
 
     def restored(self, result: tk.RegisterTile) -> tk.RegisterTile:
         """A result that is linear in `tile`, at its true size."""
-        return result if self.unit is None else result * self.unit
+        return times(result, self.unit)
 
-    def add_product(self, ker: tk.Block, right: tk.SharedTile, into: tk.RegisterTile) -> None:
+    def mma(self, ker: tk.Block, right: tk.SharedTile, *, into: tk.RegisterTile) -> None:
+        """into += self @ right."""
         if self.unit is None:
             ker.mma(self.tile, right, into=into)
         else:
@@ -31,6 +41,7 @@ def narrow(tile: tk.RegisterTile, dtype: DType, *, by_row: bool = True) -> Narro
     """A left operand can have a unit for each row; a right one has one unit."""
     if dtype != dtypes.float16:
         return Narrowed(tile if tile.dtype == dtype else tile.cast(dtype), None)
-    peak: Any = tk.maximum(tile, -tile).max(1)
-    unit = tk.maximum(peak if by_row else peak.max(0), 2.0**-100) * 2.0**-15
+    row_peaks = tk.maximum(tile, -tile).max(1)
+    peak = row_peaks if by_row else row_peaks.max(0)
+    unit = tk.maximum(peak, _SMALLEST_PEAK) * (1 / _LARGEST)
     return Narrowed((tile / unit).cast(dtype), unit)

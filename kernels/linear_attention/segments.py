@@ -1,76 +1,48 @@
-"""Time split into segments, so that a few long sequences fill the GPU, and the kernel that carries the state between them."""
+"""Time split into segments, so that a few long sequences fill the GPU.
+
+A tensor with an entry for each segment is [batch, heads, slots, ...]. Slots are numbered as in `Sequences.slots`.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from tinygrad import Tensor
 
 import tinytk as tk
 
-from ..packing import Sequence, Sequences
-
-_CELLS, _AT_ONCE = 1024, 8  # a job of the carry takes this much of the state, from this many segments at a time
+from ..checks import shape_of
+from ..packing import Sequence, Sequences, slot_counts
 
 
 class Segment(NamedTuple):
     sequence: Sequence
-    start: Any  # counted from the sequence's own start, like stop
-    stop: Any
-    exists: Any  # with packing, a few slots lie past their sequence's end. An empty sequence has one segment
-    is_first: Any
-    is_last: Any
+    slot: tk.Int
+    start: tk.Int  # counted from the sequence's own start, like stop
+    stop: tk.Int
+    exists: tk.Scalar | bool  # with packing, a few slots lie past their sequence's end
+    is_first: tk.Scalar | bool
+    is_last: tk.Scalar | bool
 
 
-def slot_count(length: int, size: int, cu_seqlens: Any) -> int:
-    """How many slots of `size` tokens a row of the batch has, as `Sequences.slots` counts them."""
-    return -(-length // size) if cu_seqlens is None else length // size + int(cu_seqlens.shape[0]) - 1
-
-
-def first_slot(sequence: Sequence, size: int, cu_seqlens: tk.Global | None) -> Any:
-    return 0 if cu_seqlens is None else sequence.tokens.start // size + sequence.number
-
-
-def segment_at(ker: tk.Block, sequences: Sequences, row: Any, slot: Any, size: int | None) -> Segment:
+def segment_at(ker: tk.Block, sequences: Sequences, row: tk.Int, slot: tk.Int, size: int | None) -> Segment:
+    """Without a size, the whole of sequence `row`."""
     if size is None:
         sequence = sequences[row]
-        return Segment(sequence, 0, sequence.length, True, True, True)
+        return Segment(sequence, slot, start=0, stop=sequence.length, exists=True, is_first=True, is_last=True)
     sequence, span = sequences.block_at(row, slot, size)
-    exists = (span.start < sequence.length) | (span.start == 0)
-    return Segment(
-        sequence,
-        span.start,
-        ker.let(tk.minimum(span.stop, sequence.length)),
-        exists,
-        span.start == 0,
-        exists & (span.stop >= sequence.length),
-    )
+    stop = ker.let(tk.minimum(span.stop, sequence.length))
+    is_first = span.start == 0
+    exists = (span.start < sequence.length) | is_first  # an empty sequence has one segment, to pass its state on
+    is_last = exists & (span.stop >= sequence.length)
+    return Segment(sequence, slot, span.start, stop, exists, is_first, is_last)
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
-def linear_carry(
-    ker: tk.Block,
-    starts: tk.Global,
-    summaries: tk.Global,
-    decays: tk.Global | None,
-    initial: tk.Global | None,
-    cu_seqlens: tk.Global | None,
-    *,
-    length: int,
-    size: int,
-    reverse: bool,
-) -> None:
-    """The state on entering each segment, from what each adds to it and log2 of how much each decays it. States are flat here."""
-    batches, heads, _, state_size = starts.shape
-    sequences = Sequences(ker, cu_seqlens, batches, length)
-    for number, head, cells in ker.work(sequences.count, heads, tk.blocks(state_size, _CELLS), persistent=False):
-        sequence, state = sequences[number], ker.zeros(1, _CELLS, wide=True)
-        first, count = first_slot(sequence, size, cu_seqlens), tk.maximum((sequence.length + size - 1) // size, 1)
-        own = sequence.batch, head, slice(first, first + count)
-        if initial is not None:
-            state.assign(initial[number, head, None, cells])
-        for group in ker.range(tk.blocks(count, _AT_ONCE)):
-            slots = [tk.Span(count - 1 - (group.start + i) if reverse else group.start + i, 1) for i in range(_AT_ONCE)]
-            added = [ker.load(summaries[own][slot, cells], wide=True) for slot in slots]
-            kept = [1.0 if decays is None else tk.exp2(decays[own][slot]) for slot in slots]
-            for slot, summary, decay in zip(slots, added, kept, strict=True):
-                starts[own][slot, cells] = state
-                state.assign(state * decay + summary)
+def slot_count(length: int, size: int, cu_seqlens: Tensor | None) -> int:
+    """How many slots of `size` tokens a row of the batch has."""
+    packed_sequences = None if cu_seqlens is None else shape_of(cu_seqlens)[0] - 1
+    return slot_counts(packed_sequences, 1, length, size)[1]
+
+
+def first_slot(sequence: Sequence, size: int, packed: bool) -> tk.Int:
+    return sequence.tokens.start // size + sequence.number if packed else 0
