@@ -6,7 +6,6 @@ With p the softmax weights:  dv = p.T @ do,  dp = do @ v.T,  ds = p * (dp - sum(
 from __future__ import annotations
 
 import math
-from functools import partial
 from typing import Any
 
 from tinygrad import Tensor
@@ -17,7 +16,7 @@ import tinytk as tk
 from ..checks import gradient_dtype
 from .jobs import Jobs
 from .scores import Scores, Scoring
-from .sweeps import LOG2_E, sweep_queries
+from .sweeps import LOG2_E, KeyBlock, Queries, sweep_queries
 from .tiles import backward_tiles, head_span, query_backward_tiles, widest_head
 
 DELTA, LSE, RESIDUE = range(3)  # the rows of `stats`, which holds what backward needs to know about each query
@@ -109,16 +108,17 @@ def attention_backward(
                 sweep_queries(
                     ker,
                     tile,
-                    key_grads,
-                    value_grads,
-                    keys,
-                    values,
-                    padded(scores.of_queries(q), dtype),
-                    padded(scores.of_queries(do), dtype),
-                    stats_of(stats, jobs, scores, number),
+                    KeyBlock(keys, values, key_grads, value_grads),
+                    Queries(
+                        padded(scores.of_queries(q), dtype),
+                        padded(scores.of_queries(do), dtype),
+                        stats_of(stats, jobs, scores, number),
+                        None if dq_sum is None else scores.of_queries(dq_sum)[:, head_span(q)],
+                    ),
                     scores.query_blocks(cols, tile.rows),
-                    partial(scores.backward, cols=cols, transposed=True),
-                    None if dq_sum is None else scores.of_queries(dq_sum)[:, head_span(q)],
+                    lambda products, grads, rows, found: scores.backward(
+                        products, grads, rows, *found, cols=cols, transposed=True
+                    ),
                 )
         first.of_keys(dv)[cols, head_span(v)] = value_grads
         first.of_keys(dk)[cols, head_span(k)] = key_grads * scoring.scale

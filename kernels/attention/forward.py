@@ -14,7 +14,7 @@ import tinytk as tk
 from ..repack import repacked_tokens
 from .jobs import Jobs
 from .scores import Scores, Scoring
-from .sweeps import LOG2_E, OnlineSoftmax, sweep_keys
+from .sweeps import LOG2_E, OnlineSoftmax, Operands, sweep_keys
 from .tiles import Tiles, forward_tiles, head_span, widest_head
 
 
@@ -68,15 +68,17 @@ def attend(
     """The weighted values, a logit near the largest, and the sum of the weights, with weights relative to that logit."""
     key_dtype, value_dtype = operand_dtypes(ker.target, scores.scoring, q, k, v)
     slack = 0 if scores.scoring.dropout else 4  # dropout enlarges the weights too, and they must fit in float16
-    out, softmax = ker.zeros(tile.rows, head_span(v).size), OnlineSoftmax(ker, tile, scores.factor, slack)
+    out, softmax = ker.zeros(tile.rows, head_span(v).size), OnlineSoftmax(ker, tile, scores.factor, slack=slack)
     sweep_keys(
         ker,
         tile,
         out,
         softmax,
-        scores.of_queries(q)[rows, head_span(k)].cast(key_dtype),
-        scores.of_seen_keys(k)[:, head_span(k)].cast(key_dtype),
-        scores.of_seen_keys(v)[:, head_span(v)].cast(value_dtype),
+        Operands(
+            scores.of_queries(q)[rows, head_span(k)].cast(key_dtype),
+            scores.of_seen_keys(k)[:, head_span(k)].cast(key_dtype),
+            scores.of_seen_keys(v)[:, head_span(v)].cast(value_dtype),
+        ),
         scores.key_blocks(rows, tile.cols).reversed(),
         partial(scores.logits, rows=rows),
         partial(scores.dropped, rows=rows),

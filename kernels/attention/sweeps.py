@@ -1,10 +1,10 @@
-"""The inner loops of attention, forward and backward. They know nothing of masks or of where tiles come from, so other ops share them."""
+"""Flash attention's inner loops. They know nothing of masks or of where tiles come from, so other ops share them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 import tinytk as tk
 
@@ -12,35 +12,71 @@ from .tiles import Tiles
 
 LOG2_E = math.log2(math.e)
 
+# From a block of scores and its keys' span, to the block as it should be used.
+Adjust: TypeAlias = Callable[[tk.RegisterTile, tk.Span], tk.RegisterTile]
+# From k @ q.T, v @ do.T, the queries' span and their statistics, to p.T and ds.T. All are keys by queries.
+SoftmaxBackward: TypeAlias = Callable[
+    [tk.RegisterTile, tk.RegisterTile, tk.Span, Sequence[tk.Tile]], tuple[tk.RegisterTile, tk.RegisterTile]
+]
+
+
+class Operands(NamedTuple):
+    """Forward's windows, each [tokens, dim] in the dtype of its product."""
+
+    q: tk.Global  # one block
+    k: tk.Global
+    v: tk.Global
+
+
+class KeyBlock(NamedTuple):
+    """What stays on the chip while backward sweeps the queries."""
+
+    keys: tk.SharedTile
+    values: tk.SharedTile
+    key_grads: tk.RegisterTile
+    value_grads: tk.RegisterTile
+
+
+class Queries(NamedTuple):
+    """What backward sweeps. The first axis of each is the queries."""
+
+    q: tk.Global
+    do: tk.Global
+    stats: Sequence[tk.Global]  # vectors, such as the log-sum-exp
+    dq_sum: tk.Global | None  # added to atomically
+
 
 class OnlineSoftmax:
-    """Each row's largest logit so far, and its sum of weights relative to that. A weight is exp2(factor * logit).
+    """Each row's largest logit so far, and its sum of weights relative to that: exp2(factor * (logit - peak)).
 
-    The peak lags until a weight would pass 2 ** `slack`, so that most steps shrink nothing.
+    The peak lags until a weight would pass 2 ** `slack`, so that most steps rescale nothing.
     """
 
-    def __init__(self, ker: tk.Block, tile: Tiles, factor: float, slack: int = 0):
-        self.factor, self._slack = factor, slack
+    def __init__(self, ker: tk.Block, tile: Tiles, factor: float, *, slack: int = 0):
+        self.factor = factor
+        self._slack = slack
         self.peak = ker.full(tile.rows, 1, -math.inf)
-        self.total = ker.zeros(tile.rows, tile.cols).sum(1, partial=True)
+        self.total = ker.zeros(tile.rows, tile.cols).sum(1, partial=True)  # finish it with .sum(1)
 
     def step(self, logits: tk.RegisterTile) -> tuple[tk.RegisterTile, tk.RegisterTile]:
-        """This block's weights, and how much the earlier ones shrink."""
-        highest = logits.max(1)
-        peak = (
-            tk.where((highest - self.peak) * self.factor > self._slack, highest, self.peak)
-            if self._slack
-            else tk.maximum(self.peak, highest)
-        )
+        """This block's weights, and the factor by which the earlier ones decay."""
+        peak = self._raised_peak(logits.max(1))
         shift = tk.where(peak == -math.inf, 0, peak)  # a row that has seen no key must not subtract two infinities
         decay = tk.exp2((self.peak - shift) * self.factor)
-        # The second form is one instruction shorter; the first does not overflow on a bias near the lowest float.
-        weights = tk.exp2(
-            (logits - shift) * LOG2_E if self.factor == LOG2_E else logits * self.factor - shift * self.factor
-        )
+        weights = self._weights(logits, shift)
         self.peak.assign(peak)
         self.total.assign(self.total * decay + weights.sum(1, partial=True))
         return weights, decay
+
+    def _raised_peak(self, highest: tk.RegisterTile) -> tk.RegisterTile:
+        if not self._slack:
+            return tk.maximum(self.peak, highest)
+        return tk.where((highest - self.peak) * self.factor > self._slack, highest, self.peak)
+
+    def _weights(self, logits: tk.RegisterTile, shift: tk.RegisterTile) -> tk.RegisterTile:
+        if self.factor == LOG2_E:  # subtracting first does not overflow on a bias near the lowest float
+            return tk.exp2((logits - shift) * LOG2_E)
+        return tk.exp2(logits * self.factor - shift * self.factor)  # one fused multiply-add for each score
 
 
 def sweep_keys(
@@ -48,33 +84,35 @@ def sweep_keys(
     tile: Tiles,
     out: tk.RegisterTile,
     softmax: OnlineSoftmax,
-    q: tk.Global,
-    k: tk.Global,
-    v: tk.Global,
+    operands: Operands,
     blocks: tk.Blocks,
-    logits: Callable[[tk.RegisterTile, tk.Span], tk.RegisterTile],
-    dropped: Callable[[tk.RegisterTile, tk.Span], tk.RegisterTile] = lambda weights, _: weights,
+    logits: Adjust,
+    dropped: Adjust = lambda weights, _: weights,
 ) -> None:
-    """Adds the weighted values of `blocks`, of which there must be at least one, to `out`. `logits` gets q @ k[cols].T and cols."""
-    keys, values = ker.stream(blocks, k, stages=tile.stages), ker.stream(blocks, v, stages=tile.stages)
+    """For each of `blocks` of keys, at least one:  p = softmax.step(logits(q @ k.T)),  out = decay * out + p @ v.
+
+    With `tile.skewed` the values run a block behind the keys, so that their product overlaps the next block's softmax,
+    and warpgroups start their products in turn (ping-pong).
+    """
+    keys = ker.stream(blocks, operands.k, stages=tile.stages)
+    values = ker.stream(blocks, operands.v, stages=tile.stages)
 
     def weigh(products: tk.RegisterTile, cols: tk.Span) -> tuple[tk.RegisterTile, tk.RegisterTile]:
         keys.release()
         weights, decay = softmax.step(logits(products, cols))
         return dropped(weights, cols), decay
 
-    with ker.fetch(q, stages=tile.held_stages) as queries:
+    with ker.fetch(operands.q, stages=tile.held_stages) as queries:
         if not tile.skewed:
             for cols in ker.range(blocks):
                 weights, decay = weigh(ker.mma(queries, keys.take().T), cols)
                 out.rescale(decay)
-                ker.mma(weights.cast(v.dtype), values.take(), into=out)
+                ker.mma(weights.cast(operands.v.dtype), values.take(), into=out)
                 values.release()
             return
-        # The values run one block behind the keys, so that their product overlaps the next block's softmax.
-        first, decay = weigh(ker.mma(queries, keys.take().T), blocks[0])
-        waiting = first.cast(v.dtype)
-        out.rescale(decay)
+        first_weights, first_decay = weigh(ker.mma(queries, keys.take().T), blocks[0])
+        waiting = first_weights.cast(operands.v.dtype)
+        out.rescale(first_decay)
         for cols in ker.range(blocks.skip(1)):
             key_tile = keys.take()
             with ker.turn():
@@ -89,30 +127,22 @@ def sweep_keys(
 
 
 def sweep_queries(
-    ker: tk.Block,
-    tile: Tiles,
-    key_grads: tk.RegisterTile,
-    value_grads: tk.RegisterTile,
-    keys: tk.SharedTile,
-    values: tk.SharedTile,
-    q: tk.Global,
-    do: tk.Global,
-    stats: list[tk.Global],
-    blocks: tk.Blocks,
-    softmax_backward: Callable[..., tuple[Any, Any]],
-    dq_sum: tk.Global | None,
+    ker: tk.Block, tile: Tiles, held: KeyBlock, queries: Queries, blocks: tk.Blocks, softmax_backward: SoftmaxBackward
 ) -> None:
-    """Adds p.T @ do to `value_grads`, ds.T @ q to `key_grads` and ds @ k to `dq_sum`, for the queries in `blocks`.
+    """For each of `blocks` of queries:  dv += p.T @ do,  dk += ds.T @ q,  and if there is a `dq_sum`,  dq += ds @ k.
 
-    `softmax_backward(k @ q.T, v @ do.T, rows, *stats)` gives p.T and ds.T. All four are keys by queries, so each of `stats` is a row.
+    Scores are held keys by queries, so that they are the left operand of dv's and dk's products as they stand.
+    `softmax_backward` therefore gets each statistic as a row.
     """
-    for rows, (queries, out_grads, *row_stats) in ker.pipeline(blocks, q, do, *stats, stages=tile.stages):
-        weights, score_grads = softmax_backward(
-            ker.mma(keys, queries.T), ker.mma(values, out_grads.T), rows, *(x.T for x in row_stats)
-        )
+    for rows, (q, do, *stats) in ker.pipeline(blocks, queries.q, queries.do, *queries.stats, stages=tile.stages):
+        products = ker.mma(held.keys, q.T)
+        weight_grads = ker.mma(held.values, do.T)
+        weights, score_grads = softmax_backward(products, weight_grads, rows, [column.T for column in stats])
         score_grads = score_grads.cast(q.dtype)
-        ker.mma(weights.cast(do.dtype), out_grads, into=value_grads)
-        query_grads = None if dq_sum is None else ker.mma(ker.share(score_grads).T, keys)
-        ker.mma(score_grads, queries, into=key_grads)
-        if dq_sum is not None:
-            dq_sum[rows].atomic_add(query_grads)
+        ker.mma(weights.cast(do.dtype), do, into=held.value_grads)
+        if queries.dq_sum is None:
+            ker.mma(score_grads, q, into=held.key_grads)
+        else:
+            query_grads = ker.mma(ker.share(score_grads).T, held.keys)
+            ker.mma(score_grads, q, into=held.key_grads)  # runs while dq is added
+            queries.dq_sum[rows].atomic_add(query_grads)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import tinytk as tk
+from tinygrad.helpers import round_up
 
-from ..checks import round_up
+import tinytk as tk
 
 
 class Tiles(NamedTuple):
+    """A block of scores, the warps that compute it, and how many steps' operands shared memory holds."""
+
     rows: int  # queries
     cols: int  # keys
     warps: int
