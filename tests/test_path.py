@@ -117,6 +117,36 @@ def test_deterministic_gradients_add_nothing_atomically():
     assert len(accumulating(False)) == 1 and not accumulating(True)  # what is added to starts zeroed
 
 
+def test_reading_the_loss_first_leaves_the_gradients_whole(cpu):
+    given = tensors(make())
+
+    def gradients(read):
+        q = given["q"] * 0.5
+        loss = (q + path_attention(**given | {"q": q}, deterministic=True)[0]).float().square().mean()
+        read(loss)
+        found = loss.gradient(*given.values())
+        Tensor.realize(*found)
+        return [array(x) for x in found]
+
+    assert all(map(np.array_equal, gradients(Tensor.item), gradients(lambda loss: None)))
+
+
+def test_the_cache_and_a_step_refuse_a_gradient():
+    def call():
+        q = Tensor.empty(1, 1, LENGTH, DIM, dtype=BF16)
+        o, cache = path_attention(q, q, q, q, q[..., 0], use_cache=True)
+        assert (o.sum() + cache.detach().sum()).gradient(q)[0].shape == q.shape
+        for loss in cache.sum(), o.sum() + cache.sum():
+            with pytest.raises(RuntimeError, match="key cache has no gradient"):
+                loss.gradient(q)
+        token = q[:, :, :1]
+        for result in path_attention_step(token, token, token, token[..., 0], q, q, 5):
+            with pytest.raises(RuntimeError, match="path_attention_step has no gradient"):
+                result.sum().gradient(q)
+
+    traced("sim:sm_90", call)
+
+
 def test_no_tokens(rounding):
     assert [x.shape[2] for x in with_gradients(tensors(make(length=0)))] == [0] * 6
 

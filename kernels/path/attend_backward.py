@@ -1,240 +1,326 @@
-"""The gradient of attend.py, to v, to the local logits, and to the queries and keys of each level. None but v's has the scale yet.
+"""The gradient of attend.py: to v, to the local scores, and to the queries and keys of each level.
 
-With a gate, `flows` get the sums of the logits' gradients: along each query's row, and negated, down each key's column.
+Each rectangle, and each diagonal block, is flash attention's backward:
+
+    p = exp(scale * s - lse)      dp = do v^T      ds = p * (dp - delta)
+    dv = p^T do                   dk = ds^T q      dq = ds k
+
+ds lacks a factor of the scale, which solve_backward.py and gates.py apply last. With a gate, the kernels also store
+the margins of ds. A name that ends in _t is held transposed: keys by queries.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
 
 import tinytk as tk
 
-from ..attention.sweeps import sweep_queries
-from ..attention.tiles import head_span
+from ..attention.sweeps import KeyBlock, Queries, sweep_queries
+from ..attention.tiles import Tiles, head_span
 from .gates import IN_BLOCK, plane
-from .solve import square_indices
+from .groups import Attended, Levels, T, Upstream
+from .matrices import above, triu
 from .tiles import far_key_tiles, far_query_tiles, near_backward_launches
-from .tree import Plan, places
+from .tree import Node, Place, Plan, group_size, places, query_heads
 
-NEAR_FLOWS = 4  # queries and keys, inside a block and at the lowest level
+NEAR_MARGINS = 4  # planes: the rows and the columns of level 0, then those of the diagonal
 
 
-def _weights(plan: Plan, products: Any, lse: Any) -> Any:
-    return tk.exp2(plan.logits(products) * plan.factor - lse)
+class FarKeyGrads(NamedTuple, Generic[T]):
+    """The results of path_far_keys. All but v's have a plane for each level from 1 up."""
+
+    k: T
+    v: T
+    q: T | None  # zeroed, and added to atomically
+    margins: T | None
+
+
+class FarQueryGrads(NamedTuple, Generic[T]):
+    """The results of path_far_queries, with a plane for each level from 1 up."""
+
+    q: T
+    margins: T | None
+
+
+class NearGrads(NamedTuple, Generic[T]):
+    """The results of path_near_backward."""
+
+    v: T  # the whole of it
+    local: T
+    level: Levels[T]  # level 0 alone
+    margins: T | None
+
+
+def _log_weights(plan: Plan, scores: tk.RegisterTile, lse: tk.Tile) -> tk.RegisterTile:
+    """log2(p)."""
+    return plan.logits(scores) * plan.factor - lse
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_delta(
     ker: tk.Block, delta: tk.Global, o: tk.Global, do: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan
 ) -> None:
+    """delta = rowsum(o * do). A job is a few rows."""
     for place, head in places(ker, plan, cu_seqlens, o, min(plan.block, 32), persistent=False):
-        out, out_grads = (ker.load(place.of(x, head)[place.rows, head_span(o)], wide=True) for x in (o, do))
-        delta[place.batch, head, place.slot] = (out * out_grads).sum(1)
+        o_tile = ker.load(place.of(o, head)[place.rows, head_span(o)], wide=True)
+        do_tile = ker.load(place.of(do, head)[place.rows, head_span(o)], wide=True)
+        delta[place.at(head)] = (o_tile * do_tile).sum(1)
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_far_keys(
     ker: tk.Block,
-    k_grads: tk.Global,
-    far_dv: tk.Global,
-    q_grads: tk.Global | None,
-    flows: tk.Global | None,
-    q_levels: tk.Global,
-    k_levels: tk.Global,
-    v: tk.Global,
-    do: tk.Global,
-    lse: tk.Global,
-    delta: tk.Global,
-    gates: tk.Global | None,
+    grads: FarKeyGrads[tk.Global],
+    attended: Attended[tk.Global],
+    upstream: Upstream[tk.Global],
     cu_seqlens: tk.Global | None,
     *,
     plan: Plan,
 ) -> None:
-    """For each tile of keys, one sweep over the queries that it meets at each level. `q_grads`, if given, is added to in any order."""
-    dim, value_dims, dtype = k_levels.shape[-1], head_span(v), k_levels.dtype
-    tile = ker.choose(*far_key_tiles(ker.target, plan.block, max(dim, value_dims.size), gates is not None))
-    ker.launch(tile.warps)
-    group = q_levels.shape[1] // k_levels.shape[1]
+    """dk = ds^T q at each level from 1 up, and dv = p^T do summed over them. If asked, dq += ds k, in any order.
 
-    for place, key_head in places(ker, plan, cu_seqlens, k_levels, tile.cols, costs="falling"):
-        batch, value_grads = place.batch, ker.zeros(tile.cols, value_dims.size)
-        with ker.fetch(place.of(v, key_head)[place.rows, value_dims].cast(dtype), stages=tile.held_stages) as values:
+    A job holds one tile of keys. At each level where they meet, it sweeps the sibling's queries, head by head.
+    """
+    levels, v, gates = attended
+    dim = levels.k.shape[-1]
+    value_dims = head_span(v)
+    tile = ker.choose(*far_key_tiles(ker.target, plan.block, max(dim, value_dims.size), gated=gates is not None))
+    ker.launch(tile.warps)
+
+    for place, key_head in places(ker, plan, cu_seqlens, levels.k, tile.cols, costs="falling"):
+        dv = ker.zeros(tile.cols, value_dims.size)
+        own_values = place.of(v, key_head)[place.rows, value_dims].cast(levels.k.dtype)
+        with ker.fetch(own_values, stages=tile.held_stages) as values:
             for node in place.nodes(1):
                 with ker.when(node.keys_meet):
-                    right, cols, key_grads = node.sibling, node.rows(keys=True), ker.zeros(tile.cols, dim)
-                    first_query = right.first_row(keys=False)
-                    with ker.fetch(k_levels[batch, key_head, node.level, cols], stages=tile.held_stages) as keys:
-                        for member in ker.range(group):
-                            head = key_head * group + member
-                            stats = [lse[batch, head], delta[batch, head]]
-                            if gates is not None:
-                                stats.append(gates[batch, head, plane(node.level)])
-                                key_terms, flow = (
-                                    ker.load(stats[-1][place.slot]),
-                                    ker.zeros(tile.cols, tile.rows).sum(1, partial=True),
-                                )
+                    dk = ker.zeros(tile.cols, dim)
+                    own_keys = levels.k[place.batch, key_head, node.level, node.key_rows]
+                    with ker.fetch(own_keys, stages=tile.held_stages) as keys:
+                        held = KeyBlock(keys, values, dk, dv)
+                        for head in query_heads(ker, key_head, group_size(levels.q, levels.k)):
+                            _sweep_sibling_queries(ker, tile, held, node, head, attended, upstream, grads)
+                    grads.k[place.batch, key_head, node.level - 1, node.key_rows] = dk
+        grads.v[place.at(key_head)] = dv
 
-                            def softmax_backward(
-                                products: Any,
-                                weight_grads: Any,
-                                _: tk.Span,
-                                row_lse: tk.Tile,
-                                row_delta: tk.Tile,
-                                query_terms: tk.Tile | None = None,
-                            ) -> tuple[Any, Any]:
-                                weights = _weights(
-                                    plan,
-                                    products if query_terms is None else products + query_terms + key_terms,
-                                    row_lse,
-                                )
-                                logit_grads = weights * (weight_grads - row_delta)
-                                if query_terms is not None:
-                                    flow.assign(flow - logit_grads.sum(1, partial=True))
-                                return weights, logit_grads
 
-                            sweep_queries(
-                                ker,
-                                tile,
-                                key_grads,
-                                value_grads,
-                                keys,
-                                values,
-                                q_levels[batch, head, node.level, first_query:],
-                                place.of(do, head)[right.first_token :, value_dims].cast(dtype),
-                                [x[right.first_slot_token :] for x in stats],
-                                right.spans(tile.rows),
-                                softmax_backward,
-                                None if q_grads is None else q_grads[batch, head, node.level - 1, first_query:],
-                            )
-                            if flows is not None:
-                                flows[batch, head, node.level - 1, place.slot] = flow.sum(1)
-                    k_grads[batch, key_head, node.level - 1, cols] = key_grads
-        far_dv[batch, key_head, place.slot] = value_grads
+def _sweep_sibling_queries(
+    ker: tk.Block,
+    tile: Tiles,
+    held: KeyBlock,
+    node: Node,
+    head: tk.Scalar,
+    attended: Attended[tk.Global],
+    upstream: Upstream[tk.Global],
+    grads: FarKeyGrads[tk.Global],
+) -> None:
+    """Adds to dk and dv the terms of one head's queries in the node's sibling."""
+    place = node.place
+    right = node.sibling
+    levels, v, gates = attended
+    stats = [upstream.lse[place.batch, head], upstream.delta[place.batch, head]]
+    if gates is not None:
+        terms = gates[place.batch, head, plane(node.level)]
+        stats.append(terms)
+        key_terms = ker.load(terms[place.slot])
+        margin = ker.zeros(tile.cols, tile.rows).sum(1, partial=True)
+
+    def softmax_backward(
+        products_t: tk.RegisterTile, dp_t: tk.RegisterTile, _: tk.Span, row_stats: Sequence[tk.Tile]
+    ) -> tuple[tk.RegisterTile, tk.RegisterTile]:
+        lse, delta = row_stats[:2]
+        scores_t = products_t if gates is None else products_t + row_stats[2] + key_terms
+        p_t = tk.exp2(_log_weights(place.plan, scores_t, lse))
+        ds_t = p_t * (dp_t - delta)
+        if gates is not None:
+            margin.assign(margin - ds_t.sum(1, partial=True))
+        return p_t, ds_t
+
+    queries = Queries(
+        q=levels.q[place.batch, head, node.level, right.first_query_row :],
+        do=place.of(upstream.do, head)[right.first_token :, head_span(v)].cast(levels.k.dtype),
+        stats=[vector[right.first_slot_token :] for vector in stats],
+        dq_sum=None if grads.q is None else grads.q[place.batch, head, node.level - 1, right.first_query_row :],
+    )
+    sweep_queries(ker, tile, held, queries, right.spans(tile.rows), softmax_backward)
+    if grads.margins is not None:
+        grads.margins[place.batch, head, node.level - 1, place.slot] = margin.sum(1)
+
+
+class _QueryTile(NamedTuple):
+    """What stays on the chip while path_far_queries walks up the tree."""
+
+    do: tk.SharedTile
+    lse: tk.RegisterTile
+    delta: tk.RegisterTile
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_far_queries(
     ker: tk.Block,
-    q_grads: tk.Global,
-    flows: tk.Global | None,
-    q_levels: tk.Global,
-    k_levels: tk.Global,
-    v: tk.Global,
-    do: tk.Global,
-    lse: tk.Global,
-    delta: tk.Global,
-    gates: tk.Global | None,
+    grads: FarQueryGrads[tk.Global],
+    attended: Attended[tk.Global],
+    upstream: Upstream[tk.Global],
     cu_seqlens: tk.Global | None,
     *,
     plan: Plan,
 ) -> None:
-    """The queries' gradients in a pass of their own, which sums in a fixed order."""
-    dim, value_dims, dtype = q_levels.shape[-1], head_span(v), k_levels.dtype
+    """dq = ds k at each level from 1 up, summed in a fixed order.
+
+    A job holds one tile of queries. At each level where they meet, it sweeps the sibling's keys.
+    """
+    dtype = attended.levels.k.dtype
     tile = ker.choose(*far_query_tiles(ker.target, plan.block))
     ker.launch(tile.warps)
 
-    for place, head in places(ker, plan, cu_seqlens, q_levels, tile.rows, costs="rising"):
-        batch, key_head = place.batch, head // (q_levels.shape[1] // v.shape[1])
-        row_lse, row_delta = (ker.load(x[batch, head, place.slot]) for x in (lse, delta))
-        with ker.fetch(place.of(do, head)[place.rows, value_dims].cast(dtype)) as out_grads:
+    for place, head in places(ker, plan, cu_seqlens, grads.q, tile.rows, costs="rising"):
+        lse = ker.load(upstream.lse[place.at(head)])
+        delta = ker.load(upstream.delta[place.at(head)])
+        with ker.fetch(place.of(upstream.do, head)[place.rows, head_span(attended.v)].cast(dtype)) as do:
             for node in place.nodes(1):
                 with ker.when(node.is_right):
-                    left, rows, query_grads = node.sibling, node.rows(keys=False), ker.zeros(tile.rows, dim)
-                    sources = [
-                        k_levels[batch, key_head, node.level, left.first_row(keys=True) :],
-                        place.of(v, key_head)[left.first_token :, value_dims].cast(dtype),
-                    ]
-                    if gates is not None:
-                        terms = gates[batch, head, plane(node.level)]
-                        query_terms, flow = (
-                            ker.load(terms[place.slot]),
-                            ker.zeros(tile.rows, tile.cols).sum(1, partial=True),
-                        )
-                        sources.append(terms[left.first_slot_token :])
-                    with ker.fetch(q_levels[batch, head, node.level, rows]) as queries:
-                        for _, (keys, values, *key_terms) in ker.pipeline(
-                            left.spans(tile.cols), *sources, stages=tile.stages
-                        ):
-                            products, weight_grads = ker.mma(queries, keys.T), ker.mma(out_grads, values.T)
-                            weights = _weights(
-                                plan, products + query_terms + key_terms[0].T if key_terms else products, row_lse
-                            )
-                            logit_grads = weights * (weight_grads - row_delta)
-                            ker.mma(logit_grads.cast(dtype), keys, into=query_grads)
-                            if key_terms:
-                                flow += logit_grads.sum(1, partial=True)
-                    q_grads[batch, head, node.level - 1, rows] = query_grads
-                    if flows is not None:
-                        flows[batch, head, node.level - 1, place.slot] = flow.sum(1)
+                    _sweep_sibling_keys(ker, tile, _QueryTile(do, lse, delta), node, head, attended, grads)
+
+
+def _sweep_sibling_keys(
+    ker: tk.Block,
+    tile: Tiles,
+    held: _QueryTile,
+    node: Node,
+    head: tk.Scalar,
+    attended: Attended[tk.Global],
+    grads: FarQueryGrads[tk.Global],
+) -> None:
+    """Stores the place's dq and margins at this node's level."""
+    place = node.place
+    left = node.sibling
+    levels, v, gates = attended
+    key_head = head // group_size(levels.q, levels.k)
+    dtype = levels.k.dtype
+
+    dq = ker.zeros(tile.rows, levels.q.shape[-1])
+    sources = [
+        levels.k[place.batch, key_head, node.level, left.first_key_row :],
+        place.of(v, key_head)[left.first_token :, head_span(v)].cast(dtype),
+    ]
+    if gates is not None:
+        terms = gates[place.batch, head, plane(node.level)]
+        sources.append(terms[left.first_slot_token :])
+        query_terms = ker.load(terms[place.slot])
+        margin = ker.zeros(tile.rows, tile.cols).sum(1, partial=True)
+
+    with ker.fetch(levels.q[place.batch, head, node.level, node.query_rows]) as queries:
+        for _, tiles in ker.pipeline(left.spans(tile.cols), *sources, stages=tile.stages):
+            keys, values = tiles[:2]
+            products = ker.mma(queries, keys.T)
+            dp = ker.mma(held.do, values.T)
+            scores = products if gates is None else products + query_terms + tiles[2].T
+            p = tk.exp2(_log_weights(place.plan, scores, held.lse))
+            ds = p * (dp - held.delta)
+            ker.mma(ds.cast(dtype), keys, into=dq)
+            if gates is not None:
+                margin += ds.sum(1, partial=True)
+    grads.q[place.batch, head, node.level - 1, node.query_rows] = dq
+    if grads.margins is not None:
+        grads.margins[place.batch, head, node.level - 1, place.slot] = margin.sum(1)
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_near_backward(
     ker: tk.Block,
-    dv: tk.Global,
-    local_grad: tk.Global,
-    q_grads: tk.Global,
-    k_grads: tk.Global,
-    flows: tk.Global | None,
+    grads: NearGrads[tk.Global],
     far_dv: tk.Global,
     local: tk.Global,
-    q_levels: tk.Global,
-    k_levels: tk.Global,
-    v: tk.Global,
-    do: tk.Global,
-    lse: tk.Global,
-    delta: tk.Global,
-    gates: tk.Global | None,
+    attended: Attended[tk.Global],
+    upstream: Upstream[tk.Global],
     cu_seqlens: tk.Global | None,
     *,
     plan: Plan,
 ) -> None:
-    """For each block of keys: its own queries, and if it is the first of its pair, the next block's. Scores are keys by queries."""
-    dim, value_dims, dtype = k_levels.shape[-1], head_span(v), k_levels.dtype
+    """On the diagonal dlocal = ds. At level 0, dk = ds^T q and dq = ds k. Both add p^T do to `far_dv`, to finish dv.
+
+    A job holds one block of keys. It takes that block's queries, and if it is the first of its pair, the next block's.
+    """
+    levels = attended.levels
+    dim = levels.k.shape[-1]
+    value_dims = head_span(attended.v)
     launch = ker.choose(*near_backward_launches(ker.target, plan.block, max(dim, value_dims.size)))
     ker.launch(launch.warps, occupancy=launch.occupancy)
-    group, (key, query) = q_levels.shape[1] // k_levels.shape[1], square_indices(plan.block)
+    group = group_size(levels.q, levels.k)
 
-    for place, key_head in places(ker, plan, cu_seqlens, k_levels, costs="uneven"):
+    for place, key_head in places(ker, plan, cu_seqlens, levels.k, costs="uneven"):
+        leaf = place.node(0)
+        own_values = place.of(attended.v, key_head)[place.rows, value_dims].cast(levels.k.dtype)
+        with ker.fetch(own_values, far_dv[place.at(key_head)], stages=launch.stages) as (values, far_dv_tile):
+            dv = ker.load(far_dv_tile) * 1.0
+            softmax = _NearSoftmax(ker, place, launch.stages, values, dv, upstream, attended.gates, grads.margins)
 
-        def logit_grads(head: Any, index: Any, products: Any, in_block: bool) -> tk.RegisterTile:
-            """Against the queries of block `index`. Adds to the values' gradient too."""
-            slot, rows = place.slot_of(index), tk.Span(index * plan.block, plan.block)
-            if gates is not None:
-                terms = gates[batch, head, IN_BLOCK if in_block else plane(0)]
-                products = products + (
-                    ker.load(terms[None, slot]) + ker.load(terms[place.slot]) * (-1.0 if in_block else 1.0)
-                )
-            sources = place.of(do, head)[rows, value_dims].cast(dtype), lse[batch, head, slot], delta[batch, head, slot]
-            with ker.fetch(*sources, stages=launch.stages) as (out_grads, row_lse, row_delta):
-                weight_grads = ker.mma(values, out_grads.T)
-                exponents = plan.logits(products) * plan.factor - row_lse.T
-                weights = tk.exp2(tk.where(key <= query, exponents, -math.inf) if in_block else exponents)
-                found: tk.RegisterTile = weights * (weight_grads - row_delta.T)
-                ker.mma(weights.cast(dtype), out_grads, into=value_grads)
-            if flows is not None:
-                crossing = tk.where(key < query, found, 0.0) if in_block else found
-                flows[batch, head, 2 * in_block, None, slot] = crossing.sum(0)
-                flows[batch, head, 2 * in_block + 1, place.slot] = -crossing.sum(1)
-            return found.cast(dtype)
+            for head in query_heads(ker, key_head, group):
+                with ker.fetch(local[place.at(head)], stages=launch.stages) as local_tile:
+                    local_t = ker.load(local_tile.T)
+                grads.local[place.at(head)] = softmax.backward(head, local_t, diagonal=True)
 
-        batch, node = place.batch, place.node(0)
-        own = place.of(v, key_head)[place.rows, value_dims].cast(dtype), far_dv[batch, key_head, place.slot]
-        with ker.fetch(*own, stages=launch.stages) as (values, far_tile):
-            value_grads = ker.load(far_tile) * 1.0
-            for member in ker.range(group):
-                head = key_head * group + member
-                with ker.fetch(local[batch, head, place.slot], stages=launch.stages) as local_tile:
-                    products = ker.load(local_tile.T)
-                local_grad[batch, head, place.slot] = logit_grads(head, place.index, products, in_block=True)
-            with ker.when(node.keys_meet), ker.fetch(k_levels[batch, key_head, 0, node.rows(keys=True)]) as keys:
-                key_grads = ker.zeros(plan.block, dim)
-                for member in ker.range(group):
-                    head = key_head * group + member
-                    with ker.fetch(q_levels[batch, head, 0, node.rows(keys=False)]) as queries:
-                        grads = ker.share(logit_grads(head, place.index + 1, ker.mma(keys, queries.T), in_block=False))
-                        ker.mma(grads, queries, into=key_grads)
-                    q_grads[batch, head, node.rows(keys=False)] = ker.mma(grads.T, keys)
-                k_grads[batch, key_head, node.rows(keys=True)] = key_grads
-        place.of(dv, key_head)[place.rows, value_dims] = value_grads
+            with ker.when(leaf.keys_meet), ker.fetch(levels.k[place.batch, key_head, 0, leaf.key_rows]) as keys:
+                dk = ker.zeros(plan.block, dim)
+                for head in query_heads(ker, key_head, group):
+                    with ker.fetch(levels.q[place.batch, head, 0, leaf.query_rows]) as queries:
+                        ds_t = ker.share(softmax.backward(head, ker.mma(keys, queries.T), diagonal=False))
+                        ker.mma(ds_t, queries, into=dk)
+                    grads.level.q[place.batch, head, leaf.query_rows] = ker.mma(ds_t.T, keys)
+                grads.level.k[place.batch, key_head, leaf.key_rows] = dk
+        place.of(grads.v, key_head)[place.rows, value_dims] = dv
+
+
+@dataclass(frozen=True, eq=False)
+class _NearSoftmax:
+    """The softmax between the keys at `place` and one block of queries: their own, on the diagonal, or the next."""
+
+    ker: tk.Block
+    place: Place
+    stages: int
+    values: tk.SharedTile
+    dv: tk.RegisterTile
+    upstream: Upstream[tk.Global]
+    gates: tk.Global | None
+    margins: tk.Global | None
+
+    def backward(self, head: tk.Scalar, products_t: tk.RegisterTile, *, diagonal: bool) -> tk.RegisterTile:
+        """Adds p^T do to dv, stores the margins, and returns ds^T, rounded."""
+        ker, place, plan = self.ker, self.place, self.place.plan
+        dtype = self.values.dtype
+        index = place.index if diagonal else place.index + 1
+        queries = place.slot_of(index)
+        rows = tk.Span(index * plan.block, plan.block)
+
+        scores_t = self._gated(head, queries, products_t, diagonal)
+        sources = (
+            place.of(self.upstream.do, head)[rows, tk.Span(0, self.values.shape[1])].cast(dtype),
+            self.upstream.lse[place.batch, head, queries],
+            self.upstream.delta[place.batch, head, queries],
+        )
+        with ker.fetch(*sources, stages=self.stages) as (do, lse, delta):
+            dp_t = ker.mma(self.values, do.T)
+            log_p_t = _log_weights(plan, scores_t, lse.T)
+            p_t = tk.exp2(triu(log_p_t, -math.inf) if diagonal else log_p_t)
+            ds_t = p_t * (dp_t - delta.T)
+            ker.mma(p_t.cast(dtype), do, into=self.dv)
+        self._store_margins(head, queries, ds_t, diagonal)
+        return ds_t.cast(dtype)
+
+    def _gated(self, head: tk.Scalar, queries: tk.Span, products_t: tk.RegisterTile, diagonal: bool) -> tk.RegisterTile:
+        if self.gates is None:
+            return products_t
+        terms = self.gates[self.place.batch, head, IN_BLOCK if diagonal else plane(0)]
+        query_terms = self.ker.load(terms[None, queries])
+        key_terms = self.ker.load(terms[self.place.slot]) * (-1.0 if diagonal else 1.0)  # running sums are subtracted
+        return products_t + (query_terms + key_terms)
+
+    def _store_margins(self, head: tk.Scalar, queries: tk.Span, ds_t: tk.RegisterTile, diagonal: bool) -> None:
+        if self.margins is None:
+            return
+        gated_t = above(ds_t) if diagonal else ds_t  # a token's score with itself has no gate in it
+        first_plane = 2 if diagonal else 0
+        self.margins[self.place.batch, head, first_plane, None, queries] = gated_t.sum(0)
+        self.margins[self.place.batch, head, first_plane + 1, self.place.slot] = -gated_t.sum(1)

@@ -1,40 +1,61 @@
-"""Carries queries and keys up the tree. A node's product R takes a key across it as k @ R, and a query the other way as q @ R.T."""
+"""Between blocks: queries and keys are carried up the tree.
+
+A node's product R is that of all its reflections. A key crosses the node as k R, and a query, going back, as q R^T.
+"""
 
 from __future__ import annotations
 
 import tinytk as tk
 
-from .solve import identity
+from .groups import WY, Levels
+from .matrices import identity
 from .tiles import row_launches, square_launches
-from .tree import Node, Plan, places, whole_sequences
+from .tree import Place, Plan, group_size, places, whole_sequences
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_products(
-    ker: tk.Block, products: tk.Global, w: tk.Global, u: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan
+    ker: tk.Block, products: tk.Global, wy: WY[tk.Global], cu_seqlens: tk.Global | None, *, plan: Plan
 ) -> None:
-    """The product of each node that is crossed. A block's is I - u.T @ w. A job makes all that start at its block, so none waits for another."""
-    dim = u.shape[-1]
+    """R = the product of I - u^T w over a node's blocks, for each node that is crossed.
+
+    A job makes the nodes that start at its block, so that none waits for another. It takes one block at a time,
+    R -= (R u^T) w, and has a whole node after each power of two.
+    """
+    dim = wy.u.shape[-1]
+    dtype = wy.u.dtype
     launch = ker.choose(*square_launches(ker.target, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
 
-    for place, head in places(ker, plan, cu_seqlens, u, costs="uneven"):
-        steps: tk.Scalar | int = 0
-        for node in map(place.node, range(plan.levels)):
-            steps = tk.where((node.start == place.index) & node.is_crossed, node.size, steps)
+    for place, head in places(ker, plan, cu_seqlens, wy.u, costs="uneven"):
+
+        def block_after(step: tk.Scalar) -> tuple[tk.Global, ...]:
+            there = place.batch, head, place.slot_of(place.index + step)
+            return wy.w[there], wy.u[there]
+
+        steps = _largest_crossed_size(place)
         product = identity(ker, dim)
-        sources = (lambda step, x=x: x[place.batch, head, place.slot_of(place.index + step)] for x in (w, u))
-        for step, (normals, u_tile) in ker.pipeline(ker.let(steps), *sources, stages=launch.stages):
-            ker.mma((-ker.mma(product.cast(u.dtype), u_tile.T)).cast(u.dtype), normals, into=product)
-            with ker.when((step & (step + 1)) == 0):
-                products[place.batch, head, Node(place, 0, step + 1, place.index).number] = product
+        for step, (w, u) in ker.pipeline(ker.let(steps), block_after, stages=launch.stages):
+            along = ker.mma(product.cast(dtype), u.T)
+            ker.mma((-along).cast(dtype), w, into=product)
+            size = step + 1
+            with ker.when((step & size) == 0):
+                products[place.batch, head, place.node_number(place.index, size)] = product
+
+
+def _largest_crossed_size(place: Place) -> tk.Int:
+    """Among the nodes that start at `place`, or 0."""
+    size: tk.Int = 0
+    for level in range(place.plan.levels):
+        node = place.node(level)
+        size = tk.where(node.starts_here & node.is_crossed, node.size, size)
+    return size
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_carry(
     ker: tk.Block,
-    q_levels: tk.Global,
-    k_levels: tk.Global,
+    levels: Levels[tk.Global],
     q_start: tk.Global,
     k_end: tk.Global,
     products: tk.Global,
@@ -42,52 +63,56 @@ def path_carry(
     *,
     plan: Plan,
 ) -> None:
-    """At each level a block's queries or its keys meet the sibling, and are then carried across it. A group's first head takes the keys."""
-    dim = q_start.shape[-1]
-    launch = ker.choose(*row_launches(ker.target, plan.block, dim))
+    """After meeting the sibling, a right child's queries cross it as q = q R^T, and a left child's keys as k = k R.
+
+    A job walks one block up from its leaf, and stores what meets at each level. A group's first head takes the keys.
+    """
+    launch = ker.choose(*row_launches(ker.target, plan.block, q_start.shape[-1]))
     ker.launch(launch.warps, occupancy=launch.occupancy)
-    group = q_start.shape[1] // k_end.shape[1]
+    group = group_size(q_start, k_end)
 
     for place, head in places(ker, plan, cu_seqlens, q_start):
-        batch, key_head = place.batch, head // group
-        queries, keys = ker.load(q_start[batch, head, place.slot]), ker.load(k_end[batch, key_head, place.slot])
+        key_head = head // group
+        q = ker.load(q_start[place.at(head)])
+        k = ker.load(k_end[place.at(key_head)])
         for node in place.nodes():
+            has_queries = node.is_right
             has_keys = node.keys_meet & (head % group == 0)
-            with ker.when(node.is_right):
-                q_levels[batch, head, node.level, node.rows(keys=False)] = queries
+            with ker.when(has_queries):
+                levels.q[place.batch, head, node.level, node.query_rows] = q
             with ker.when(has_keys):
-                k_levels[batch, key_head, node.level, node.rows(keys=True)] = keys
-            with ker.when(node.sibling.is_crossed & (node.is_right | has_keys)):
-                with ker.fetch(products[batch, key_head, node.sibling.number], stages=launch.stages) as product:
-                    with ker.when(node.is_right):
-                        queries.assign(ker.mma(queries, product.T))
+                levels.k[place.batch, key_head, node.level, node.key_rows] = k
+            with ker.when(node.sibling.is_crossed & (has_queries | has_keys)):
+                with ker.fetch(products[place.batch, key_head, node.sibling.number], stages=launch.stages) as product:
+                    with ker.when(has_queries):
+                        q.assign(ker.mma(q, product.T))
                     with ker.when(has_keys):
-                        keys.assign(ker.mma(keys, product))
+                        k.assign(ker.mma(k, product))
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_cache(
-    ker: tk.Block,
-    cache: tk.Global,
-    k_end: tk.Global,
-    w: tk.Global,
-    u: tk.Global,
-    cu_seqlens: tk.Global | None,
-    *,
-    plan: Plan,
+    ker: tk.Block, cache: tk.Global, k_end: tk.Global, wy: WY[tk.Global], cu_seqlens: tk.Global | None, *, plan: Plan
 ) -> None:
-    """Each key carried to its sequence's end. A job walks back from there, holding the transposed product of the blocks it has passed."""
-    dim = u.shape[-1]
-    launch = ker.choose(*square_launches(ker.target, dim))
+    """cache = k_end R, where R is the product of all the sequence's later blocks.
+
+    A job walks one sequence back from its end. It holds R^T, and extends it by each block: R^T -= (R^T w^T) u.
+    """
+    dims = tk.Span(0, wy.u.shape[-1])
+    dtype = wy.u.dtype
+    launch = ker.choose(*square_launches(ker.target, dims.size))
     ker.launch(launch.warps)
 
-    for place, head in whole_sequences(ker, plan, cu_seqlens, u):
-        passed = identity(ker, dim)
-        sources = (
-            lambda rows, x=x: x[place.batch, head, place.slot_of(rows.start // plan.block)] for x in (k_end, w, u)
-        )
+    for place, head in whole_sequences(ker, plan, cu_seqlens, wy.u):
+
+        def block_at(rows: tk.Span) -> tuple[tk.Global, ...]:
+            there = place.batch, head, place.slot_of(rows.start // plan.block)
+            return k_end[there], wy.w[there], wy.u[there]
+
+        product_t = identity(ker, dims.size)
         spans = tk.blocks(place.count * plan.block, plan.block).reversed()
-        for rows, (keys, normals, u_tile) in ker.pipeline(spans, *sources, stages=launch.stages):
-            rounded = passed.cast(u.dtype)
-            place.of(cache, head)[rows, tk.Span(0, dim)].T.store(ker.mma(rounded, keys.T))
-            ker.mma((-ker.mma(rounded, normals.T)).cast(u.dtype), u_tile, into=passed)
+        for rows, (k, w, u) in ker.pipeline(spans, block_at, stages=launch.stages):
+            rounded = product_t.cast(dtype)
+            place.of(cache, head)[rows, dims].T.store(ker.mma(rounded, k.T))
+            along = ker.mma(rounded, w.T)
+            ker.mma((-along).cast(dtype), u, into=product_t)

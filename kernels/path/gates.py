@@ -1,58 +1,82 @@
-"""The gate's sums. Each runs from a token to the middle of a node, so a logit never subtracts two long sums."""
+"""The gate's part of a score, g_{j+1} + ... + g_i, as a query's term plus a key's.
+
+Each term runs from a token to the boundary where the two meet, so a score never subtracts two long sums.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Generic, NamedTuple
 
 import tinytk as tk
 
+from .groups import T
 from .tree import Plan, places, whole_sequences
 
 IN_BLOCK = 0  # the plane of `gates` that holds the running sum within each block
-_SCAN = 512
+_SCAN = 512  # the tokens of one step of backward's scan
 
 
-def plane(level: Any) -> Any:
+class Margins(NamedTuple, Generic[T]):
+    """Sums of the scores' gradients: along each query's row, and negated, down each key's column.
+
+    Each is [batch, head, plane, token], from the kernel of that name. A token's margin is the sum over all planes.
+    """
+
+    far_keys: T
+    far_queries: T
+    near: T
+
+
+def plane(level: tk.Int) -> tk.Int:
     """The plane of `gates` in which a query and a key that meet at `level` find their two terms."""
     return level + 1
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_gates(ker: tk.Block, gates: tk.Global, g: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
-    """The job at a node's first block fills in the whole node."""
+    """In a right child, query i gets g_start + ... + g_i. In a left child, key j gets g_{j+1} + ... + g_end.
+
+    The job at a node's first block scans the whole node, away from the boundary with its sibling.
+    """
     ker.launch(1)
     for place, head in places(ker, plan, cu_seqlens, g, persistent=False):
 
-        def read(start: Any, size: int) -> tk.RegisterTile:
-            return ker.load(place.of(g, head)[None, tk.Span(start, size)], wide=True) * 1.0
+        def read(start: tk.Int) -> tk.RegisterTile:
+            return ker.load(place.of(g, head)[None, tk.Span(start, plan.block)], wide=True) * 1.0
 
-        gates[place.batch, head, IN_BLOCK, None, place.slot] = read(place.rows.start, plan.block).cumsum(1)
+        gates[place.batch, head, IN_BLOCK, None, place.slot] = read(place.rows.start).cumsum(1)
         for node in place.nodes():
-            sums, total = gates[place.batch, head, plane(node.level), node.first_slot_token :], ker.zeros(1, 1)
-            with ker.when((node.start == place.index) & node.is_right):
+            sums = gates[place.batch, head, plane(node.level), node.first_slot_token :]
+            total = ker.zeros(1, 1)
+            with ker.when(node.starts_here & node.is_right):
                 for span in ker.range(node.spans(plan.block)):
-                    terms = read(node.first_token + span.start, span.size)
+                    terms = read(node.first_token + span.start)
                     sums[None, span] = terms.cumsum(1) + total
                     total += terms.sum(1)
-            with ker.when((node.start == place.index) & node.keys_meet):
+            with ker.when(node.starts_here & node.keys_meet):
                 for span in ker.range(node.spans(plan.block).reversed()):
-                    terms = read(node.first_token + span.start + 1, span.size)
-                    terms = tk.where(node.size * plan.block - 1 > span.indices.T, terms, 0.0)
+                    following = read(node.first_token + span.start + 1)
+                    last = node.size * plan.block - 1
+                    terms = tk.where(last > span.indices.T, following, 0.0)
                     sums[None, span] = terms.cumsum(1, reverse=True) + total
                     total += terms.sum(1)
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_gates_backward(
-    ker: tk.Block, dg: tk.Global, cu_seqlens: tk.Global | None, *flows: tk.Global, plan: Plan
+    ker: tk.Block, dg: tk.Global, margins: Margins[tk.Global], cu_seqlens: tk.Global | None, *, plan: Plan
 ) -> None:
-    """The planes of `flows` add up to each token's logit gradients as a query, less those as a key. g's is their sum from there on."""
+    """dg_t = scale * (the sum of the margins of the tokens from t on), since g_t is in the scores of all j < t <= i.
+
+    A job scans one sequence back from its end.
+    """
     for place, head in whole_sequences(ker, plan, cu_seqlens, dg):
-        total, slots = ker.zeros(1, 1), slice(place.first * plan.block, (place.first + place.count) * plan.block)
+        slots = slice(place.first_slot * plan.block, (place.first_slot + place.count) * plan.block)
+        total = ker.zeros(1, 1)
         for span in ker.range(tk.blocks(place.count * plan.block, _SCAN).reversed()):
             terms = ker.zeros(1, _SCAN, wide=True)
-            for flow in flows:
-                for number in range(flow.shape[2]):
-                    terms += flow[place.batch, head, number, slots][None, span]
+            for planes in margins:
+                for number in range(planes.shape[2]):
+                    terms += planes[place.batch, head, number, slots][None, span]
             place.of(dg, head)[None, span] = (terms.cumsum(1, reverse=True) + total) * plan.scale
             total += terms.sum(1)

@@ -1,33 +1,22 @@
-"""The entry points of PaTH attention: their checks, and the layouts they take."""
+"""The entry points of PaTH attention, and their gradients."""
 
 from __future__ import annotations
 
-import numbers
-from typing import Any
+from typing import NoReturn
 
-from tinygrad import Tensor, dtypes
+from tinygrad import Tensor
 from tinygrad.uop.ops import UOp
 
-from ..checks import (
-    as_int32,
-    check_flags,
-    check_head_dim,
-    check_tensors,
-    concrete,
-    int_tensor,
-    scale_or_default,
-    shape_of,
-    warn_if_swapped,
-)
+import tinytk as tk
+
+from ..checks import check_flags, scale_or_default, shape_of, warn_if_swapped
 from ..packing import check_cu_seqlens
-from .attend import path_near
-from .backward import gradients
-from .forward import forward
-from .step import step
-
-path_near.gradient(gradients)
-
-LARGEST_DIM = 128
+from .arguments import Arguments, check_position
+from .backward import backward
+from .forward import Results, Saved, forward, plan_for
+from .groups import Inputs, Tokens
+from .step import Cache, step
+from .tree import Plan
 
 
 def path_attention(
@@ -46,32 +35,43 @@ def path_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """Causal attention whose logit for query i and key j is scale * (q_i . H_i ... H_{j+1} k_j + g_{j+1} + ... + g_i).
 
-    H_t is I - beta_t w_t w_t^T. q is [B, H, T, K]; k and w are [B, Hk, T, K], where Hk divides H; v is [B, Hk, T, V]; beta is [B, Hk, T];
-    g is [B, H, T]. `head_first=False` swaps heads and time throughout. Returns the output, [B, H, T, V] in q's dtype, and with `use_cache`
-    each key carried to its sequence's last position, in float32 and without a gradient.
+    H_t is I - beta_t w_t w_t^T. q is [B, H, T, K]; k and w are [B, Hk, T, K], where Hk divides H; v is [B, Hk, T, V];
+    beta is [B, Hk, T]; g is [B, H, T]. `head_first=False` swaps heads and time throughout.
+
+    Returns the output, [B, H, T, V] in q's dtype, and with `use_cache` each key carried to its sequence's last
+    position, in float32 and without a gradient.
     """
     check_flags(use_cache=use_cache, deterministic=deterministic, head_first=head_first)
-    given = _Arguments(head_first, g, q=q, k=k, v=v, w=w, beta=beta)
-    (batch, heads, length, dim), key_heads = shape_of(given["q"]), given.key_heads
-    given.require("k", batch, key_heads, length, dim)
-    given.require("v", batch, key_heads, length, given.value_dim("v"))
-    given.require("w", batch, key_heads, length, dim)
-    given.require("beta", batch, key_heads, length)
+    given = Arguments(head_first, g, q=q, k=k, v=v, w=w, beta=beta)
+    batch, heads, length, dim = shape_of(given["q"])
+    given.require("k", batch, given.key_heads, length, dim)
+    given.require("v", batch, given.key_heads, length, given.value_dim("v"))
+    given.require("w", batch, given.key_heads, length, dim)
+    given.require("beta", batch, given.key_heads, length)
     given.require("g", batch, heads, length)
     warn_if_swapped(heads, length, head_first)
-    o, cache = forward(
-        given["q"],
-        given["k"],
-        given["v"],
-        given["w"],
-        given["beta"],
-        given.get("g"),
-        check_cu_seqlens(cu_seqlens, batch, length, q),
-        scale=scale_or_default(scale, dim),
-        use_cache=use_cache,
-        deterministic=deterministic,
-    )
-    return given.turned(o), None if cache is None else given.turned(cache)
+    bounds = check_cu_seqlens(cu_seqlens, batch, length, q)
+
+    inputs = Inputs(given["q"], given["k"], given["v"], given["w"], given["beta"], given.get("g"))
+    plan = plan_for(inputs, bounds, scale_or_default(scale, dim))
+    o, key_cache = _attention(inputs, bounds, plan=plan, use_cache=use_cache, deterministic=deterministic)
+    return given.turned(o), None if key_cache is None else given.turned(key_cache)
+
+
+@tk.op
+def _attention(
+    inputs: Inputs, cu_seqlens: Tensor | None, *, plan: Plan, use_cache: bool, deterministic: bool
+) -> tuple[Results, Saved]:
+    return forward(inputs, cu_seqlens, plan, use_cache)
+
+
+@_attention.gradient
+def _attention_gradient(
+    grads: Results, saved: Saved, *, plan: Plan, use_cache: bool, deterministic: bool
+) -> dict[str, Inputs]:
+    if grads.key_cache is not None:
+        raise RuntimeError("path_attention's key cache has no gradient. detach() it before it reaches a loss")
+    return {"inputs": backward(grads.o, saved, plan, deterministic)}
 
 
 def path_attention_step(
@@ -87,84 +87,40 @@ def path_attention_step(
     *,
     head_first: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Attends from one new token at `position`: an int, a bound Variable, or an int Tensor of one entry or B. It has no gradient.
+    """Attends from one new token at `position`: an int, a bound Variable, or an int Tensor of one entry or B.
 
-    q, k, w and beta are that token's, with a time axis of 1. `key_cache` [B, Hk, capacity, K] holds the carried keys before `position`.
-    `value_cache` [B, Hk, capacity, V] and g [B, H, capacity] hold every token's up to and including it; what follows is never read.
-    Returns the output [B, H, 1, V], and the next key cache in float32.
+    q, k, w and beta are that token's, with a time axis of 1. `key_cache` [B, Hk, capacity, K] holds the carried keys
+    before `position`. `value_cache` [B, Hk, capacity, V] and g [B, H, capacity] hold every token's up to and including
+    it; what follows is never read.
+
+    Returns the output [B, H, 1, V], and the next key cache in float32. Neither has a gradient.
     """
     check_flags(head_first=head_first)
-    given = _Arguments(head_first, g, q=q, k=k, w=w, beta=beta, key_cache=key_cache, value_cache=value_cache)
-    (batch, heads, _, dim), key_heads, capacity = shape_of(given["q"]), given.key_heads, shape_of(given["key_cache"])[2]
+    given = Arguments(head_first, g, q=q, k=k, w=w, beta=beta, key_cache=key_cache, value_cache=value_cache)
+    batch, heads, _, dim = shape_of(given["q"])
+    capacity = shape_of(given["key_cache"])[2]
     given.require("q", batch, heads, 1, dim)
-    given.require("k", batch, key_heads, 1, dim)
-    given.require("w", batch, key_heads, 1, dim)
-    given.require("beta", batch, key_heads, 1)
-    given.require("key_cache", batch, key_heads, max(capacity, 1), dim)
-    given.require("value_cache", batch, key_heads, capacity, given.value_dim("value_cache"))
+    given.require("k", batch, given.key_heads, 1, dim)
+    given.require("w", batch, given.key_heads, 1, dim)
+    given.require("beta", batch, given.key_heads, 1)
+    given.require("key_cache", batch, given.key_heads, max(capacity, 1), dim)
+    given.require("value_cache", batch, given.key_heads, capacity, given.value_dim("value_cache"))
     given.require("g", batch, heads, capacity)
-    o, cache = step(
-        given["q"],
-        given["k"],
-        given["w"],
-        given["beta"],
-        given["key_cache"],
-        given["value_cache"],
-        given.get("g"),
-        _position(position, batch, capacity, q),
-        scale=scale_or_default(scale, dim),
-    )
-    return given.turned(o), given.turned(cache)
+    position = check_position(position, batch, capacity, q)
+
+    token = Tokens(given["q"], given["k"], given["w"], given["beta"])
+    cache = Cache(given["key_cache"], given["value_cache"], given.get("g"))
+    o, new_keys = _step(token, cache, position, scale=scale_or_default(scale, dim))
+    return given.turned(o), given.turned(new_keys)
 
 
-class _Arguments(dict[str, Tensor]):
-    """A call's tensors by name, with heads before time."""
-
-    def __init__(self, head_first: bool, g: Tensor | None, **tensors: Any) -> None:
-        self._head_first = head_first
-        tensors |= {} if g is None else {"g": g}
-        check_tensors(**tensors)
-        for name, tensor in tensors.items():
-            if tensor.ndim != (rank := 3 if name in ("beta", "g") else 4):
-                raise ValueError(f"{name} must have {rank} axes, {self._axes(rank)}, got shape {tensor.shape}")
-            self[name] = self.turned(concrete(tensor))
-        (_, heads, _, dim), self.key_heads = shape_of(self["q"]), shape_of(self["k"])[1]
-        if self.key_heads == 0 or heads % self.key_heads or heads == 0:
-            raise ValueError(
-                f"k's heads must divide q's; got q {tensors['q'].shape} and k {tensors['k'].shape}, read as {self._axes(4)}"
-            )
-        check_head_dim("q", dim, LARGEST_DIM)
-
-    def turned(self, tensor: Tensor) -> Tensor:
-        return tensor if self._head_first else tensor.transpose(1, 2)
-
-    def value_dim(self, name: str) -> int:
-        check_head_dim(name, dim := shape_of(self[name])[3], LARGEST_DIM)
-        return dim
-
-    def require(self, name: str, *shape: int) -> None:
-        if name in self and self[name].shape != shape:
-            needed = shape if self._head_first else (shape[0], shape[2], shape[1], *shape[3:])
-            raise ValueError(
-                f"{name} must have shape {needed}, as {self._axes(len(shape))}, got {self.turned(self[name]).shape}"
-            )
-
-    def _axes(self, rank: int) -> str:
-        return f"[batch, {'heads, time' if self._head_first else 'time, heads'}{', dim' * (rank == 4)}]"
+@tk.op
+def _step(
+    token: Tokens[Tensor], cache: Cache[Tensor], position: Tensor, *, scale: float
+) -> tuple[tuple[Tensor, Tensor], None]:
+    return step(token, cache, position, scale), None
 
 
-def _position(position: Any, batch: int, capacity: int, like: Tensor) -> Tensor:
-    """As an int32 Tensor, so that a new value never recompiles. A Tensor's contents are clamped in the kernel."""
-    if isinstance(position, UOp):
-        position = Tensor(position)
-    elif isinstance(position, numbers.Integral) and not isinstance(position, bool):
-        if not 0 <= int(position) < capacity:
-            raise ValueError(f"position must be from 0 to {capacity - 1}, the cache's last place, got {position}")
-        position = int_tensor([int(position)], like)
-    if not isinstance(position, Tensor) or not dtypes.is_int(position.dtype):
-        raise TypeError(f"position must be an int, a bound Variable or an int Tensor, got {position!r}")
-    if position.shape not in ((), (1,), (batch,)):
-        raise ValueError(
-            f"position must have one entry, or one for each of the {batch} rows of the batch, got shape {position.shape}"
-        )
-    return as_int32(position).reshape(-1)
+@_step.gradient
+def _step_gradient(grads: object, saved: None, *, scale: float) -> NoReturn:
+    raise RuntimeError("path_attention_step has no gradient. Train with path_attention, or detach() the step's results")

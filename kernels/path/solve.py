@@ -1,110 +1,101 @@
-"""One block's reflections, solved as a triangular system.
-
-With T = (I + below(beta * w @ w.T))^-1, u = T @ (beta * w) and z = T @ (beta * below(w @ k.T)):
-a query reaches the block's start as q - tril(q @ w.T) @ u, a key reaches its end as k - z.T @ w,
-and the logits inside the block are q @ k.T - tril(q @ w.T) @ z.
-"""
+"""Inside a block: its reflections collapse into one triangular system, whose solution is their WY representation."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from tinygrad.dtype import DType
 
 import tinytk as tk
 
+from .groups import Leaves, Solved, Tokens
+from .matrices import below, split, split_mma, square_indices, tril
 from .tiles import solve_launches
-from .tree import Plan, places, power_of_two
-
-
-def square_indices(size: int) -> tuple[Any, Any]:
-    indices = tk.Span(0, size).indices
-    return indices, indices.T
-
-
-def identity(ker: tk.Block, size: int) -> tk.RegisterTile:
-    row, col = square_indices(size)
-    return ker.load(tk.where(row == col, 1.0, 0.0))
-
-
-def split(x: tk.RegisterTile, dtype: DType) -> tuple[tk.RegisterTile, tk.RegisterTile]:
-    """Two 16-bit tiles whose sum is x to twice their precision."""
-    high = x.cast(dtype)
-    return high, (x - high).cast(dtype)
-
-
-def _invert(ker: tk.Block, lower: tk.RegisterTile, dtype: DType) -> tk.RegisterTile:
-    """(I - lower)^-1, for a strictly lower triangle, in float32.
-
-    Each round doubles the diagonal blocks that are inverted. Repeated w makes these sums cancel, so a Newton step then removes the rounding.
-    """
-    rounds = lower.shape[0].bit_length() - 2
-    (row, col), (high, low) = square_indices(lower.shape[0]), (ker.share(part) for part in split(lower, dtype))
-    inverse: tk.RegisterTile = tk.where(row == col, 1.0, tk.where(row // 2 == col // 2, lower, 0.0))
-    for turn in ker.range(rounds):
-        width, rounded = ker.let(2 * power_of_two(turn, rounds)), inverse.cast(dtype)
-        right = ker.share(rounded)
-        corners = tk.where(((row ^ col) >= width) & ((row ^ col) < 2 * width), ker.mma(rounded, high), 0.0)
-        ker.mma(corners.cast(dtype), right, into=inverse)
-
-    rounded = inverse.cast(dtype)
-    right = ker.share(rounded)
-    inverse.assign(rounded)
-    residual = tk.where(row > col, ker.mma(rounded, low, into=ker.mma(rounded, high)) - inverse, 0.0)
-    return ker.mma(residual.cast(dtype), right, into=inverse)
+from .tree import Plan, group_size, places, power_of_two, query_heads
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def path_solve(
     ker: tk.Block,
-    q_start: tk.Global,
-    k_end: tk.Global,
-    local: tk.Global,
-    w_kept: tk.Global,
-    u: tk.Global,
-    z: tk.Global,
-    inverse_high: tk.Global,
-    inverse_low: tk.Global,
-    q: tk.Global,
-    k: tk.Global,
-    w: tk.Global,
-    beta: tk.Global,
+    leaves: Leaves[tk.Global],
+    solved: Solved[tk.Global],
+    tokens: Tokens[tk.Global],
     cu_seqlens: tk.Global | None,
     *,
     plan: Plan,
 ) -> None:
-    """`local` gets the logits inside each block, and `w_kept` the rounded w. The inverse is T, as a high and a low part."""
-    dim, dtype = u.shape[-1], u.dtype
-    launch = ker.choose(*solve_launches(ker.target, plan.block, dim))
+    """T = (I + below(beta * w w^T))^-1      z = T (beta * below(w k^T))      u = T (beta * w)
+
+    With along = tril(q w^T):   k_end = k - z^T w      q_start = q - along u      local = q k^T - along z
+
+    A job is one block of one key head. It solves once, then takes the group's query heads in turn.
+    """
+    dims = tk.Span(0, solved.wy.u.shape[-1])
+    dtype = solved.wy.u.dtype
+    launch = ker.choose(*solve_launches(ker.target, plan.block, dims.size))
     ker.launch(launch.warps, occupancy=launch.occupancy)
-    group, dims, (row, col) = q.shape[1] // u.shape[1], tk.Span(0, dim), square_indices(plan.block)
 
-    for place, key_head in places(ker, plan, cu_seqlens, u):
+    for place, key_head in places(ker, plan, cu_seqlens, tokens.k):
+        here = place.at(key_head)
+        given_w = ker.load(place.of(tokens.w, key_head)[place.rows, dims], wide=True)
+        given_k = ker.load(place.of(tokens.k, key_head)[place.rows, dims], wide=True)
+        beta = ker.load(place.of(tokens.beta, key_head)[place.rows]) * 1.0
+        rounded_w = given_w.cast(dtype)
+        solved.wy.w[here] = rounded_w
+        if tokens.w.dtype != dtype:  # keeps beta |w|^2, or a reflection repeated many times would stretch a vector
+            beta *= _squared_length_ratio(given_w, rounded_w)
+        w = ker.share(rounded_w)
+        k = ker.share(given_k.cast(dtype))
 
-        def read(tensor: tk.Global, head: Any) -> tk.RegisterTile:
-            return ker.load(place.of(tensor, head)[place.rows, dims], wide=True)
+        inverse = _invert(ker, below(ker.mma(w, w.T) * -beta), dtype)
+        solved.inverse.high[here], solved.inverse.low[here] = split(inverse, dtype)
+        inverse_beta = split(inverse * beta.T, dtype)
+        overlaps = ker.share(below(ker.mma(w, k.T)).cast(dtype))
+        z = _store_and_share(ker, solved.z[here], split_mma(ker, inverse_beta, overlaps))
+        leaves.k_end[here] = -ker.mma(z.T, w) + k
+        u = _store_and_share(ker, solved.wy.u[here], split_mma(ker, inverse_beta, w))
 
-        here, exact, given_keys = (place.batch, key_head, place.slot), read(w, key_head), read(k, key_head)
-        strength = ker.load(place.of(beta, key_head)[place.rows]) * 1.0
-        w_kept[here] = rounded = exact.cast(dtype)
-        if w.dtype != dtype:  # keeps beta * |w|^2, or a reflection repeated many times would change a vector's length
-            length = (rounded * rounded).sum(1)
-            strength *= tk.where(length > 0, (exact * exact).sum(1) / length, 1.0)
-        normals, keys = ker.share(rounded), ker.share(given_keys.cast(dtype))
+        for head in query_heads(ker, key_head, group_size(tokens.q, tokens.k)):
+            q = ker.load(place.of(tokens.q, head)[place.rows, dims]).cast(dtype)
+            minus_along = tril(-ker.mma(q, w.T)).cast(dtype)
+            leaves.local[place.at(head)] = ker.mma(minus_along, z, into=ker.mma(q, k.T))
+            leaves.q_start[place.at(head)] = ker.mma(minus_along, u) + q
 
-        inverse = _invert(ker, tk.where(row > col, ker.mma(normals, normals.T) * -strength, 0.0), dtype)
-        inverse_high[here], inverse_low[here] = split(inverse, dtype)
-        high, low = split(inverse * strength.T, dtype)
-        overlaps = ker.share(tk.where(row > col, ker.mma(normals, keys.T), 0.0).cast(dtype))
-        z[here] = z_found = ker.mma(low, overlaps, into=ker.mma(high, overlaps)).cast(dtype)
-        z_tile = ker.share(z_found)
-        k_end[here] = -ker.mma(z_tile.T, normals) + keys
-        u[here] = u_found = ker.mma(low, normals, into=ker.mma(high, normals)).cast(dtype)
-        u_tile = ker.share(u_found)
 
-        for member in ker.range(group):
-            head = key_head * group + member
-            queries = ker.load(place.of(q, head)[place.rows, dims]).cast(dtype)
-            along = tk.where(row >= col, -ker.mma(queries, normals.T), 0.0).cast(dtype)
-            local[place.batch, head, place.slot] = ker.mma(along, z_tile, into=ker.mma(queries, keys.T))
-            q_start[place.batch, head, place.slot] = ker.mma(along, u_tile) + queries
+def _squared_length_ratio(exact: tk.RegisterTile, rounded: tk.RegisterTile) -> tk.RegisterTile:
+    """|exact|^2 / |rounded|^2 for each row, or 1 for a row of zeros."""
+    square = (rounded * rounded).sum(1)
+    return tk.where(square > 0, (exact * exact).sum(1) / square, 1.0)
+
+
+def _store_and_share(ker: tk.Block, window: tk.Global, x: tk.RegisterTile) -> tk.SharedTile:
+    rounded = x.cast(window.dtype)
+    window.store(rounded)
+    return ker.share(rounded)
+
+
+def _invert(ker: tk.Block, lower: tk.RegisterTile, dtype: DType) -> tk.RegisterTile:
+    """X = (I - L)^-1 in float32, for a strictly lower triangle L.
+
+    It starts from the 2 x 2 diagonal blocks, and each round doubles them: X += corners(X L) X, where a corner is the
+    lower left quarter of a doubled block. Repeated w makes these sums cancel, so one Newton step then removes the
+    rounding: X += below(X L - X) X.
+    """
+    rounds = lower.shape[0].bit_length() - 2
+    row, col = square_indices(lower.shape[0])
+    parts = split(lower, dtype)
+    high = ker.share(parts.high)
+    low = ker.share(parts.low)
+
+    inverse: tk.RegisterTile = tk.where(row == col, 1.0, tk.where(row // 2 == col // 2, lower, 0.0))
+    for turn in ker.range(rounds):
+        width = ker.let(2 * power_of_two(turn, rounds))
+        left = inverse.cast(dtype)
+        right = ker.share(left)
+        in_corner = ((row ^ col) >= width) & ((row ^ col) < 2 * width)
+        corners = tk.where(in_corner, ker.mma(left, high), 0.0)
+        ker.mma(corners.cast(dtype), right, into=inverse)
+
+    rounded = inverse.cast(dtype)
+    shared = ker.share(rounded)
+    inverse.assign(rounded)
+    residual = below(ker.mma(rounded, low, into=ker.mma(rounded, high)) - inverse)
+    return ker.mma(residual.cast(dtype), shared, into=inverse)

@@ -1,125 +1,135 @@
-"""One token of generation. It is bound by memory, so it is all float32: each job reflects and attends a chunk of the cache."""
+"""One token of generation, as split-K decoding. It is bound by memory, so it is all float32."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Generic, NamedTuple
 
 from tinygrad import Tensor, dtypes
+from tinygrad.helpers import ceildiv
 
 import tinytk as tk
 
 from ..attention.tiles import head_span
 from ..checks import shape_of
-from .forward import per_head
+from .groups import T, Tokens, per_head
+from .tree import group_size, query_heads
 
-_KEYS, _CHUNKS = 64, 32  # of a job, and of one step of the merge
-PEAK, TOTAL, GATE = range(3)  # the planes of `stats`
+_KEYS = 64  # of a chunk
+_CHUNKS = 32  # of one step of the merge
+_PEAK, _TOTAL, _GATE = range(3)  # the planes of `Partials.stats`
 
 
-def step(
-    q: Tensor,
-    k: Tensor,
-    w: Tensor,
-    beta: Tensor,
-    key_cache: Tensor,
-    values: Tensor,
-    g: Tensor | None,
-    position: Tensor,
-    *,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
-    (_, _, capacity, value_dim) = shape_of(values)
-    chunks = -(-capacity // _KEYS)
-    new_cache, sums, stats = path_step(
-        tk.Output.like(key_cache, dtype=dtypes.float32),
-        per_head(q, chunks, value_dim),
-        per_head(q, 3, chunks),
-        q,
-        k,
-        w,
-        beta,
-        key_cache,
-        values,
-        g,
+class Cache(NamedTuple, Generic[T]):
+    """The carried keys before the new token, and the values and gates up to and including it."""
+
+    keys: T
+    values: T
+    g: T | None
+
+
+class Partials(NamedTuple, Generic[T]):
+    """Each chunk's own softmax, whose logits count only the gates up to that chunk's end."""
+
+    sums: T  # of the weighted values
+    stats: T  # the largest logit, the sum of the weights, and the scaled sum of the gates
+
+
+def step(token: Tokens[Tensor], cache: Cache[Tensor], position: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The output, and the next key cache."""
+    q = token.q
+    _, _, capacity, value_dim = shape_of(cache.values)
+    chunks = ceildiv(capacity, _KEYS)
+    new_keys, partials = path_step(
+        tk.Output.like(cache.keys, dtype=dtypes.float32),
+        Partials(sums=per_head(q, chunks, value_dim), stats=per_head(q, 3, chunks)),
+        token,
+        cache,
         position,
         scale=scale,
     )
-    return path_step_merge(tk.Output.like(q, shape=(*q.shape[:3], value_dim)), sums, stats, position)[0], new_cache
+    (o,) = path_step_merge(tk.Output.like(q, shape=(*q.shape[:3], value_dim)), partials, position)
+    return o, new_keys
 
 
-def _position(ker: tk.Block, position: tk.Global, batch: Any, capacity: int) -> tk.Scalar:
-    return ker.let(tk.minimum(tk.maximum(position[batch if position.shape[0] > 1 else 0].item(), 0), capacity - 1))
+def _clamped_position(ker: tk.Block, position: tk.Global, batch: tk.Scalar, capacity: int) -> tk.Scalar:
+    given = position[batch if position.shape[0] > 1 else 0].item()
+    return ker.let(tk.minimum(tk.maximum(given, 0), capacity - 1))
 
 
 @tk.kernel(independent=2)
 def path_step(
     ker: tk.Block,
-    new_cache: tk.Global,
-    sums: tk.Global,
-    stats: tk.Global,
-    q: tk.Global,
-    k: tk.Global,
-    w: tk.Global,
-    beta: tk.Global,
-    key_cache: tk.Global,
-    values: tk.Global,
-    g: tk.Global | None,
+    new_keys: tk.Global,
+    partials: Partials[tk.Global],
+    token: Tokens[tk.Global],
+    cache: Cache[tk.Global],
     position: tk.Global,
     *,
     scale: float,
 ) -> None:
-    """A chunk's logits count only the gates up to its own end. `stats` gets its largest, its sum of weights, and its sum of gates."""
-    (batches, key_heads, capacity, _), dims, value_dims = key_cache.shape, head_span(k), head_span(values)
-    group = q.shape[1] // key_heads
+    """keys -= beta (keys . w) w, and k joins them at `position`. Key j's logit is scale (q . key + g_{j+1} + ...).
+
+    A job reflects one chunk of the cache, then attends to it for each of the group's query heads.
+    """
+    batches, key_heads, capacity, _ = cache.keys.shape
+    dims = head_span(token.k)
+    value_dims = head_span(cache.values)
     ker.launch(8)
 
-    for batch, key_head, chunk in ker.work(batches, key_heads, sums.shape[2], persistent=False):
-        now, rows, token = (
-            _position(ker, position, batch, capacity),
-            tk.Span(chunk * _KEYS, _KEYS),
-            (batch, key_head, slice(1), dims),
-        )
-        keys = ker.load(key_cache[batch, key_head, :now][rows, dims], wide=True) * 1.0
-        keys -= (keys * w[token]).sum(1) * beta[batch, key_head, 0].item() * w[token]
-        keys.assign(tk.where(rows.indices == now, k[token], keys))
-        new_cache[batch, key_head, rows, dims] = keys
+    for batch, key_head, chunk in ker.work(batches, key_heads, partials.sums.shape[2], persistent=False):
+        now = _clamped_position(ker, position, batch, capacity)
+        rows = tk.Span(chunk * _KEYS, _KEYS)
+        w = token.w[batch, key_head, :1, dims]
+        keys = ker.load(cache.keys[batch, key_head, :now][rows, dims], wide=True) * 1.0
+        keys -= (keys * w).sum(1) * token.beta[batch, key_head, 0].item() * w
+        keys.assign(tk.where(rows.indices == now, token.k[batch, key_head, :1, dims], keys))
+        new_keys[batch, key_head, rows, dims] = keys
+
         with ker.when(rows.start <= now):
-            seen = ker.load(values[batch, key_head, : now + 1][rows, value_dims], wide=True)
-            for member in ker.range(group):
-                head = key_head * group + member
-                logits, gate_sum = (keys * q[batch, head, :1, dims]).sum(1), ker.zeros(1, 1)
-                if g is not None:
-                    later = logits.cast(dtypes.float32).assign(
-                        g[batch, head, : now + 1][tk.Span(rows.start + 1, _KEYS)]
-                    )
-                    logits += later.cumsum(0, reverse=True)
-                    gate_sum = later.sum(0) * scale
-                logits = tk.where(rows.indices <= now, logits * scale, -math.inf)
+            values = ker.load(cache.values[batch, key_head, : now + 1][rows, value_dims], wide=True)
+            for head in query_heads(ker, key_head, group_size(token.q, token.k)):
+                scores = (keys * token.q[batch, head, :1, dims]).sum(1)
+                if cache.g is None:
+                    gate_sum = ker.zeros(1, 1)
+                else:
+                    following = scores.like(cache.g[batch, head, : now + 1][tk.Span(rows.start + 1, _KEYS)])
+                    scores += following.cumsum(0, reverse=True)
+                    gate_sum = following.sum(0) * scale
+                logits = tk.where(rows.indices <= now, scores * scale, -math.inf)
                 peak = logits.max(0)
                 weights = tk.exp(logits - peak)
-                sums[batch, head, chunk, None, value_dims] = (seen * weights).sum(0)
-                for plane, value in ((PEAK, peak), (TOTAL, weights.sum(0)), (GATE, gate_sum)):
-                    stats[batch, head, plane, tk.Span(chunk, 1)] = value
+                partials.sums[batch, head, chunk, None, value_dims] = (values * weights).sum(0)
+                for plane, statistic in (_PEAK, peak), (_TOTAL, weights.sum(0)), (_GATE, gate_sum):
+                    partials.stats[batch, head, plane, tk.Span(chunk, 1)] = statistic
 
 
 @tk.kernel(independent=2)
-def path_step_merge(ker: tk.Block, o: tk.Global, sums: tk.Global, stats: tk.Global, position: tk.Global) -> None:
-    """Joins the chunks' softmaxes from the newest back, adding to each the gates of those after it."""
+def path_step_merge(ker: tk.Block, o: tk.Global, partials: Partials[tk.Global], position: tk.Global) -> None:
+    """o = sum(share * sums) / sum(share * total), where a chunk's share is exp(its peak + the later chunks' gates).
+
+    A job is one head. It runs an online softmax over the chunks, from the newest back.
+    """
     value_dims = head_span(o)
+    capacity = partials.sums.shape[2] * _KEYS
+
     for batch, head in ker.work(*o.shape[:2], persistent=False):
-        count = _position(ker, position, batch, sums.shape[2] * _KEYS) // _KEYS + 1
-        found, out = stats[batch, head, :, :count], ker.zeros(_CHUNKS, value_dims.size, wide=True)
-        peak, total, gate_sum = ker.full(1, 1, -math.inf), ker.zeros(1, 1), ker.zeros(1, 1)
+        count = _clamped_position(ker, position, batch, capacity) // _KEYS + 1
+        stats = partials.stats[batch, head, :, :count]
+        sums = partials.sums[batch, head, :count]
+        out = ker.zeros(_CHUNKS, value_dims.size, wide=True)
+        peak = ker.full(1, 1, -math.inf)
+        total = ker.zeros(1, 1)
+        gate_sum = ker.zeros(1, 1)
         for span in ker.range(tk.blocks(count, _CHUNKS).reversed()):
-            later = ker.load(found[GATE, tk.Span(span.start + 1, _CHUNKS)], wide=True)
-            peaks = tk.where(
-                span.indices < count, later.cumsum(0, reverse=True) + gate_sum + found[PEAK, span], -math.inf
-            )
+            following = ker.load(stats[_GATE, tk.Span(span.start + 1, _CHUNKS)], wide=True)
+            later_gates = following.cumsum(0, reverse=True) + gate_sum
+            peaks = tk.where(span.indices < count, later_gates + stats[_PEAK, span], -math.inf)
             highest = tk.maximum(peak, peaks.max(0))
-            shares, decay = tk.exp(peaks - highest), tk.exp(peak - highest)
-            out.assign(out * decay + ker.load(sums[batch, head, :count][span, value_dims], wide=True) * shares)
-            total.assign(total * decay + (shares * found[TOTAL, span]).sum(0))
+            shares = tk.exp(peaks - highest)
+            decay = tk.exp(peak - highest)
+            out.assign(out * decay + ker.load(sums[span, value_dims], wide=True) * shares)
+            total.assign(total * decay + (shares * stats[_TOTAL, span]).sum(0))
             peak.assign(highest)
-            gate_sum += later.sum(0)
+            gate_sum += following.sum(0)
         o[batch, head, :1, value_dims] = out.sum(0) / total
