@@ -1,15 +1,22 @@
-"""The gradients of what is added to the logits: the bias and the sinks. Each is a kernel of its own, which runs only if it is used."""
+"""The gradients of the bias and of the sinks. Each is a kernel of its own, which runs only if it is used."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from tinygrad.dtype import DType
 
 import tinytk as tk
 
-from .backward import operand_dtype, padded, stats_of
+from .backward import operand_dtype
 from .jobs import Jobs
-from .scores import Scoring
+from .scores import Patch, Scores, Scoring
+from .softmax_backward import SoftmaxGradient
+from .tensors import Inputs
+from .tiles import padded
 
+_Axis: TypeAlias = tk.Blocks | int
 _SINK_TERMS = 1024  # summed at a time
 
 
@@ -19,60 +26,79 @@ def attention_bias_backward(
     bias_grad: tk.Global,
     do: tk.Global,
     stats: tk.Global,
-    q: tk.Global,
-    k: tk.Global,
-    v: tk.Global,
-    bias: tk.Global,
-    q_offset: tk.Global | None,
+    inputs: Inputs[tk.Global],
     cu_seqlens: tk.Global | None,
-    seeds: tk.Global | None,
     *,
     scoring: Scoring,
 ) -> None:
-    """The logits' gradient, summed over the axes along which the bias is broadcast. A job owns a tile of it, and loops over those axes."""
-    size, dtype = ker.choose(64, 32, 16), operand_dtype(ker.target, q, k, v, do)
-    jobs = Jobs(ker, scoring, q, k, bias, q_offset, cu_seqlens, seeds)
-    axes: tuple[Any, ...] = jobs.of_queries.count, q.shape[1], tk.blocks(q.shape[2], size), tk.blocks(k.shape[2], size)
-    summed = [extent == 1 for extent in bias.shape]
+    """bias_grad = p * (dp - delta), summed over the axes along which the bias is broadcast.
 
-    for job in ker.work(*(1 if over else axis for axis, over in zip(axes, summed, strict=True))):
+    A job owns a tile of `bias_grad`. It loops over those axes, and computes each patch of scores again.
+    """
+    q, k, v, bias = inputs.q, inputs.k, inputs.v, inputs.mask
+    assert bias is not None
+    dtype = operand_dtype(ker.target, inputs, do)
+    size = ker.choose(64, 32, 16)
+    jobs = Jobs(ker, scoring, inputs, cu_seqlens)
+    axes: list[_Axis] = [jobs.sequence_count, q.shape[1], tk.blocks(q.shape[2], size), tk.blocks(k.shape[2], size)]
+    summed = [axis if extent == 1 else None for axis, extent in zip(axes, bias.shape, strict=True)]
+    owned = [1 if extent == 1 else axis for axis, extent in zip(axes, bias.shape, strict=True)]
 
-        def along(axis: int) -> Any:
-            return ker.range(axes[axis]) if summed[axis] else [job[axis]]
-
+    for batch, head, rows, cols in ker.work(*owned):
         total = ker.zeros(size, size)
-        for number, head, *place in (
-            (n, h, r, c) for n in along(0) for h in along(1) for r in along(2) for c in along(3)
-        ):
-            scores = jobs.scores(number, head)
-            rows, cols = (
-                tk.Span(span.start - tokens.start, size)
-                for span, tokens in zip(place, (scores.queries, scores.keys), strict=True)
-            )
-            with ker.when(
-                (rows.stop > 0)
-                & (rows.start < scores.query_count)
-                & (cols.stop > scores.seen.start)
-                & (cols.start < scores.seen.stop)
-            ):
-                products = []
-                for left, right in ((q, k), (do, v)):
-                    with ker.fetch(
-                        padded(scores.of_queries(left), dtype)[rows], padded(scores.of_seen_keys(right), dtype)[cols]
-                    ) as tiles:
-                        products.append(ker.mma(tiles[0], tiles[1].T))
-                row_stats = (row[rows] for row in stats_of(stats, jobs, scores, number))
-                total += scores.backward(products[0], products[1], rows, *row_stats, cols=cols, of_logits=True)[1]
-        total = total.sum(0) if summed[2] else total
-        total = total.sum(1) if summed[3] else total
-        bias_grad[job[0], job[1], *(slice(1) if summed[axis] else job[axis] for axis in (2, 3))] = total
+        for scores, patch in _patches(ker, jobs, summed, (batch, head, rows, cols)):
+            with ker.when(scores.overlaps(patch)):
+                products = _product(scores, patch, q, k, dtype)
+                weight_grads = _product(scores, patch, do, v, dtype)
+                softmax = SoftmaxGradient(scores, stats)
+                row_stats = [vector[patch.rows] for vector in softmax.stats]
+                _, logit_grads = softmax.of_logits(products, weight_grads, patch, row_stats)
+                total += logit_grads
+        _store_summed(bias_grad[batch, head], rows, cols, total)
+
+
+def _patches(
+    ker: tk.Block, jobs: Jobs, summed: list[_Axis | None], job: tuple[tk.Scalar, tk.Scalar, tk.Span, tk.Span]
+) -> Iterator[tuple[Scores, Patch]]:
+    """Those that add to a job's tile: a loop over each summed axis, at the job's own place along the others."""
+    numbers, heads, row_blocks, col_blocks = summed
+    own_number, own_head, own_rows, own_cols = job
+    for number in [own_number] if numbers is None else ker.range(numbers):
+        for head in [own_head] if heads is None else ker.range(heads):
+            for rows in [own_rows] if row_blocks is None else ker.range(row_blocks):
+                for cols in [own_cols] if col_blocks is None else ker.range(col_blocks):
+                    scores = jobs.scores(number, head)
+                    rows_in_sequence = tk.Span(rows.start - scores.queries.tokens.start, rows.size)
+                    cols_in_sequence = tk.Span(cols.start - scores.keys.tokens.start, cols.size)
+                    yield scores, Patch(rows_in_sequence, cols_in_sequence)
+
+
+def _product(scores: Scores, patch: Patch, by_query: tk.Global, by_key: tk.Global, dtype: DType) -> tk.RegisterTile:
+    """One patch of by_query @ by_key.T."""
+    left = padded(scores.of_queries(by_query), dtype)[patch.rows]
+    right = padded(scores.of_seen_keys(by_key), dtype)[patch.cols]
+    with scores.ker.fetch(left, right) as (left_tile, right_tile):
+        product = scores.ker.mma(left_tile, right_tile.T)
+    return product
+
+
+def _store_summed(matrix: tk.Global, rows: tk.Span, cols: tk.Span, tile: tk.RegisterTile) -> None:
+    """Sums the tile along each axis on which `matrix` has size 1."""
+    height, width = matrix.shape
+    if height == 1:
+        tile = tile.sum(0)
+    if width == 1:
+        tile = tile.sum(1)
+    matrix[slice(1) if height == 1 else rows, slice(1) if width == 1 else cols] = tile
 
 
 @tk.kernel(independent=2)
 def attention_sink_backward(ker: tk.Block, sink_grad: tk.Global, terms: tk.Global) -> None:
-    for head in ker.work(terms.shape[1], persistent=False):
+    """sink_grad = the sum of `attention_prepare`'s terms over the batch and the queries. A job is one head."""
+    batches, heads, length = terms.shape
+    for head in ker.work(heads, persistent=False):
         total = ker.zeros(1, _SINK_TERMS, wide=True)
-        for batch in ker.range(terms.shape[0]):
-            for rows in ker.range(tk.blocks(terms.shape[2], _SINK_TERMS)):
+        for batch in ker.range(batches):
+            for rows in ker.range(tk.blocks(length, _SINK_TERMS)):
                 total += terms[batch, head, None, rows]
         sink_grad[0, head] = total.sum(1)

@@ -1,4 +1,4 @@
-"""A few queries against many keys. That is bound by memory, so the keys are split among blocks and the parts merged afterwards."""
+"""A few queries against many keys. That is bound by memory, so the keys are split among blocks (flash decoding)."""
 
 from __future__ import annotations
 
@@ -10,100 +10,99 @@ from tinygrad import Tensor, dtypes
 import tinytk as tk
 
 from ..checks import power_of_two_from
-from .forward import attend, normalise
+from .forward import Unnormalised, attend, normalise
 from .jobs import Jobs
 from .scores import Scoring
+from .tensors import Inputs, Outputs
 from .tiles import decode_splits, decode_tiles, head_span, widest_head
 
-MOST_QUERIES = 16
-PEAK, TOTAL = range(2)
+_MOST_QUERIES = 16
+_PEAK, _TOTAL = range(2)  # the last axis of the parts' statistics
 
 
 def in_parts(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, q_offset: Tensor | None, scoring: Scoring
-) -> tuple[Tensor, Tensor] | None:
-    """Each split's weighted values [B, H, Tq, splits, Dv] and statistics [B, H, Tq, splits, 2]; None where splitting gains nothing."""
-    (batch, heads, length, dim), key_heads = q.shape, k.shape[1]
-    if not isinstance(length, int) or length > MOST_QUERIES or 0 in q.shape:
+    outputs: Outputs[tk.Output], inputs: Inputs[Tensor], sinks: Tensor | None, scoring: Scoring
+) -> Outputs[Tensor] | None:
+    """Forward with the keys split, or None where that gains nothing."""
+    batch, heads, length, _ = inputs.q.shape
+    key_heads = inputs.k.shape[1]
+    if not isinstance(length, int) or length > _MOST_QUERIES or 0 in inputs.q.shape or inputs.seeds is not None:
         return None
-    # The heads that share a key head become the rows of one tile, so that each key is read once for all of them.
-    if grouped := length == 1 and heads != key_heads and not (key_heads == 1 and isinstance(q.device, tuple)):
-        q, scoring = q.reshape(batch, key_heads, -1, dim), replace(scoring, shared_position=True)
-        if mask is not None and mask.shape[1] != 1:
-            mask = mask.reshape(mask.shape[0], key_heads, q.shape[2], mask.shape[3])
+    group_may_span_devices = key_heads == 1 and isinstance(inputs.q.device, tuple)
+    if length == 1 and heads != key_heads and not group_may_span_devices:
+        inputs = _heads_as_rows(inputs)
+        scoring = replace(scoring, shared_position=True)
+    q, k, v = inputs.q, inputs.k, inputs.v
     splits = decode_splits(tk.target_for(q.device), q.max_shape[0] * q.max_shape[1], k.max_shape[2])
-    if splits == 1 and not grouped:
+    if splits == 1 and not scoring.shared_position:
         return None
-    outputs = (tk.Output((*q.shape[:3], splits, last), dtypes.float32) for last in (v.shape[3], 2))
     values, stats = attention_parts(
-        *outputs, *(x if x is None else x.detach() for x in (q, k, v, mask)), q_offset, scoring=scoring
+        tk.Output((*q.shape[:3], splits, v.shape[3]), dtypes.float32),
+        tk.Output((*q.shape[:3], splits, 2), dtypes.float32),
+        inputs,
+        scoring=scoring,
     )
-    return values.reshape(batch, heads, length, splits, -1), stats.reshape(batch, heads, length, splits, 2)
+    by_head = (batch, heads, length, splits, -1)
+    (found,) = attention_merge(outputs, values.reshape(by_head), stats.reshape(by_head), sinks)
+    return found
+
+
+def _heads_as_rows(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
+    """For one query. The heads that share a key head become the rows of one tile, so that each key is read once."""
+    batch, heads, _, dim = inputs.q.shape
+    key_heads = inputs.k.shape[1]
+    group = heads // key_heads
+    mask = inputs.mask
+    if mask is not None and mask.shape[1] != 1:
+        mask = mask.reshape(mask.shape[0], key_heads, group, mask.shape[3])
+    return inputs._replace(q=inputs.q.reshape(batch, key_heads, group, dim), mask=mask)
 
 
 @tk.kernel(independent=2)
 def attention_parts(
-    ker: tk.Block,
-    values: tk.Global,
-    stats: tk.Global,
-    q: tk.Global,
-    k: tk.Global,
-    v: tk.Global,
-    mask: tk.Global | None,
-    q_offset: tk.Global | None,
-    *,
-    scoring: Scoring,
+    ker: tk.Block, values: tk.Global, stats: tk.Global, inputs: Inputs[tk.Global], *, scoring: Scoring
 ) -> None:
-    tile, splits = ker.choose(*decode_tiles(ker.target, widest_head(k, v), scoring.is_heavy(mask))), values.shape[3]
+    """With p = exp(logits - peak) over one split of the keys:  values = p @ v,  stats = (peak, sum(p)).
+
+    Split-K: a job is forward's sweep over its own share of the keys, left unnormalised.
+    """
+    splits = values.shape[3]
+    tile = ker.choose(*decode_tiles(ker.target, widest_head(inputs.k, inputs.v), scoring.is_heavy(inputs.mask)))
     ker.launch(tile.warps)
-    jobs = Jobs(ker, scoring, q, k, mask, q_offset, None, None)
-    for batch, head, rows, split in jobs.by_queries(tile.rows, splits):
-        scores = jobs.scores(batch, head)
-        seen, first = scores.seen, scores.seen.start // tile.cols * tile.cols
-        share = (
-            tk.blocks(seen.stop, tile.cols * splits, first).count * tile.cols
-        )  # of what is in the cache now, so no block idles
-        mine = slice(
-            ker.let(tk.minimum(tk.maximum(first + split * share, seen.start), seen.stop)),
-            ker.let(tk.minimum(first + (split + 1) * share, seen.stop)),
-        )
-        mine = slice(mine.start, ker.let(tk.where(mine.start < mine.stop, mine.stop, 0)))
-        out, peak, total = attend(ker, tile, replace(scores, seen=mine), rows, q, k, v)
-        values[batch, head, rows, split, head_span(v)] = out
-        stats[batch, head, rows, split, PEAK], stats[batch, head, rows, split, TOTAL] = peak, total
+    for scores, rows, split in Jobs(ker, scoring, inputs, None).by_queries_and_splits(tile.rows, splits):
+        share = _share_of_keys(ker, scores.seen, tile.cols, split, splits)
+        found = attend(ker, tile, replace(scores, seen=share), rows)
+        here = (scores.batch, scores.head, rows, split)
+        values[*here, head_span(inputs.v)] = found.out
+        stats[*here, _PEAK] = found.peak
+        stats[*here, _TOTAL] = found.total
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+def _share_of_keys(ker: tk.Block, seen: slice, block: int, split: tk.Scalar, splits: int) -> slice:
+    """Whole blocks of what is in the cache now, rather than of its capacity, so that no split idles."""
+    first = seen.start // block * block
+    length = tk.blocks(seen.stop, block * splits, first).count * block
+    start = ker.let(tk.minimum(tk.maximum(first + split * length, seen.start), seen.stop))
+    stop = ker.let(tk.minimum(first + (split + 1) * length, seen.stop))
+    return slice(start, ker.let(tk.where(start < stop, stop, 0)))
+
+
+@tk.kernel(independent=2)
 def attention_merge(
-    ker: tk.Block,
-    o: tk.Global,
-    lse: tk.Global,
-    lse_residue: tk.Global | None,
-    q: tk.Global,
-    k: tk.Global,
-    v: tk.Global,
-    mask: tk.Global | None,
-    sinks: tk.Global | None,
-    q_offset: tk.Global | None,
-    cu_seqlens: None,
-    seeds: None,
-    values: tk.Global,
-    stats: tk.Global,
-    *,
-    scoring: Scoring,
+    ker: tk.Block, outputs: Outputs[tk.Global], values: tk.Global, stats: tk.Global, sinks: tk.Global | None
 ) -> None:
-    """It takes all of attention_forward's arguments, though it reads few, so that it has the same gradient."""
-    splits = tk.Span(0, power_of_two_from(values.shape[3]))
-    for here in ker.work(*o.shape[:3], persistent=False):
-        parts = ker.load(values[*here, splits, head_span(v)], wide=4)
-        peaks = tk.where(splits.indices < values.shape[3], ker.load(stats[*here, splits, PEAK], wide=True), -math.inf)
+    """With w = exp(peak - max(peak)) over the splits:  o = sum(w * values) / sum(w * total).
+
+    A job is one query, and holds its splits as the rows of a tile.
+    """
+    count = values.shape[3]
+    splits = tk.Span(0, power_of_two_from(count))
+    for batch, head, query in ker.work(*values.shape[:3], persistent=False):
+        here = (batch, head, query, splits)
+        parts = ker.load(values[*here, head_span(values)], wide=4)
+        peaks = tk.where(splits.indices < count, ker.load(stats[*here, _PEAK], wide=True), -math.inf)
         peak = peaks.max(0)
         weights = tk.exp(peaks - tk.where(peak == -math.inf, 0, peak))
-        results = [None if x is None else x[*here, None] for x in (o, lse, lse_residue)]
-        normalise(
-            results,
-            (parts * weights).sum(0),
-            peak,
-            (weights * stats[*here, splits, TOTAL]).sum(0),
-            None if sinks is None else sinks[0, here[1]],
-        )
+        merged = Unnormalised((parts * weights).sum(0), peak, (weights * stats[*here, _TOTAL]).sum(0))
+        sink = None if sinks is None else sinks[0, head].item()
+        normalise(outputs, lambda x: x[batch, head, query, None], merged, sink)

@@ -1,101 +1,124 @@
-"""Attention's forward pass: for each block of queries, one sweep over the keys with a running softmax."""
+"""Attention's forward pass."""
 
 from __future__ import annotations
 
 import math
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-from tinygrad import Tensor
+from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
 
 import tinytk as tk
 
-from ..repack import repacked_tokens
+from ..repack import loadable
 from .jobs import Jobs
-from .scores import Scores, Scoring
+from .scores import Patch, Scores, Scoring, is_bias
 from .sweeps import LOG2_E, OnlineSoftmax, Operands, sweep_keys
-from .tiles import Tiles, forward_tiles, head_span, widest_head
+from .tensors import Inputs, Outputs
+from .tiles import Tiles, forward_tiles, head_span, padded, widest_head
+
+_SLACK = 4  # weights reach 2 ** this
+
+
+class Unnormalised(NamedTuple):
+    """Attention over some keys, with weights relative to a logit near each row's largest."""
+
+    out: tk.RegisterTile  # the weighted values
+    peak: tk.RegisterTile  # that logit
+    total: tk.RegisterTile  # the sum of the weights
+
+
+def empty_outputs(inputs: Inputs[Tensor]) -> Outputs[tk.Output]:
+    rows = inputs.q.shape[:3]
+    per_query = tk.Output(rows, dtypes.float32)
+    o = tk.Output.like(inputs.q, shape=(*rows, inputs.v.shape[3]))
+    return Outputs(o, per_query, per_query if is_bias(inputs.mask) else None)
+
+
+def in_one_sweep(
+    outputs: Outputs[tk.Output],
+    inputs: Inputs[Tensor],
+    sinks: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scoring: Scoring,
+) -> Outputs[Tensor]:
+    q, k, v = inputs.q, inputs.k, inputs.v
+    key_dtype, value_dtype = _operand_dtypes(tk.target_for(q.device), scoring, inputs)
+    repacked = inputs._replace(q=loadable(q, key_dtype, k), k=loadable(k, key_dtype, q), v=loadable(v, value_dtype, q))
+    (found,) = attention_forward(outputs, repacked, sinks, cu_seqlens, scoring=scoring)
+    return found
 
 
 @tk.kernel(independent=2, whole=["cu_seqlens"])
 def attention_forward(
     ker: tk.Block,
-    o: tk.Global,
-    lse: tk.Global,
-    lse_residue: tk.Global | None,
-    q: tk.Global,
-    k: tk.Global,
-    v: tk.Global,
-    mask: tk.Global | None,
+    outputs: Outputs[tk.Global],
+    inputs: Inputs[tk.Global],
     sinks: tk.Global | None,
-    q_offset: tk.Global | None,
     cu_seqlens: tk.Global | None,
-    seeds: tk.Global | None,
-    *copies: tk.Global | None,
+    *,
     scoring: Scoring,
 ) -> None:
-    """o = softmax(logits) @ v, and lse = log(sum(exp(logits))). `lse_residue` is what rounding takes from lse under a huge bias.
+    """o = softmax(logits) @ v,  lse = log(sum(exp(logits))).
 
-    `copies` are read in place of q, k and v, to which the gradients go.
+    A job holds a block of queries, and sweeps the keys that they see with an online softmax.
     """
-    q, k, v = (x if copy is None else copy for x, copy in zip((q, k, v), copies, strict=True))
-    tile = ker.choose(*forward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(mask), q.shape[2]))
+    dim = widest_head(inputs.k, inputs.v)
+    tile = ker.choose(*forward_tiles(ker.target, dim, scoring.is_heavy(inputs.mask), inputs.q.shape[2]))
     ker.launch(tile.warps)
-    jobs = Jobs(ker, scoring, q, k, mask, q_offset, cu_seqlens, seeds)
-    for number, head, rows in jobs.by_queries(tile.rows):
-        scores = jobs.scores(number, head)
-        out, peak, total = attend(ker, tile, scores, rows, q, k, v)
-        results = [None if x is None else scores.of_queries(x)[rows] for x in (o, lse, lse_residue)]
-        normalise(results, out, peak, total, None if sinks is None else sinks[0, head])
+    for scores, rows in Jobs(ker, scoring, inputs, cu_seqlens).by_queries(tile.rows):
+        found = attend(ker, tile, scores, rows)
+        sink = None if sinks is None else sinks[0, scores.head].item()
+        normalise(outputs, lambda x: scores.of_queries(x)[rows], found, sink)
 
 
-def operand_dtypes(
-    target: tk.Target, scoring: Scoring, q: tk.Global | Tensor, k: tk.Global | Tensor, v: tk.Global | Tensor
-) -> tuple[DType, DType]:
-    """Of the product with the keys, and of that with the values."""
-    return scoring.key_dtype or target.operand_dtype(q.dtype, k.dtype), target.operand_dtype(v.dtype)
-
-
-def operand_copies(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor | None, ...]:
-    key_dtype, value_dtype = operand_dtypes(tk.target_for(q.device), scoring, q, k, v)
-    return repacked_tokens(q, key_dtype, k), repacked_tokens(k, key_dtype, q), repacked_tokens(v, value_dtype, q)
-
-
-def attend(
-    ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span, q: tk.Global, k: tk.Global, v: tk.Global
-) -> tuple[Any, Any, Any]:
-    """The weighted values, a logit near the largest, and the sum of the weights, with weights relative to that logit."""
-    key_dtype, value_dtype = operand_dtypes(ker.target, scores.scoring, q, k, v)
-    slack = 0 if scores.scoring.dropout else 4  # dropout enlarges the weights too, and they must fit in float16
-    out, softmax = ker.zeros(tile.rows, head_span(v).size), OnlineSoftmax(ker, tile, scores.factor, slack=slack)
+def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnormalised:
+    """The queries in `rows`, against the keys that `scores` has as seen."""
+    inputs = scores.inputs
+    key_dtype, value_dtype = _operand_dtypes(ker.target, scores.scoring, inputs)
+    operands = Operands(
+        q=padded(scores.of_queries(inputs.q), key_dtype)[rows],
+        k=padded(scores.of_seen_keys(inputs.k), key_dtype),
+        v=padded(scores.of_seen_keys(inputs.v), value_dtype),
+    )
+    slack = 0 if scores.scoring.dropout else _SLACK  # dropout enlarges the weights too, and they must fit in float16
+    out = ker.zeros(tile.rows, head_span(inputs.v).size)
+    softmax = OnlineSoftmax(ker, tile, scores.factor, slack=slack)
     sweep_keys(
         ker,
         tile,
         out,
         softmax,
-        Operands(
-            scores.of_queries(q)[rows, head_span(k)].cast(key_dtype),
-            scores.of_seen_keys(k)[:, head_span(k)].cast(key_dtype),
-            scores.of_seen_keys(v)[:, head_span(v)].cast(value_dtype),
-        ),
+        operands,
         scores.key_blocks(rows, tile.cols).reversed(),
-        partial(scores.logits, rows=rows),
-        partial(scores.dropped, rows=rows),
+        logits=lambda products, cols: scores.logits(products, Patch(rows, cols)),
+        dropped=lambda weights, cols: scores.dropped(weights, Patch(rows, cols)),
     )
-    return out, softmax.peak * (scores.factor / LOG2_E), softmax.total.sum(1)
+    return Unnormalised(out, softmax.peak * (scores.factor / LOG2_E), softmax.total.sum(1))
 
 
-def normalise(results: list[Any], out: Any, peak: Any, total: Any, sink: tk.Global | None) -> None:
+def normalise(
+    outputs: Outputs[tk.Global], rows_of: Callable[[tk.Global], tk.Global], found: Unnormalised, sink: tk.Scalar | None
+) -> None:
     """A sink is one more logit, of a key with no value. A row with nothing to weigh gives zeros."""
-    o, lse, lse_residue = results
-    shrink: Any = 1
+    out, peak, total = found
+    decay: tk.RegisterTile | int = 1
     if sink is not None:
-        before, peak = peak, tk.maximum(peak, sink.item())
+        peak = tk.maximum(found.peak, sink)
         shift = tk.where(peak == -math.inf, 0, peak)
-        shrink = tk.exp(before - shift)
-        total = total * shrink + tk.exp(sink.item() - shift)
-    lse.store(logsumexp := peak + tk.log(total))
-    if lse_residue is not None:
-        lse_residue.store(tk.where(total == 0, 0, peak - logsumexp + tk.log(total)))
-    o[:, : out.shape[1]] = out * tk.where(total == 0, 0, shrink / total)
+        decay = tk.exp(found.peak - shift)
+        total = total * decay + tk.exp(sink - shift)
+    lse = peak + tk.log(total)
+    rows_of(outputs.lse).store(lse)
+    if outputs.lse_residue is not None:
+        rows_of(outputs.lse_residue).store(tk.where(total == 0, 0, peak - lse + tk.log(total)))
+    rows_of(outputs.o)[:, : out.shape[1]] = out * tk.where(total == 0, 0, decay / total)
+
+
+def _operand_dtypes(
+    target: tk.Target, scoring: Scoring, inputs: Inputs[Tensor] | Inputs[tk.Global]
+) -> tuple[DType, DType]:
+    """Of the product with the keys, and of that with the values."""
+    key_dtype = scoring.key_dtype or target.operand_dtype(inputs.q.dtype, inputs.k.dtype)
+    return key_dtype, target.operand_dtype(inputs.v.dtype)

@@ -4,101 +4,118 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
 import tinytk as tk
 
-from ..packing import Sequences
+from ..packing import Sequence, Sequences
 from .scores import Scores, Scoring
+from .tensors import Inputs
 
 FARTHEST = 2**29  # positions and windows are held within this, so that their sums fit in 32 bits
 
 
 class Jobs:
-    def __init__(
-        self,
-        ker: tk.Block,
-        scoring: Scoring,
-        q: tk.Global,
-        k: tk.Global,
-        mask: tk.Global | None,
-        q_offset: tk.Global | None,
-        cu_seqlens: tk.Global | None,
-        seeds: tk.Global | None,
-    ):
-        self._ker, self._scoring, self._q, self._k, self._mask, self._q_offset, self._seeds = (
-            ker,
-            scoring,
-            q,
-            k,
-            mask,
-            q_offset,
-            seeds,
-        )
-        self.packed, self.group = cu_seqlens is not None, max(q.shape[1] // max(k.shape[1], 1), 1)
-        # cu_seqlens divides the positions. The padding counts as one more sequence, in which nothing is seen.
-        self.of_queries = Sequences(
-            ker, cu_seqlens, q.shape[0], q.shape[2], shift=self._offset(0) if self.packed else 0, with_padding=True
-        )
-        self._of_keys = Sequences(ker, cu_seqlens, k.shape[0], k.shape[2], with_padding=True)
-        self._triangular = scoring.right is not None and scoring.left is None and not self.packed
+    """A job is one block of tokens, of one head of one sequence.
 
-    def by_queries(self, size: int, *more: int, persistent: bool = True) -> Iterator[tuple[Any, ...]]:
-        """Each job's sequence number, head and block of queries, then its index along each of `more`."""
-        return self._blocks(self.of_queries, self._q.shape[1], size, more, "rising" if persistent else None, persistent)
+    `cu_seqlens` divides the positions. The padding after it counts as one more sequence, in which nothing is seen.
+    """
 
-    def by_keys(self, size: int) -> Iterator[tuple[Any, ...]]:
-        return self._blocks(self._of_keys, self._k.shape[1], size, (), "falling", True)
+    def __init__(self, ker: tk.Block, scoring: Scoring, inputs: Inputs[tk.Global], cu_seqlens: tk.Global | None):
+        self._ker = ker
+        self._scoring = scoring
+        self._inputs = inputs
+        self._packed = cu_seqlens is not None
+        batch, self._heads, queries, _ = inputs.q.shape
+        _, self._key_heads, keys, _ = inputs.k.shape
+        self._group = max(self._heads // max(self._key_heads, 1), 1)
+        shift = self._q_offset(0) if self._packed else 0
+        self._of_queries = Sequences(ker, cu_seqlens, batch, queries, shift=shift, with_padding=True)
+        self._of_keys = Sequences(ker, cu_seqlens, batch, keys, with_padding=True)
 
-    def scores(self, number: Any, head: Any) -> Scores:
-        ker, scoring, queries, keys = self._ker, self._scoring, self.of_queries[number], self._of_keys[number]
-        batch = queries.batch
-        shift = ker.let(queries.tokens.start + self._offset(batch) - keys.tokens.start)
-        query_count = ker.let(tk.maximum(tk.minimum(queries.length, self._q.length(2) - queries.tokens.start), 0))
-        stop = tk.where(
-            self.packed and number == self._of_keys.count - 1,
-            0,
-            tk.minimum(keys.length, self._k.length(2) - keys.tokens.start),
-        )
-        if scoring.right is not None:
-            stop = tk.minimum(stop, shift + (1 if scoring.shared_position else query_count) + scoring.right)
-        stop = ker.let(tk.maximum(stop, 0))
-        start = 0 if scoring.left is None else ker.let(tk.minimum(tk.maximum(shift - scoring.left, 0), stop))
+    @property
+    def sequence_count(self) -> int:
+        return self._of_queries.count
+
+    def by_queries(self, size: int, *, persistent: bool = True) -> Iterator[tuple[Scores, tk.Span]]:
+        for scores, rows, _ in self.by_queries_and_splits(size, 1, persistent=persistent):
+            yield scores, rows
+
+    def by_queries_and_splits(
+        self, size: int, splits: int, *, persistent: bool = True
+    ) -> Iterator[tuple[Scores, tk.Span, tk.Scalar]]:
+        """Each block of queries makes `splits` jobs."""
+        batches, slots = self._of_queries.slots(size)
+        costs: Literal["rising"] | None = "rising" if persistent and self._is_triangular else None
+        work = self._ker.work(batches, self._heads, splits, slots, costs=costs, persistent=persistent)
+        for batch, head, split, slot in work:
+            sequence, rows = self._of_queries.block_at(batch, slot, size)
+            with self._ker.when(rows.start < sequence.length):
+                yield self.scores(sequence.number, head), rows, split
+
+    def by_keys(self, size: int) -> Iterator[tuple[Scores, tk.Span]]:
+        """The scores are those of the first head that reads these keys. `heads_of_group` goes on from there."""
+        batches, slots = self._of_keys.slots(size)
+        costs: Literal["falling"] | None = "falling" if self._is_triangular else None
+        for batch, key_head, slot in self._ker.work(batches, self._key_heads, slots, costs=costs):
+            sequence, cols = self._of_keys.block_at(batch, slot, size)
+            with self._ker.when(cols.start < sequence.length):
+                yield self.scores(sequence.number, key_head * self._group), cols
+
+    def heads_of_group(self, first: Scores) -> Iterator[Scores]:
+        """A loop over the heads that share a key head."""
+        for member in self._ker.range(self._heads // self._key_heads):
+            head = first.head + member
+            yield replace(first, head=head, seed=self._seed(first.batch, head))
+
+    def scores(self, number: tk.Int, head: tk.Int) -> Scores:
+        ker = self._ker
+        queries = self._of_queries[number]
+        keys = self._of_keys[number]
+        first_position = ker.let(queries.tokens.start + self._q_offset(queries.batch) - keys.tokens.start)
+        query_count = ker.let(tk.maximum(_tokens_present(queries, self._inputs.q), 0))
         return Scores(
             ker,
-            scoring,
-            batch,
-            head,
-            head // self.group,
-            queries.tokens,
-            keys.tokens,
-            query_count,
-            slice(start, stop),
-            shift,
-            self._mask,
-            self._seed(batch, head),
+            self._scoring,
+            self._inputs,
+            packed=self._packed,
+            head=head,
+            key_head=head // self._group,
+            queries=queries,
+            keys=keys,
+            query_count=query_count,
+            seen=self._seen(keys, first_position, query_count),
+            first_position=first_position,
+            seed=self._seed(queries.batch, head),
         )
 
-    def for_head(self, scores: Scores, head: Any) -> Scores:
-        """The same, for another head of the same group."""
-        return replace(scores, head=head, seed=self._seed(scores.batch, head))
+    @property
+    def _is_triangular(self) -> bool:
+        return self._scoring.right is not None and self._scoring.left is None and not self._packed
 
-    def _seed(self, batch: Any, head: Any) -> Any:
-        return None if self._seeds is None else self._seeds[batch, head].item()
+    def _seen(self, keys: Sequence, first_position: tk.Int, query_count: tk.Int) -> slice:
+        left, right = self._scoring.left, self._scoring.right
+        is_padding = self._packed and keys.number == self._of_keys.count - 1
+        stop = tk.where(is_padding, 0, _tokens_present(keys, self._inputs.k))
+        if right is not None:
+            positions = 1 if self._scoring.shared_position else query_count
+            stop = tk.minimum(stop, first_position + positions + right)
+        stop = self._ker.let(tk.maximum(stop, 0))
+        start = 0 if left is None else self._ker.let(tk.minimum(tk.maximum(first_position - left, 0), stop))
+        return slice(start, stop)
 
-    def _blocks(
-        self, sequences: Sequences, heads: int, size: int, more: tuple[int, ...], costs: Any, persistent: bool
-    ) -> Iterator[Any]:
-        rows, slots = sequences.slots(size)
-        for row, head, *others, slot in self._ker.work(
-            rows, heads, *more, slots, costs=costs if self._triangular else None, persistent=persistent
-        ):
-            sequence, block = sequences.block_at(row, slot, size)
-            with self._ker.when(block.start < sequence.length):
-                yield sequence.number, head, block, *others
+    def _seed(self, batch: tk.Int, head: tk.Int) -> tk.Scalar | None:
+        seeds = self._inputs.seeds
+        return None if seeds is None else seeds[batch, head].item()
 
-    def _offset(self, batch: Any) -> Any:
-        if self._q_offset is None:
+    def _q_offset(self, batch: tk.Int) -> tk.Int:
+        offsets = self._inputs.q_offset
+        if offsets is None:
             return 0
-        offset = self._q_offset[batch if self._q_offset.shape[0] != 1 else 0, 0].item()
+        offset = offsets[batch if offsets.shape[0] != 1 else 0, 0].item()
         return self._ker.let(tk.minimum(tk.maximum(offset, -FARTHEST), FARTHEST))
+
+
+def _tokens_present(sequence: Sequence, tensor: tk.Global) -> tk.Int:
+    """A symbolic length may cut a sequence short, or end before it starts."""
+    return tk.minimum(sequence.length, tensor.length(2) - sequence.tokens.start)

@@ -1,37 +1,43 @@
-"""From q @ k.T to logits and back: the scale, the cap, the bias, dropout, and which keys a query sees. All passes share it."""
+"""From q @ k.T to logits: the scale, the cap, the bias, dropout, and which keys a query sees. All passes share it."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from tinygrad import dtypes
+from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
 
 import tinytk as tk
 
+from ..packing import Sequence
 from .sweeps import LOG2_E
+from .tensors import Inputs
+
+
+def is_bias(mask: Tensor | tk.Global | None) -> bool:
+    return mask is not None and mask.dtype != dtypes.bool
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """A query at position p sees the keys from p - left to p + right. None is no limit, and causality is right = 0."""
+    """The options that are compiled in. A query at position p sees the keys from p - left to p + right."""
 
     scale: float
-    left: int | None = None
-    right: int | None = None
+    left: int | None = None  # None is no limit
+    right: int | None = None  # causality is 0
     softcap: float | None = None
     dropout: float = 0.0
     deterministic: bool = False
     key_dtype: DType | None = None  # what queries and keys are rounded to, if not the usual
     shared_position: bool = False  # the rows are the heads of one query, not consecutive queries
 
-    def factor(self, mask: tk.Global | None) -> float:
+    def factor(self, mask: Tensor | tk.Global | None) -> float:
         """exp2(factor * logit) is a weight. Where it can, the scale waits to be fused with that multiplication."""
         return LOG2_E * self.scale if self.defers_scale(mask) else LOG2_E
 
-    def defers_scale(self, mask: tk.Global | None) -> bool:
+    def defers_scale(self, mask: Tensor | tk.Global | None) -> bool:
         return self.scale > 1e-20 and self.softcap is None and not is_bias(mask)
 
     def is_heavy(self, mask: tk.Global | None) -> bool:
@@ -39,122 +45,141 @@ class Scoring:
         return mask is not None or self.softcap is not None or self.dropout > 0
 
 
-def is_bias(mask: Any) -> bool:
-    return mask is not None and mask.dtype != dtypes.bool
+class Patch(NamedTuple):
+    """Where a tile of scores lies, counted from its sequence's first query and first key."""
+
+    rows: tk.Span  # queries
+    cols: tk.Span  # keys
+    transposed: bool = False  # the tile is held keys by queries
+
+    def oriented(self, tile: tk.Tile) -> tk.Tile:
+        """From queries by keys, to the way that the scores are held."""
+        return tile.T if self.transposed else tile
 
 
 @dataclass(frozen=True, eq=False)
 class Scores:
-    """The scores of one head of one sequence. Rows and columns count from that sequence's first query and first key."""
+    """The scores of one head of one sequence. Made by `Jobs`."""
 
     ker: tk.Block
     scoring: Scoring
-    batch: Any
-    head: Any
-    key_head: Any
-    queries: slice
-    keys: slice
-    query_count: Any
+    inputs: Inputs[tk.Global]
+    packed: bool
+    head: tk.Int
+    key_head: tk.Int
+    queries: Sequence
+    keys: Sequence
+    query_count: tk.Int  # fewer than the sequence has room for, if q's length is symbolic
     seen: slice  # the keys that any of the queries may see. The others may hold anything, so they are never loaded
-    shift: Any  # the first query's position, counted from the first key
-    mask: tk.Global | None
-    seed: Any
+    first_position: tk.Int  # of the first query, counted from the first key
+    seed: tk.Scalar | None
+
+    @property
+    def batch(self) -> tk.Int:
+        return self.queries.batch
 
     @property
     def factor(self) -> float:
-        return self.scoring.factor(self.mask)
+        return self.scoring.factor(self.inputs.mask)
 
     def of_queries(self, tensor: tk.Global) -> tk.Global:
-        return tensor[self.batch, self.head, self.queries]
+        return tensor[self.batch, self.head, self.queries.tokens]
 
     def of_keys(self, tensor: tk.Global) -> tk.Global:
-        return tensor[self.batch, self.key_head, self.keys]
+        return tensor[self.batch, self.key_head, self.keys.tokens]
 
     def of_seen_keys(self, tensor: tk.Global) -> tk.Global:
-        return self.of_keys(tensor)[self.seen][tk.Span(-self.seen.start, max(tensor.shape[2], 1))]
+        """Indexed as `of_keys` is, but the unseen keys load as zeros."""
+        from_first_key = tk.Span(-self.seen.start, max(tensor.shape[2], 1))
+        return self.of_keys(tensor)[self.seen][from_first_key]
 
     def key_blocks(self, rows: tk.Span, size: int) -> tk.Blocks:
         """Those that some query in `rows` sees; at least one."""
-        at, left, right = self._positions(rows), self.scoring.left, self.scoring.right
-        start = (self.seen.start if left is None else tk.maximum(self.seen.start, at.start - left)) // size * size
-        stop = self.seen.stop if right is None else tk.minimum(self.seen.stop, at.stop + right)
+        left, right = self.scoring.left, self.scoring.right
+        positions = self._positions(rows)
+        first = self.seen.start if left is None else tk.maximum(self.seen.start, positions.start - left)
+        stop = self.seen.stop if right is None else tk.minimum(self.seen.stop, positions.stop + right)
+        start = first // size * size
         return tk.blocks(self.ker.let(tk.maximum(stop, start + 1)), size, self.ker.let(start))
 
     def query_blocks(self, cols: tk.Span, size: int) -> tk.Blocks:
         """Those in which some query sees a key in `cols`."""
         left, right = self.scoring.left, self.scoring.right
-        start = 0 if right is None else tk.maximum(cols.start - self.shift - right, 0) // size * size
-        stop = self.query_count if left is None else tk.minimum(self.query_count, cols.stop - self.shift + left)
-        return tk.blocks(self.ker.let(tk.where(cols.start < self.seen.stop, stop, 0)), size, self.ker.let(start))
+        start = 0 if right is None else tk.maximum(cols.start - self.first_position - right, 0) // size * size
+        stop = self.query_count
+        if left is not None:
+            stop = tk.minimum(stop, cols.stop - self.first_position + left)
+        stop = tk.where(cols.start < self.seen.stop, stop, 0)
+        return tk.blocks(self.ker.let(stop), size, self.ker.let(start))
 
-    def logits(
-        self, products: tk.RegisterTile, cols: tk.Span, rows: tk.Span, *, transposed: bool = False
-    ) -> tk.RegisterTile:
-        """Updates `products` in place."""
-        scoring, mask = self.scoring, self.mask
+    def overlaps(self, patch: Patch) -> tk.Scalar:
+        """Whether the patch holds any of the queries, and any of the seen keys."""
+        has_queries = (patch.rows.stop > 0) & (patch.rows.start < self.query_count)
+        return has_queries & (patch.cols.stop > self.seen.start) & (patch.cols.start < self.seen.stop)
+
+    def logits(self, products: tk.RegisterTile, patch: Patch) -> tk.RegisterTile:
+        """Turns `products` into logits, in place. A hidden key's is -inf."""
+        scoring, mask = self.scoring, self.inputs.mask
         if scoring.softcap is not None:
-            products.assign(self._squashed(products) * scoring.softcap)
+            products.assign(self.squashed(products) * scoring.softcap)
         elif not scoring.defers_scale(mask):
             products *= scoring.scale
         if mask is not None:
-            part = mask[self.batch if mask.shape[0] != 1 else 0, self.head if mask.shape[1] != 1 else 0]
-            part = part[self.queries][rows] if mask.shape[2] != 1 else part
-            part = part[:, self.keys][:, cols] if mask.shape[3] != 1 else part
-            part = part.T if transposed else part
+            part = patch.oriented(self._part_of_mask(mask, patch))
             products.assign(products + part if is_bias(mask) else tk.where(part, products, -math.inf))
-        self._hide_edges(products, cols, rows, transposed)
+        self._hide_edges(products, patch)
         return products
 
-    def dropped(self, weights: Any, cols: tk.Span, rows: tk.Span, *, transposed: bool = False) -> Any:
-        if not (share := self.scoring.dropout):
+    def squashed(self, products: tk.RegisterTile) -> tk.RegisterTile:
+        """The capped logits, as shares of the cap."""
+        assert self.scoring.softcap is not None
+        return tk.tanh(products * (self.scoring.scale / self.scoring.softcap))
+
+    def dropped(self, weights: tk.RegisterTile, patch: Patch) -> tk.RegisterTile:
+        """Dropout. Each pass draws the same mask again."""
+        share = self.scoring.dropout
+        if not share:
             return weights
-        kept = tk.uniform(self.seed, rows.indices + self.queries.start, cols.indices.T + self.keys.start) >= share
-        return tk.where(kept.T if transposed else kept, weights * (1 / (1 - share) if share < 1 else 0), 0)
+        query = patch.rows.indices + self.queries.tokens.start
+        key = patch.cols.indices.T + self.keys.tokens.start
+        kept = tk.uniform(self.seed, query, key) >= share
+        gain = 1 / (1 - share) if share < 1 else 0
+        return tk.where(patch.oriented(kept), weights * gain, 0)
 
-    def backward(
-        self,
-        products: tk.RegisterTile,
-        weight_grads: tk.RegisterTile,
-        rows: tk.Span,
-        delta: tk.Tile,
-        lse: tk.Tile,
-        residue: tk.Tile | None = None,
-        *,
-        cols: tk.Span,
-        transposed: bool = False,
-        of_logits: bool = False,
-    ) -> tuple[Any, Any]:
-        """The weights that forward applied, and the gradient of the scaled products; with `of_logits`, of the logits."""
-        squashed = None if self.scoring.softcap is None or of_logits else self._squashed(products)
-        logits = self.logits(products, cols, rows, transposed=transposed)
-        weights = tk.exp2(logits * self.factor - lse if residue is None else (logits - lse) * self.factor - residue)
-        grads = weights * (self.dropped(weight_grads, cols, rows, transposed=transposed) - delta)
-        return self.dropped(weights, cols, rows, transposed=transposed), grads if squashed is None else grads * (
-            1 - squashed * squashed
-        )
-
-    def _squashed(self, products: tk.RegisterTile) -> Any:
-        return tk.tanh(products * (self.scoring.scale / (self.scoring.softcap or 1)))
+    def _part_of_mask(self, mask: tk.Global, patch: Patch) -> tk.Global:
+        batches, heads, queries, keys = mask.shape
+        part = mask[self.batch if batches != 1 else 0, self.head if heads != 1 else 0]
+        if queries != 1:
+            part = part[self.queries.tokens][patch.rows]
+        if keys != 1:
+            part = part[:, self.keys.tokens][:, patch.cols]
+        return part
 
     def _positions(self, rows: tk.Span) -> tk.Span:
-        return tk.Span(self.shift, 1) if self.scoring.shared_position else tk.Span(rows.start + self.shift, rows.size)
+        if self.scoring.shared_position:
+            return tk.Span(self.first_position, 1)
+        return tk.Span(rows.start + self.first_position, rows.size)
 
-    def _hide_edges(self, logits: tk.RegisterTile, cols: tk.Span, rows: tk.Span, transposed: bool) -> None:
-        """Only a block that crosses an edge pays for it."""
-        at, left, right = self._positions(rows), self.scoring.left, self.scoring.right
-        on_edge, last = cols.stop > self.seen.stop, self.seen.stop - 1
-        first: Any = None
+    def _hide_edges(self, logits: tk.RegisterTile, patch: Patch) -> None:
+        """Each query sees the keys from `first` to `last`. Only a patch that crosses such an edge pays for it."""
+        rows, cols = patch.rows, patch.cols
+        left, right = self.scoring.left, self.scoring.right
+        positions = self._positions(rows)
+        on_edge = cols.stop > self.seen.stop
+        first: tk.Tile | int | None = None
+        last = self.seen.stop - 1
         if right is not None:
-            on_edge, last = on_edge | (cols.stop - 1 > at.start + right), tk.minimum(at.indices + right, last)
+            on_edge |= cols.stop - 1 > positions.start + right
+            last = tk.minimum(positions.indices + right, last)
         if left is not None:
-            on_edge, first = on_edge | (cols.start < at.stop - 1 - left), at.indices - left
-        if is_bias(
-            self.mask
-        ):  # what lies outside the sequence loads as zeros and is harmless, unless a broadcast bias overflows there
+            on_edge |= cols.start < positions.stop - 1 - left
+            first = positions.indices - left
+        if is_bias(self.inputs.mask):
+            # What lies outside the sequence loads as zeros and is harmless, unless a broadcast bias overflows there.
             on_edge |= (rows.start < 0) | (rows.stop > self.query_count) | (cols.start < 0)
             first = 0 if first is None else tk.maximum(first, 0)
             last = tk.where((rows.indices >= 0) & (rows.indices < self.query_count), last, -1)
         with self.ker.when(on_edge):
             key = cols.indices.T
             visible = key <= last if first is None else (key <= last) & (key >= first)
-            logits.assign(tk.where(visible.T if transposed else visible, logits, -math.inf))
+            logits.assign(tk.where(patch.oriented(visible), logits, -math.inf))

@@ -1,12 +1,15 @@
-"""Tile sizes: all that the attention kernels know about hardware."""
+"""Tile sizes: all that the attention kernels know about hardware. Lists run from the fastest to the smallest."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from tinygrad.helpers import round_up
+from tinygrad.dtype import DType
+from tinygrad.helpers import ceildiv, round_up
 
 import tinytk as tk
+
+COPIED_ROWS = 32  # of a tile, in the kernels that only move memory
 
 
 class Tiles(NamedTuple):
@@ -25,22 +28,29 @@ def head_span(x: tk.Global) -> tk.Span:
     return tk.Span(0, round_up(x.shape[-1], 32))
 
 
+def padded(window: tk.Global, dtype: DType) -> tk.Global:
+    """A [tokens, dim] window, as the operand of a product."""
+    return window[:, head_span(window)].cast(dtype)
+
+
 def widest_head(*tensors: tk.Global) -> int:
     return max(head_span(x).size for x in tensors)
 
 
 def forward_tiles(target: tk.Target, dim: int, heavy: bool, length: int) -> list[Tiles]:
-    """From the fastest to the smallest, for `ker.choose`."""
     if not target.is_gpu:
         return [Tiles(64, 64, 1, 1)]
-    small = [Tiles(64, 64 if dim <= 128 and not heavy else 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 16, 2, 1)]
+    light = dim <= 128 and not heavy
+    small = [Tiles(64, 64 if light else 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 16, 2, 1)]
     if target.overlaps_products:
-        cols = (128 if dim <= 128 else 64) // (1 + heavy)
-        rows = (
-            192 if dim <= 64 and not heavy and length >= 4096 else 128
-        )  # narrow heads wait on the softmax, which a third warpgroup hides
-        return [Tiles(rows, cols, rows // 16, 2, held_stages, skewed=True) for held_stages in (2, 1)] + small
-    if target.name.startswith("sm") and dim <= 128 and not heavy:
+        cols = 128 if dim <= 128 else 64
+        if heavy:
+            cols //= 2
+        # Narrow heads wait on the softmax, which a third warpgroup hides.
+        rows = 192 if dim <= 64 and not heavy and length >= 4096 else 128
+        large = Tiles(rows, cols, warps=rows // 16, stages=2, skewed=True)
+        return [large._replace(held_stages=2), large, *small]
+    if target.loads_ahead and light:
         return [Tiles(128, 128 if dim <= 64 else 64, 4, 1), Tiles(128, 64, 4, 1), *small]
     return small
 
@@ -51,36 +61,43 @@ def backward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     small = [Tiles(64, 64, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 8 if dim > 128 else 4, 1), Tiles(16, 16, 4, 1)]
     if dim > 128 or (heavy and dim > 64):
         return [Tiles(64, 64, 8, 2), *small]
-    if target.name.startswith("sm") and not target.overlaps_products and dim <= 64 and not heavy:
+    narrow = dim <= 64 and not heavy
+    if target.overlaps_products:
+        return [Tiles(128 if narrow else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
+    if target.loads_ahead and narrow:
         return [Tiles(32, 128, 4, 2), Tiles(32, 128, 4, 1), *small]
-    if target.name.startswith("sm_10"):  # 64 rows fit its shared memory, but spill with grouped heads
+    if target.shared_bytes > 200 * 1024:  # 64 rows fit in that, but spill with grouped heads
         return [Tiles(32, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
-    return [
-        Tiles(128 if dim <= 64 and not heavy and target.overlaps_products else 64, 128, 8, 2),
-        Tiles(32, 128, 8, 1),
-        *small,
-    ]
+    return [Tiles(64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
 
 
 def dq_sum_order(target: tk.Target) -> tuple[int, ...]:
-    """Where atomics add one float a lane, a fragment's adjacent lanes hold adjacent rows, so those should be adjacent in memory."""
-    return (0, 1, 3, 2) if target.name.startswith("sm") and not target.overlaps_products else (0, 1, 2, 3)
+    """The order in memory of [batch, heads, queries, dim] that makes atomics fastest."""
+    return (0, 1, 3, 2) if target.atomic_axis == 0 else (0, 1, 2, 3)
 
 
 def query_backward_tiles(target: tk.Target, dim: int) -> list[Tiles]:
     small = [Tiles(64, 32, 4 if dim <= 128 else 8, 1), Tiles(32, 16, 4, 1), Tiles(16, 16, 4, 1)]
-    return [Tiles(128, 64 if dim <= 128 else 32, 8, 2), *small] if target.overlaps_products else small
+    if target.overlaps_products:
+        return [Tiles(128, 64 if dim <= 128 else 32, 8, 2), *small]
+    return small
 
 
 def decode_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     if target.overlaps_products:
-        return [Tiles(64, 128 if dim <= 128 and not heavy else 64, 4, stages) for stages in (3, 2)]
-    return [Tiles(16, 64, 4, stages) for stages in ((2, 1) if target.name.startswith("sm") else (1,))] + [
-        Tiles(16, 32, 2, 1)
-    ]
+        cols = 128 if dim <= 128 and not heavy else 64
+        return [Tiles(64, cols, 4, 3), Tiles(64, cols, 4, 2)]
+    small = [Tiles(16, 64, 4, 1), Tiles(16, 32, 2, 1)]
+    return [Tiles(16, 64, 4, 2), *small] if target.loads_ahead else small
 
 
 def decode_splits(target: tk.Target, jobs: int, keys: int) -> int:
-    """The number of parts that leaves the fewest blocks idle, counting each part's start-up as a few hundred keys."""
+    """The number of parts that leaves the fewest blocks idle."""
     blocks = target.multiprocessors * (4 if target.is_gpu and not target.overlaps_products else 1)
-    return min(range(1, 65), key=lambda splits: -(-jobs * splits // blocks) * (-(-keys // (128 * splits)) + 3))
+
+    def duration(splits: int) -> int:
+        waves = ceildiv(jobs * splits, blocks)
+        steps = ceildiv(keys, 128 * splits)
+        return waves * (steps + 3)  # a part's start-up costs about three steps
+
+    return min(range(1, 65), key=duration)

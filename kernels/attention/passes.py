@@ -1,0 +1,80 @@
+"""Attention as an op: which kernels make its results, and which its gradients."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from tinygrad import Tensor, dtypes
+
+import tinytk as tk
+
+from ..repack import loadable
+from .backward import attention_backward, attention_finish, attention_query_backward, operand_dtype
+from .bias_backward import attention_bias_backward, attention_sink_backward
+from .decode import in_parts
+from .forward import empty_outputs, in_one_sweep
+from .scores import Scoring, is_bias
+from .softmax_backward import attention_prepare, empty_stats
+from .tensors import Inputs, KeyGrads, Outputs
+from .tiles import dq_sum_order
+
+
+class Results(NamedTuple):
+    """Also their gradients, of which either may be None."""
+
+    o: Tensor
+    lse: Tensor
+
+
+class Saved(NamedTuple):
+    inputs: Inputs[Tensor]
+    sinks: Tensor | None
+    cu_seqlens: Tensor | None
+    forward: Outputs[Tensor]
+
+
+@tk.op
+def attention(
+    inputs: Inputs[Tensor], sinks: Tensor | None, cu_seqlens: Tensor | None, *, scoring: Scoring
+) -> tuple[Results, Saved]:
+    outputs = empty_outputs(inputs)
+    found = in_parts(outputs, inputs, sinks, scoring) if cu_seqlens is None else None
+    if found is None:
+        found = in_one_sweep(outputs, inputs, sinks, cu_seqlens, scoring)
+    return Results(found.o, found.lse), Saved(inputs, sinks, cu_seqlens, found)
+
+
+@attention.gradient
+def _gradient(grads: Results, saved: Saved, *, scoring: Scoring) -> dict[str, Inputs[Tensor] | Tensor | None]:
+    inputs, sinks, cu_seqlens, forward = saved
+    q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
+    do = forward.o.const_like(0) if grads.o is None else grads.o.cast(forward.o.dtype)
+    target = tk.target_for(q.device)
+    dtype = operand_dtype(target, inputs, do)
+    if dtype != target.operand_dtype(q.dtype, k.dtype):
+        # Backward will round q and k otherwise than forward did, and its weights must still sum to 1.
+        forward = in_one_sweep(empty_outputs(inputs), inputs, sinks, cu_seqlens, replace(scoring, key_dtype=dtype))
+
+    terms = None if sinks is None else tk.Output(q.shape[:3], dtypes.float32)
+    stats, *sink_terms = attention_prepare(
+        empty_stats(forward, cu_seqlens), terms, forward, do, grads.lse, sinks, inputs.q_offset, cu_seqlens
+    )
+    repacked = inputs._replace(q=loadable(q, dtype, k), k=loadable(k, dtype, q), v=loadable(v, dtype, q))
+    operands = (loadable(do, dtype, k), stats, repacked, cu_seqlens)
+
+    outputs = KeyGrads(tk.Output.like(k), tk.Output.like(v))
+    if scoring.deterministic:
+        (key_grads,) = attention_backward(outputs, None, *operands, scoring=scoring)
+        (dq,) = attention_query_backward(tk.Output.like(q), *operands, scoring=scoring)
+    else:
+        zeros = tk.Output(q.shape, dtypes.float32, zeroed=True, order=dq_sum_order(target))
+        key_grads, dq_sum = attention_backward(outputs, zeros, *operands, scoring=scoring)
+        (dq,) = attention_finish(tk.Output.like(q), dq_sum, scale=scoring.scale)
+
+    bias_grad = sink_grad = None
+    if mask is not None and is_bias(mask):
+        (bias_grad,) = attention_bias_backward(tk.Output(mask.shape, mask.dtype), *operands, scoring=scoring)
+    if sinks is not None:
+        (sink_grad,) = attention_sink_backward(tk.Output(sinks.shape, dtypes.float32), *sink_terms)
+    return {"inputs": Inputs(dq, key_grads.k, key_grads.v, bias_grad), "sinks": sink_grad}
