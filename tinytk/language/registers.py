@@ -95,6 +95,13 @@ class RegisterTile(Tile):
         with only_if(functools.reduce(operator.or_, (own._get(r, 0) != 1 for r in range(own._layout.rows.held)))):
             return self.__imul__(own)
 
+    def shift(self, offsets: Tile) -> RegisterTile:
+        """`self -= offsets`, for a column of offsets that are usually 0. A thread whose own are all 0 skips the work."""
+        own = RegisterTile(self._scope, self._layout.narrowed_to((self.shape[0], 1)), dtypes.float32).assign(offsets)
+        backend().finish_products(self._buffer, overwrite=True)
+        with only_if(functools.reduce(operator.or_, (own._get(r, 0) != 0 for r in range(own._layout.rows.held)))):
+            return self.__isub__(own)
+
     def cumsum(self, axis: int, *, reverse: bool = False) -> RegisterTile:
         """Each element plus all before it along `axis`; with `reverse`, all after it."""
         from .scans import scan
