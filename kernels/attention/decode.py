@@ -43,7 +43,8 @@ def in_parts(
         scoring=scoring,
     )
     by_head = (batch, heads, length, splits, -1)
-    (found,) = attention_merge(outputs, values.reshape(by_head), stats.reshape(by_head), sinks)
+    factor = scoring.factor(inputs.mask)
+    (found,) = attention_merge(outputs, values.reshape(by_head), stats.reshape(by_head), sinks, factor=factor)
     return found
 
 
@@ -62,7 +63,7 @@ def _heads_as_rows(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
 def attention_parts(
     ker: tk.Block, values: tk.Global, stats: tk.Global, inputs: Inputs[tk.Global], *, scoring: Scoring
 ) -> None:
-    """With p = exp(logits - peak) over one split of the keys:  values = p @ v,  stats = (peak, sum(p)).
+    """With p = exp2(factor * (logits - peak)) over one split:  values = p @ v,  stats = (peak, sum(p)).
 
     Split-K: a job is forward's sweep over its own share of the keys, left unnormalised.
     """
@@ -89,9 +90,15 @@ def _share_of_keys(ker: tk.Block, seen: slice, block: int, split: tk.Scalar, spl
 
 @tk.kernel(independent=2)
 def attention_merge(
-    ker: tk.Block, outputs: Outputs[tk.Global], values: tk.Global, stats: tk.Global, sinks: tk.Global | None
+    ker: tk.Block,
+    outputs: Outputs[tk.Global],
+    values: tk.Global,
+    stats: tk.Global,
+    sinks: tk.Global | None,
+    *,
+    factor: float,
 ) -> None:
-    """With w = exp(peak - max(peak)) over the splits:  o = sum(w * values) / sum(w * total).
+    """With w = exp2(factor * (peak - max(peak))) over the splits:  o = sum(w * values) / sum(w * total).
 
     A job is one query, and holds its splits as the rows of a tile.
     """
@@ -102,7 +109,7 @@ def attention_merge(
         parts = ker.load(values[*here, head_span(values)], wide=4)
         peaks = tk.where(splits.indices < count, ker.load(stats[*here, _PEAK], wide=True), -math.inf)
         peak = peaks.max(0)
-        weights = tk.exp(peaks - tk.where(peak == -math.inf, 0, peak))
-        merged = Unnormalised((parts * weights).sum(0), peak, (weights * stats[*here, _TOTAL]).sum(0))
+        weights = tk.exp2((peaks - tk.where(peak == -math.inf, 0, peak)) * factor)
+        merged = Unnormalised((parts * weights).sum(0), peak, (weights * stats[*here, _TOTAL]).sum(0), factor)
         sink = None if sinks is None else sinks[0, head].item()
         normalise(outputs, lambda x: x[batch, head, query, None], merged, sink)

@@ -13,8 +13,8 @@ import tinytk as tk
 
 from ..repack import loadable
 from .jobs import Jobs
-from .scores import Patch, Scores, Scoring, is_bias
-from .sweeps import LOG2_E, OnlineSoftmax, Operands, sweep_keys
+from .scores import Patch, Scores, Scoring
+from .sweeps import LOG2_E, OnlineSoftmax, Operands, offset_for, sweep_keys
 from .tensors import Inputs, Outputs
 from .tiles import Tiles, forward_tiles, head_span, padded, widest_head
 
@@ -22,18 +22,24 @@ _SLACK = 4  # weights reach 2 ** this
 
 
 class Unnormalised(NamedTuple):
-    """Attention over some keys, with weights relative to a logit near each row's largest."""
+    """Attention over some keys, with the weights exp2(factor * (logit - peak))."""
 
     out: tk.RegisterTile  # the weighted values
-    peak: tk.RegisterTile  # that logit
+    peak: tk.RegisterTile  # a logit near each row's largest
     total: tk.RegisterTile  # the sum of the weights
+    factor: float
 
 
-def empty_outputs(inputs: Inputs[Tensor]) -> Outputs[tk.Output]:
+def empty_outputs(inputs: Inputs[Tensor], sinks: Tensor | None, *, with_lse: bool) -> Outputs[tk.Output]:
     rows = inputs.q.shape[:3]
     per_query = tk.Output(rows, dtypes.float32)
-    o = tk.Output.like(inputs.q, shape=(*rows, inputs.v.shape[3]))
-    return Outputs(o, per_query, per_query if is_bias(inputs.mask) else None)
+    return Outputs(
+        o=tk.Output.like(inputs.q, shape=(*rows, inputs.v.shape[3])),
+        lse=per_query if with_lse else None,
+        offset=per_query,
+        log_total=per_query,
+        sink_weight=None if sinks is None else per_query,
+    )
 
 
 def in_one_sweep(
@@ -84,7 +90,7 @@ def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnorma
     )
     slack = 0 if scores.scoring.dropout else _SLACK  # dropout enlarges the weights too, and they must fit in float16
     out = ker.zeros(tile.rows, head_span(inputs.v).size)
-    softmax = OnlineSoftmax(ker, tile, scores.factor, slack=slack)
+    softmax = OnlineSoftmax(ker, tile, scores.factor, slack=slack, unbounded=True)
     sweep_keys(
         ker,
         tile,
@@ -95,24 +101,34 @@ def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnorma
         logits=lambda products, cols: scores.logits(products, Patch(rows, cols)),
         dropped=lambda weights, cols: scores.dropped(weights, Patch(rows, cols)),
     )
-    return Unnormalised(out, softmax.peak * (scores.factor / LOG2_E), softmax.total.sum(1))
+    return Unnormalised(out, softmax.peak, softmax.total.sum(1), scores.factor)
 
 
 def normalise(
     outputs: Outputs[tk.Global], rows_of: Callable[[tk.Global], tk.Global], found: Unnormalised, sink: tk.Scalar | None
 ) -> None:
-    """A sink is one more logit, of a key with no value. A row with nothing to weigh gives zeros."""
-    out, peak, total = found
+    """o = out / total. A sink is one more logit, of a key with no value. A row with nothing to weigh gives zeros."""
+    out, peak, total, factor = found
+    finite_peak = tk.where(peak == -math.inf, 0, peak)
+    offset = offset_for(finite_peak, factor)
+    exponent = (finite_peak - offset) * factor  # of the weight that `total` counts as 1
+    highest = peak * (factor / LOG2_E)  # that weight's logit, fully scaled
     decay: tk.RegisterTile | int = 1
+
     if sink is not None:
-        peak = tk.maximum(found.peak, sink)
-        shift = tk.where(peak == -math.inf, 0, peak)
-        decay = tk.exp(found.peak - shift)
-        total = total * decay + tk.exp(sink - shift)
-    lse = peak + tk.log(total)
-    rows_of(outputs.lse).store(lse)
-    if outputs.lse_residue is not None:
-        rows_of(outputs.lse_residue).store(tk.where(total == 0, 0, peak - lse + tk.log(total)))
+        lead = tk.where(sink == -math.inf, -math.inf, sink - highest)
+        decay = tk.where(lead > 0, tk.exp(-lead), 1)
+        sink_weight = tk.where(lead > 0, 1, tk.exp(lead))
+        total = total * decay + sink_weight
+        exponent += tk.maximum(lead, 0) * LOG2_E
+        highest = tk.maximum(highest, sink)
+        assert outputs.sink_weight is not None
+        rows_of(outputs.sink_weight).store(tk.where(total == 0, 0, sink_weight / total))
+
+    if outputs.lse is not None:
+        rows_of(outputs.lse).store(highest + tk.log(total))
+    rows_of(outputs.offset).store(offset)
+    rows_of(outputs.log_total).store(exponent + tk.log2(total))
     rows_of(outputs.o)[:, : out.shape[1]] = out * tk.where(total == 0, 0, decay / total)
 
 

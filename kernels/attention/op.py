@@ -101,11 +101,11 @@ def flash_attention(
     seeds = arguments.seeds(q) if scoring.dropout else None
 
     inputs = Inputs(q, k, v, mask, offset, seeds)
-    results = attention(inputs, arguments.sinks(sinks, heads), bounds, scoring=scoring)
+    results = attention(inputs, arguments.sinks(sinks, heads), bounds, scoring=scoring, with_lse=return_lse)
 
     def laid_out_as_given(x: Tensor) -> Tensor:
         x = x if head_first else x.transpose(1, 2)
         return x if batched else x.squeeze(0)
 
     o = laid_out_as_given(results.o)
-    return (o, laid_out_as_given(results.lse)) if return_lse else o
+    return o if results.lse is None else (o, laid_out_as_given(results.lse))

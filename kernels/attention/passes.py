@@ -24,7 +24,7 @@ class Results(NamedTuple):
     """Also their gradients, of which either may be None."""
 
     o: Tensor
-    lse: Tensor
+    lse: Tensor | None
 
 
 class Saved(NamedTuple):
@@ -36,17 +36,19 @@ class Saved(NamedTuple):
 
 @tk.op
 def attention(
-    inputs: Inputs[Tensor], sinks: Tensor | None, cu_seqlens: Tensor | None, *, scoring: Scoring
+    inputs: Inputs[Tensor], sinks: Tensor | None, cu_seqlens: Tensor | None, *, scoring: Scoring, with_lse: bool
 ) -> tuple[Results, Saved]:
-    outputs = empty_outputs(inputs)
+    outputs = empty_outputs(inputs, sinks, with_lse=with_lse)
     found = in_parts(outputs, inputs, sinks, scoring) if cu_seqlens is None else None
     if found is None:
         found = in_one_sweep(outputs, inputs, sinks, cu_seqlens, scoring)
-    return Results(found.o, found.lse), Saved(inputs, sinks, cu_seqlens, found)
+    return Results(found.o, found.lse), Saved(inputs, sinks, cu_seqlens, found._replace(lse=None))
 
 
 @attention.gradient
-def _gradient(grads: Results, saved: Saved, *, scoring: Scoring) -> dict[str, Inputs[Tensor] | Tensor | None]:
+def _gradient(
+    grads: Results, saved: Saved, *, scoring: Scoring, with_lse: bool
+) -> dict[str, Inputs[Tensor] | Tensor | None]:
     inputs, sinks, cu_seqlens, forward = saved
     q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
     do = forward.o.const_like(0) if grads.o is None else grads.o.cast(forward.o.dtype)
@@ -54,11 +56,12 @@ def _gradient(grads: Results, saved: Saved, *, scoring: Scoring) -> dict[str, In
     dtype = operand_dtype(target, inputs, do)
     if dtype != target.operand_dtype(q.dtype, k.dtype):
         # Backward will round q and k otherwise than forward did, and its weights must still sum to 1.
-        forward = in_one_sweep(empty_outputs(inputs), inputs, sinks, cu_seqlens, replace(scoring, key_dtype=dtype))
+        again = empty_outputs(inputs, sinks, with_lse=False)
+        forward = in_one_sweep(again, inputs, sinks, cu_seqlens, replace(scoring, key_dtype=dtype))
 
     terms = None if sinks is None else tk.Output(q.shape[:3], dtypes.float32)
     stats, *sink_terms = attention_prepare(
-        empty_stats(forward, cu_seqlens), terms, forward, do, grads.lse, sinks, inputs.q_offset, cu_seqlens
+        empty_stats(forward, cu_seqlens), terms, forward, do, grads.lse, inputs.q_offset, cu_seqlens
     )
     repacked = inputs._replace(q=loadable(q, dtype, k), k=loadable(k, dtype, q), v=loadable(v, dtype, q))
     operands = (loadable(do, dtype, k), stats, repacked, cu_seqlens)

@@ -35,10 +35,12 @@ class Scoring:
 
     def factor(self, mask: Tensor | tk.Global | None) -> float:
         """exp2(factor * logit) is a weight. Where it can, the scale waits to be fused with that multiplication."""
-        return LOG2_E * self.scale if self.defers_scale(mask) else LOG2_E
+        return LOG2_E * self.deferred_scale(mask)
 
-    def defers_scale(self, mask: Tensor | tk.Global | None) -> bool:
-        return self.scale > 1e-20 and self.softcap is None and not is_bias(mask)
+    def deferred_scale(self, mask: Tensor | tk.Global | None) -> float:
+        """The part of the scale that is left out of the logits. It is positive, so that their order holds."""
+        can_wait = abs(self.scale) > 1e-20 and self.softcap is None and not is_bias(mask)
+        return abs(self.scale) if can_wait else 1.0
 
     def is_heavy(self, mask: tk.Global | None) -> bool:
         """Whether a block of scores needs a second tile of registers."""
@@ -122,8 +124,8 @@ class Scores:
         scoring, mask = self.scoring, self.inputs.mask
         if scoring.softcap is not None:
             products.assign(self.squashed(products) * scoring.softcap)
-        elif not scoring.defers_scale(mask):
-            products *= scoring.scale
+        elif scoring.scale != scoring.deferred_scale(mask):
+            products *= scoring.scale / scoring.deferred_scale(mask)
         if mask is not None:
             part = patch.oriented(self._part_of_mask(mask, patch))
             products.assign(products + part if is_bias(mask) else tk.where(part, products, -math.inf))

@@ -12,20 +12,21 @@ import tinytk as tk
 
 from .jobs import Jobs
 from .scores import Patch, Scores, Scoring
-from .sweeps import LOG2_E
 from .tensors import Inputs, Outputs
 from .tiles import COPIED_ROWS, head_span
 
-_DELTA, _LSE, _RESIDUE = range(3)  # the rows of `stats`, which is [batch, heads, rows, queries]
+# The rows of `stats`, which is [batch, heads, rows, queries]. The last has one entry for each sequence, at its start.
+_ROWS = 4
+_DELTA, _LOG_TOTAL, _OFFSET, _ANY_OFFSET = range(_ROWS)
 _ALIGNMENT = 4  # each sequence's statistics start at a multiple of 16 bytes, so that they can be streamed
+_SCANNED = 2048  # offsets at a time
 
 
 def empty_stats(forward: Outputs[Tensor], cu_seqlens: Tensor | None) -> tk.Output:
     room = round_up(forward.o.max_shape[2], _ALIGNMENT)
     if cu_seqlens is not None:
         room += _ALIGNMENT * cu_seqlens.max_shape[0]
-    rows = 2 if forward.lse_residue is None else 3
-    return tk.Output((*forward.o.shape[:2], rows, room), dtypes.float32)
+    return tk.Output((*forward.o.shape[:2], _ROWS, room), dtypes.float32)
 
 
 def _own_stats(stats: tk.Global, scores: Scores) -> tk.Global:
@@ -44,13 +45,13 @@ def attention_prepare(
     forward: Outputs[tk.Global],
     do: tk.Global,
     lse_grad: tk.Global | None,
-    sinks: tk.Global | None,
     q_offset: tk.Global | None,
     cu_seqlens: tk.Global | None,
 ) -> None:
     """delta = sum(o * do) - lse_grad,  and each query's term of its sink's gradient,  -delta * the sink's weight.
 
-    A job is a few queries. It puts their statistics side by side in `stats`.
+    A job is a few queries. It puts their statistics side by side in `stats`. The first job of each sequence also
+    notes whether any query has an offset, so that the note needs neither atomics nor zeroing.
     """
     o = forward.o
     queries_alone = Inputs(o, o, o, q_offset=q_offset)
@@ -58,44 +59,54 @@ def attention_prepare(
         own = _own_stats(stats, scores)
         out = ker.load(scores.of_queries(o)[rows, head_span(o)], wide=True)
         delta = (out * scores.of_queries(do)[rows, head_span(o)]).sum(1)
-        lse = delta.like(scores.of_queries(forward.lse)[rows])
-        blind = lse == -math.inf
         if lse_grad is not None:
             delta -= scores.of_queries(lse_grad)[rows]
+        log_total = delta.like(scores.of_queries(forward.log_total)[rows])
+        blind = log_total == -math.inf
         delta = tk.where(blind, 0, delta)
-        lse = tk.where(blind, math.inf, lse)  # so that a query that saw no key gets no weights
+        offsets = scores.of_queries(forward.offset)
         own[_DELTA, rows] = delta
-        if forward.lse_residue is None:
-            own[_LSE, rows] = lse * LOG2_E
-        else:
-            own[_LSE, rows] = lse
-            own[_RESIDUE, rows] = scores.of_queries(forward.lse_residue)[rows] * LOG2_E
-        if sink_terms is not None and sinks is not None:
-            scores.of_queries(sink_terms)[rows] = -delta * tk.exp(sinks[0, scores.head].item() - lse)
+        own[_LOG_TOTAL, rows] = tk.where(blind, math.inf, log_total)  # so that a query that saw no key gets no weights
+        own[_OFFSET, rows] = delta.like(offsets[rows])
+        if sink_terms is not None and forward.sink_weight is not None:
+            scores.of_queries(sink_terms)[rows] = -delta * scores.of_queries(forward.sink_weight)[rows]
+        with ker.when(rows.start == 0):
+            own[_ANY_OFFSET, tk.Span(0, 1)] = _largest_magnitude(ker, offsets, scores.query_count)
+
+
+def _largest_magnitude(ker: tk.Block, vector: tk.Global, length: tk.Int) -> tk.RegisterTile:
+    largest = ker.zeros(1, _SCANNED, wide=1)
+    for span in ker.range(tk.blocks(length, _SCANNED)):
+        part = ker.load(vector[None, span], wide=1)
+        largest.assign(tk.maximum(largest, tk.maximum(part, -part)))
+    return largest.max(1)
 
 
 class SoftmaxGradient:
-    """For one head of one sequence:  p = exp(logits - lse),  ds = p * (dp - delta).
+    """For one head of one sequence:  p = exp2(factor * (logits - offset) - log_total),  ds = p * (dp - delta).
 
-    A kernel loads a patch's part of each vector in `stats`, and passes those tiles back.
+    A kernel loads a patch's part of each vector in `stats`, and passes those tiles back. Offsets are nearly always 0,
+    so they are read only in a branch, which a head without any never takes.
     """
 
     def __init__(self, scores: Scores, stats: tk.Global):
-        self._scores = scores
         own = _own_stats(stats, scores)
-        self.stats = [own[row] for row in range(own.shape[0])]
+        self.stats = (own[_DELTA], own[_LOG_TOTAL])
+        self._scores = scores
+        self._offsets = own[_OFFSET]
+        self._any_offset = own[_ANY_OFFSET, tk.Span(0, 1)].item() != 0
 
     def of_logits(
         self, products: tk.RegisterTile, weight_grads: tk.RegisterTile, patch: Patch, stats: Sequence[tk.Tile]
     ) -> tuple[tk.RegisterTile, tk.RegisterTile]:
         """The weights that forward applied, and the logits' gradient. It overwrites `products`."""
         scores = self._scores
+        delta, log_total = stats
         logits = scores.logits(products, patch)
-        if len(stats) > _RESIDUE:
-            weights = tk.exp2((logits - stats[_LSE]) * scores.factor - stats[_RESIDUE])
-        else:
-            weights = tk.exp2(logits * scores.factor - stats[_LSE])
-        logit_grads = weights * (scores.dropped(weight_grads, patch) - stats[_DELTA])
+        with scores.ker.when(self._any_offset):
+            logits -= patch.oriented(self._offsets[patch.rows])
+        weights = tk.exp2(logits * scores.factor - log_total)
+        logit_grads = weights * (scores.dropped(weight_grads, patch) - delta)
         return scores.dropped(weights, patch), logit_grads
 
     def of_scaled_products(

@@ -11,6 +11,7 @@ import tinytk as tk
 from .tiles import Tiles
 
 LOG2_E = math.log2(math.e)
+_LARGEST_EXPONENT = 1024  # up to here, rounding an exponent to float32 moves its weight by under 1e-4
 
 # From a block of scores and its keys' span, to the block as it should be used.
 Adjust: TypeAlias = Callable[[tk.RegisterTile, tk.Span], tk.RegisterTile]
@@ -46,20 +47,28 @@ class Queries(NamedTuple):
     dq_sum: tk.Global | None  # added to atomically
 
 
+def offset_for(peak: tk.RegisterTile, factor: float) -> tk.RegisterTile:
+    """What to subtract from each row's logits before they are scaled: its peak if that is huge, and otherwise 0."""
+    is_huge = tk.maximum(peak, -peak) > _LARGEST_EXPONENT / factor
+    return tk.where(is_huge, peak, 0)
+
+
 class OnlineSoftmax:
     """Each row's largest logit so far, and its sum of weights relative to that: exp2(factor * (logit - peak)).
 
-    The peak lags until a weight would pass 2 ** `slack`, so that most steps rescale nothing.
+    The peak lags until a weight would pass 2 ** `slack`, so that most steps rescale nothing. `unbounded` keeps the
+    weights right for logits of any size, at the cost of a branch in each step.
     """
 
-    def __init__(self, ker: tk.Block, tile: Tiles, factor: float, *, slack: int = 0):
+    def __init__(self, ker: tk.Block, tile: Tiles, factor: float, *, slack: int = 0, unbounded: bool = False):
         self.factor = factor
         self._slack = slack
+        self._unbounded = unbounded
         self.peak = ker.full(tile.rows, 1, -math.inf)
         self.total = ker.zeros(tile.rows, tile.cols).sum(1, partial=True)  # finish it with .sum(1)
 
     def step(self, logits: tk.RegisterTile) -> tuple[tk.RegisterTile, tk.RegisterTile]:
-        """This block's weights, and the factor by which the earlier ones decay."""
+        """This block's weights, and the factor by which the earlier ones decay. It may overwrite `logits`."""
         peak = self._raised_peak(logits.max(1))
         shift = tk.where(peak == -math.inf, 0, peak)  # a row that has seen no key must not subtract two infinities
         decay = tk.exp2((self.peak - shift) * self.factor)
@@ -76,6 +85,10 @@ class OnlineSoftmax:
     def _weights(self, logits: tk.RegisterTile, shift: tk.RegisterTile) -> tk.RegisterTile:
         if self.factor == LOG2_E:  # subtracting first does not overflow on a bias near the lowest float
             return tk.exp2((logits - shift) * LOG2_E)
+        if self._unbounded:  # below, only the shift's product is rounded, so huge ones would not cancel
+            offset = offset_for(shift, self.factor)
+            logits.shift(offset)
+            shift = shift - offset
         return tk.exp2(logits * self.factor - shift * self.factor)  # one fused multiply-add for each score
 
 

@@ -19,11 +19,17 @@ class Inputs(NamedTuple, Generic[T]):
 
 
 class Outputs(NamedTuple, Generic[T]):
-    """What forward writes. All but `o` are [batch, heads, queries] in float32."""
+    """What forward writes. All but `o` are [batch, heads, queries] in float32.
+
+    A weight is exp2(factor * (logit - offset) - log_total). One number would not do: beside a huge peak, float32 has
+    no bits left for the logarithm of the sum.
+    """
 
     o: T
-    lse: T
-    lse_residue: T | None  # what rounding takes from lse under a huge bias
+    lse: T | None  # for the caller alone
+    offset: T  # 0 for an ordinary row; otherwise its peak, exactly as the softmax held it
+    log_total: T  # -inf for a row with nothing to weigh
+    sink_weight: T | None
 
 
 class KeyGrads(NamedTuple, Generic[T]):
