@@ -1,4 +1,6 @@
 """Caches, windows, packing, sinks, caps, dropout and the switch."""
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -199,6 +201,28 @@ def test_the_switch_is_opt_in_and_reversible(native):
         assert uses_ours() == [True, True, True, False]
         assert all(error(call(), want) < 1e-2 for call, want in zip(calls, before, strict=True))
     assert uses_ours() == [False] * 4
+
+
+@pytest.mark.parametrize("queries", [20, 1], ids=["one sweep", "in parts"])
+@pytest.mark.parametrize("switched", [False, True], ids=["direct", "switched"])
+def test_reading_the_loss_first_leaves_the_gradient_whole(main_target, switched, queries):
+    """The residual gives the weight a second path, so that losing attention's would raise no error."""
+    weight, x = tensor(randn(16, 16) / 4), tensor(randn(1, 2, 20, 16))
+
+    def gradient(attention, read_first):
+        h = x @ weight
+        q, shared = h[:, :, :queries], h[:, :1]
+        loss = (q + attention(q, shared, shared)).square().mean()
+        if read_first:
+            loss.item()
+        return array(loss.gradient(weight)[0])
+
+    def tinygrads(q, k, v):
+        return q.scaled_dot_product_attention(k, v)
+
+    want = gradient(tinygrads, read_first=False)
+    with replace_tinygrad_attention() if switched else contextlib.nullcontext():
+        assert error(gradient(tinygrads if switched else flash_attention, read_first=True), want) < 1e-2
 
 
 @pytest.mark.parametrize("options, problem, words", [
