@@ -1,0 +1,37 @@
+"""The groups in which attention's tensors travel: as Tensors and Outputs to a kernel, and as Globals inside it."""
+
+from __future__ import annotations
+
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Inputs(NamedTuple, Generic[T]):
+    """What every pass over the scores reads."""
+
+    q: T  # [batch, heads, queries, dim]
+    k: T  # [batch, key heads, keys, dim]
+    v: T  # [batch, key heads, keys, value dim]
+    mask: T | None = None  # [batch, heads, queries, keys], any of which may be 1
+    q_offset: T | None = None  # [batch or 1, 1]
+    seeds: T | None = None  # dropout's, [batch, heads]
+
+
+class Outputs(NamedTuple, Generic[T]):
+    """What forward writes. All but `o` are [batch, heads, queries] in float32.
+
+    A weight is exp2(factor * (logit - offset) - log_total). One number would not do: beside a huge peak, float32 has
+    no bits left for the logarithm of the sum.
+    """
+
+    o: T
+    lse: T | None  # for the caller alone
+    offset: T  # 0 for an ordinary row; otherwise its peak, exactly as the softmax held it
+    log_total: T  # -inf for a row with nothing to weigh
+    sink_weight: T | None
+
+
+class KeyGrads(NamedTuple, Generic[T]):
+    k: T
+    v: T
