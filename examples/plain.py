@@ -11,7 +11,9 @@ from tinygrad.dtype import DType
 
 
 def embed(table: Tensor, tokens: Tensor) -> Tensor:
-    return nn._embedding_fwd(table, tokens)
+    layer = nn.Embedding.__new__(nn.Embedding)  # its constructor would make a table of its own
+    layer.weight = table
+    return layer(tokens)
 
 
 def add_and_norm(stream: Tensor, update: Tensor | None, gain: Tensor, dtype: DType) -> tuple[Tensor, Tensor]:

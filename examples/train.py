@@ -27,7 +27,7 @@ from model import LanguageModel
 from numpy.typing import NDArray
 from sampling import sample
 from tinygrad import Context, Device, nn
-from tinygrad.engine.worker import terminate_worker_pool
+from tinygrad.engine.worker import terminate_worker_pool  # noqa: TID251  (there is no public way)
 from tinygrad.helpers import tqdm
 from trainer import Trainer
 

@@ -102,7 +102,3 @@ def gradient_dtype(target: tk.Target, *given: DType) -> DType:
 
 def power_of_two_from(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

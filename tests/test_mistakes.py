@@ -1,4 +1,5 @@
 """An author's mistake raises at the author's line: while tracing where that can be known, and otherwise in the simulator."""
+import contextlib
 import linecache
 from dataclasses import replace
 
@@ -240,6 +241,19 @@ def test_a_missing_wait(monkeypatch, run, dropped, words):
     with running_on(run), pytest.raises(tk.SimulationError, match=words) as raised:
         launch(square).realize()
     assert raised.value.where.file == __file__ or dropped == "bulk_wait"
+
+
+@pytest.mark.parametrize("fenced", [True, False])
+def test_a_load_may_overwrite_what_warps_read_only_after_a_proxy_fence(monkeypatch, fenced):
+    def double(ker, out, x):
+        for rows, (tile,) in ker.pipeline(tk.blocks(64, 16), x, stages=1):
+            out[rows] = tile * 2
+
+    if not fenced:
+        trace = program.trace
+        monkeypatch.setattr(program, "trace", lambda kernel: replace(trace(kernel), steps=without(trace(kernel).steps, "proxy_fence")))
+    with running_on("sim:sm_90"), contextlib.nullcontext() if fenced else pytest.raises(tk.SimulationError, match="overwrites what was read.*no proxy fence"):
+        assert (launch(double).numpy() != 0).all()
 
 
 def test_a_fault_in_a_jit_replay_reaches_the_caller():

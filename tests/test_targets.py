@@ -16,6 +16,7 @@ from tinytk.sim.numbers import narrow
 from tinytk.sim.strand import Strand
 from tinytk.targets import choose
 from tinytk.targets.amd import compiler as amd_compiler
+from tinytk.targets.nvidia import nvrtc
 
 from .support import BF16, F16, randn, rounded, running_on, tensor
 
@@ -141,6 +142,29 @@ def test_clang_compiles_for_a_gpu_that_is_newer_than_comgr(monkeypatch):
         amd_comgr_get_isa_name=lambda index, name: answer(name, known[index])))
     assert [amd_compiler.name(arch).split()[0] for arch in ("gfx942:xnack-", "gfx1100", "gfx1201")] == ["comgr", "comgr", "clang"]
     assert amd_compiler.compile_cached('extern "C" __attribute__((global)) void idle() {}', "gfx1201").startswith(b"\x7fELF")
+
+
+NVRTC_OF_TINYGRAD = """
+import os; {imports}
+from tinygrad.runtime.autogen import nvrtc
+from tinygrad.runtime.support import compiler_cuda
+print(nvrtc.dll._name if 'nvrtc' in nvrtc.dll._loaded_ else None, compiler_cuda.CUDA_PATH, *map(os.getenv, ('NVRTC_PATH', 'LD_LIBRARY_PATH')))
+"""
+
+
+def test_tinygrad_keeps_the_systems_nvrtc(tmp_path):
+    """The system's is played by a link to the wheel's."""
+    (tmp_path / "libnvrtc.so").symlink_to(nvrtc.library()._name)
+    for system in {"LD_LIBRARY_PATH": str(tmp_path)}, {}:
+        before, after = (python("-c", NVRTC_OF_TINYGRAD.format(imports=imports), **system).stdout
+                         for imports in ("", "import tinytk; tinytk.targets.nvidia.nvrtc.version()"))
+        assert before == after and before.startswith(str(tmp_path)) == bool(system)
+
+
+def test_tinygrad_gets_the_wheels_nvrtc_if_it_has_no_compiler():
+    script = "import tinytk, tinygrad; (tinygrad.Tensor.empty(8).half() + 1).realize(); print(type(tinygrad.Device.default.renderer).__name__)"
+    done = python("-c", script, DEV="NULL:CUDA:sm_90", CCACHE="0")
+    assert done.stdout.split() == ["CUDARenderer"], done.stderr
 
 
 def test_another_tinygrad_is_refused():

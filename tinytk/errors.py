@@ -1,10 +1,11 @@
 """The errors that tinytk raises, and how they find the kernel author's line."""
+
 from __future__ import annotations
 
 import contextlib
+import inspect
 import linecache
 import os
-import sys
 from types import FrameType
 from typing import NamedTuple
 
@@ -25,8 +26,15 @@ def is_authors(file: str) -> bool:
     return file != contextlib.__file__ and (not file.startswith(_PACKAGE) or file.startswith(_OPS))
 
 
+def this_frame() -> FrameType:
+    """The caller's."""
+    frame = inspect.currentframe()
+    assert frame is not None and frame.f_back is not None
+    return frame.f_back
+
+
 def author_frame() -> FrameType:
-    frame = sys._getframe(1)
+    frame = this_frame()
     while frame.f_back is not None and not is_authors(frame.f_code.co_filename):
         frame = frame.f_back
     return frame

@@ -36,7 +36,9 @@ def for_this_cpu(source: str) -> bytes:
     from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 
     machine = platform.machine().lower()
-    return ClangCompiler([{"amd64": "x86_64", "aarch64": "arm64"}.get(machine, machine), "native"]).compile_cached(source)
+    return ClangCompiler([{"amd64": "x86_64", "aarch64": "arm64"}.get(machine, machine), "native"]).compile_cached(
+        source
+    )
 
 
 # ---- AMD ----

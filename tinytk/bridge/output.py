@@ -1,4 +1,5 @@
 """A tensor that a kernel writes, before it exists."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ class Output:
 
     Its memory is uninitialised unless `zeroed`. `order` lists the axes from the slowest in memory to the fastest.
     """
+
     shape: tuple[sint, ...]
     dtype: DType
     zeroed: bool = False
@@ -28,14 +30,20 @@ class Output:
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
         object.__setattr__(self, "order", tuple(self.order or range(len(self.shape))))
-        if not all(isinstance(size, UOp) or (isinstance(size, int) and size >= 0) for size in self.shape) or not isinstance(self.dtype, DType):
-            raise ValueError(f"an Output needs a shape of integers and a tinygrad dtype, got {self.shape} and {self.dtype!r}")
+        if not all(
+            isinstance(size, UOp) or (isinstance(size, int) and size >= 0) for size in self.shape
+        ) or not isinstance(self.dtype, DType):
+            raise ValueError(
+                f"an Output needs a shape of integers and a tinygrad dtype, got {self.shape} and {self.dtype!r}"
+            )
         if sorted(self.order) != list(range(len(self.shape))):
             raise ValueError(f"order must list each of the {len(self.shape)} axes once, got {self.order}")
 
     @staticmethod
-    def like(tensor: Tensor, *, shape: Sequence[sint] | None = None, dtype: DType | None = None, zeroed: bool = False) -> Output:
-        """With `tensor`'s outer axes in the same order in memory, so that undoing a transpose on the result costs nothing.
+    def like(
+        tensor: Tensor, *, shape: Sequence[sint] | None = None, dtype: DType | None = None, zeroed: bool = False
+    ) -> Output:
+        """With `tensor`'s outer axes in the same order in memory, so that transposing the result back costs nothing.
 
         The last axis stays the fastest, except in a transposed matrix of the same shape.
         """
@@ -53,6 +61,7 @@ class Output:
 @dataclass(frozen=True)
 class Storage:
     """How an output lies in its buffer, at its largest shape."""
+
     shape: tuple[int, ...]
     order: tuple[int, ...]
     axis: int | None  # along which it is sharded
@@ -68,7 +77,11 @@ class Storage:
 
     @property
     def buffer_axis(self) -> int | None:
-        return None if self.axis is None or not all(self.shape) else self.rank - len(self.shape) + self.order.index(self.axis)
+        return (
+            None
+            if self.axis is None or not all(self.shape)
+            else self.rank - len(self.shape) + self.order.index(self.axis)
+        )
 
     def strided(self, dtype: DType, devices: int) -> Strided:
         stored = tuple(self.shape[axis] // (devices if axis == self.axis else 1) for axis in self.order)

@@ -1,4 +1,5 @@
 """Tells a kernel's caller how the kernel will find a tensor in memory."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from .views import locate
 @dataclass(frozen=True)
 class Placement:
     """In elements, within an aligned buffer. An axis that is broadcast has stride 0, and one of size 1 may have any."""
+
     strides: tuple[int, ...]
     offset: int
 

@@ -1,4 +1,5 @@
 """A kernel as text, with what a launch needs. The shipped ops' are kept on disk, to spare later processes the trace."""
+
 from __future__ import annotations
 
 import functools

@@ -1,4 +1,5 @@
 """Kernels on tensors that are spread over devices. Each device runs the kernel on its own shard."""
+
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping

@@ -1,4 +1,5 @@
 """Times a kernel's configurations, and remembers the fastest on disk."""
+
 from __future__ import annotations
 
 import contextlib
@@ -41,7 +42,9 @@ def first_that_fits(kernels: Sequence[Specialisation]) -> int:
     return len(kernels) - 1
 
 
-def winner(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]], measure: Callable[[], list[float | None]]) -> int:
+def winner(
+    kernel: Specialisation, candidates: Sequence[Mapping[str, Any]], measure: Callable[[], list[float | None]]
+) -> int:
     """The index of the fastest candidate. `kernel` has the first one's options."""
     problem = _problem(kernel, candidates)
     digest = hashlib.sha256(json.dumps(problem, sort_keys=True).encode()).hexdigest()[:24]
@@ -60,6 +63,7 @@ def winner(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]], meas
 
 def _problem(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What a result holds for. Stored results are found by it, so it must be the same in every release."""
+
     def described(argument: Argument | None) -> Any:
         return argument and [argument.view.dtype.name, argument.view.shape, argument.view.strides]
 
@@ -70,9 +74,14 @@ def _problem(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]]) ->
         source = inspect.getsource(kernel.function)
     except OSError:  # typed at a prompt
         source = repr((kernel.function.__code__.co_code, kernel.function.__code__.co_names))
-    return {"kernel": kernel.function.__qualname__, "source": hashlib.sha256(source.encode()).hexdigest(),
-            "target": [kernel.target.name, kernel.target.multiprocessors], "arguments": list(map(described, kernel.arguments)),
-            "options": printed(kernel.keywords), "candidates": list(map(printed, candidates))}
+    return {
+        "kernel": kernel.function.__qualname__,
+        "source": hashlib.sha256(source.encode()).hexdigest(),
+        "target": [kernel.target.name, kernel.target.multiprocessors],
+        "arguments": list(map(described, kernel.arguments)),
+        "options": printed(kernel.keywords),
+        "candidates": list(map(printed, candidates)),
+    }
 
 
 def _write(path: Path, result: dict[str, Any]) -> None:

@@ -1,4 +1,5 @@
 """Finds the buffer under a view. tinygrad would copy a transposed, sliced or expanded tensor before a custom kernel."""
+
 from __future__ import annotations
 
 import contextlib
@@ -22,6 +23,7 @@ _WASTE = 16  # a lazy tensor is computed whole for the sake of a slice, unless i
 @dataclass(frozen=True)
 class Strided:
     """Where a tensor's elements lie in a buffer of `size` elements."""
+
     dtype: DType
     size: int
     shape: tuple[int, ...]
@@ -34,7 +36,11 @@ class Strided:
 
     @property
     def is_unaligned_run(self) -> bool:
-        return self.offset * self.dtype.itemsize % 16 != 0 and (run := self.reshaped((math.prod(self.shape),))) is not None and run.strides[0] <= 1
+        return (
+            self.offset * self.dtype.itemsize % 16 != 0
+            and (run := self.reshaped((math.prod(self.shape),))) is not None
+            and run.strides[0] <= 1
+        )
 
     def permuted(self, order: tuple[int, ...]) -> Strided:
         return replace(self, shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order))
@@ -139,8 +145,9 @@ def _locate(u: UOp, device: Devices) -> Place:
         source = u.src[0]
         while source.op is Ops.RESHAPE and source not in _known_places.get():
             source = source.src[0]
-        if [(n, id(size)) for n, size in _symbolic_axes(source.shape, source.max_shape)] == \
-                [(n, id(size)) for n, size in _symbolic_axes(u.shape, u.max_shape)]:
+        if [(n, id(size)) for n, size in _symbolic_axes(source.shape, source.max_shape)] == [
+            (n, id(size)) for n, size in _symbolic_axes(u.shape, u.max_shape)
+        ]:
             base, view = _locate(source, device)
             if (reshaped := view.reshaped(local_shape(u))) is not None:
                 return base, reshaped
@@ -155,8 +162,12 @@ def _locate(u: UOp, device: Devices) -> Place:
             offset = view.offset + sum(start * stride for (start, _), stride in zip(u.marg, view.strides, strict=True))
             return base, replace(view, shape=tuple(map(min, local_shape(u), view.shape)), offset=offset)
         return base, view
-    # tinygrad turns a contiguous slice into a pointer inside its buffer, if that is realized by then, and the pointer may be unaligned.
-    if u.op is Ops.CONTIGUOUS and u.src[0].op in GroupOp.Movement and (place := _locate(u.src[0], device))[1].is_unaligned_run:
+    # tinygrad turns a contiguous slice of a realized buffer into a pointer inside it, which may be unaligned.
+    if (
+        u.op is Ops.CONTIGUOUS
+        and u.src[0].op in GroupOp.Movement
+        and (place := _locate(u.src[0], device))[1].is_unaligned_run
+    ):
         return place
     if u.op in (Ops.CONTIGUOUS, Ops.BITCAST) and _is_bitcast_slice(u.src[0].base if u.op is Ops.CONTIGUOUS else u):
         return _computed(u.clone(), device)
@@ -172,4 +183,6 @@ def _is_bitcast_slice(u: UOp) -> bool:
 
 def _is_window(shrink: UOp) -> bool:
     """A slice that starts at a fixed place, and leaves any sharded axis whole."""
-    return all(isinstance(start, int) for start, _ in shrink.marg) and (not isinstance(shrink.device, tuple) or shrink.axis == shrink.src[0].axis)
+    return all(isinstance(start, int) for start, _ in shrink.marg) and (
+        not isinstance(shrink.device, tuple) or shrink.axis == shrink.src[0].axis
+    )

@@ -1,4 +1,5 @@
 """Which thread holds which element of a register tile. A layout is data, so tile ops are written once."""
+
 from __future__ import annotations
 
 import math
@@ -10,6 +11,7 @@ from .scalar import Int, Scalar, scalar
 
 class Digit(NamedTuple):
     """One digit of a position: `thread // stride % size`, or with no stride, a digit of the register's number."""
+
     size: int
     stride: int = 0
 
@@ -17,6 +19,7 @@ class Digit(NamedTuple):
 @dataclass(frozen=True)
 class Axis:
     """A position as mixed-radix digits, the fastest first. Threads that differ in no digit hold copies."""
+
     digits: tuple[Digit, ...] = ()
 
     @staticmethod
@@ -77,6 +80,7 @@ class Axis:
 @dataclass(frozen=True)
 class Layout:
     """Each thread holds a small matrix of rows.held x cols.held elements."""
+
     rows: Axis
     cols: Axis
 
@@ -141,5 +145,7 @@ def wide_layout(shape: tuple[int, int], threads: int, run: int) -> Layout:
     run = math.gcd(cols, run)
     col_threads = math.gcd(cols // run, threads & -threads)
     row_threads = math.gcd(rows, threads // col_threads)
-    return Layout(Axis.of(Digit(rows // row_threads), Digit(row_threads, col_threads)),
-                  Axis.of(Digit(run), Digit(col_threads, 1), Digit(cols // run // col_threads)))
+    return Layout(
+        Axis.of(Digit(rows // row_threads), Digit(row_threads, col_threads)),
+        Axis.of(Digit(run), Digit(col_threads, 1), Digit(cols // run // col_threads)),
+    )

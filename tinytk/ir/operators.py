@@ -1,4 +1,5 @@
 """Python's operators, for scalars and tiles alike."""
+
 from __future__ import annotations
 
 import functools

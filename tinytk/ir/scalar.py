@@ -1,4 +1,5 @@
 """Run-time numbers. Integers carry their bounds, which remove needless edge checks and choose 32 or 64 bits."""
+
 from __future__ import annotations
 
 import functools
@@ -18,7 +19,7 @@ from ..errors import KernelError
 from . import uops
 from .operators import Operators
 
-INT32, INT64 = (-2**31, 2**31 - 1), (-2**63, 2**63 - 1)
+INT32, INT64 = (-(2**31), 2**31 - 1), (-(2**63), 2**63 - 1)
 
 
 class Scalar(Operators["Scalar"]):
@@ -133,6 +134,7 @@ def assume(value: Int, low: int, high: int) -> Scalar:
 
 def split_constant(value: Int, multiple: int = 1) -> tuple[Scalar, Scalar]:
     """Two terms that sum to `value`. The second is a multiple of `multiple`, and constant once loops are unrolled."""
+
     def is_constant(term: UOp) -> bool:
         if term.op is Ops.RANGE:
             return term.arg[-1] is not AxisType.LOOP
@@ -287,7 +289,8 @@ def _bitwise(op: Ops, fold: Callable[[Any, Any], Any]) -> Callable[[Scalar, Scal
         if min(a._low, b._low) < 0:
             return Scalar(_alu(op, _common(a, b), a, b))
         shared = alignment(a, b)
-        return _int_op(op, a, b, 0, 2**max(a._high, b._high).bit_length() - 1, shared & -shared)
+        return _int_op(op, a, b, 0, 2 ** max(a._high, b._high).bit_length() - 1, shared & -shared)
+
     return apply
 
 
@@ -330,12 +333,22 @@ def _absolute(a: Scalar) -> Scalar:
 
 
 _OPERATORS: dict[Callable[..., Any], Callable[..., Scalar]] = {
-    operator.add: _add, operator.sub: _subtract, operator.mul: _multiply, operator.floordiv: _floor_divide, operator.mod: _modulo,
+    operator.add: _add,
+    operator.sub: _subtract,
+    operator.mul: _multiply,
+    operator.floordiv: _floor_divide,
+    operator.mod: _modulo,
     # A broadcast divisor is then inverted once.
     operator.truediv: lambda a, b: a * float_op(Ops.RECIPROCAL, b),
-    operator.pos: lambda a: a if is_float(a) else a + 0, operator.abs: _absolute,
+    operator.pos: lambda a: a if is_float(a) else a + 0,
+    operator.abs: _absolute,
     operator.neg: lambda a: float_op(Ops.NEG, a) if is_float(a) else 0 - a,
-    operator.lt: _less, operator.le: _less_or_equal, operator.eq: _equal, operator.ne: lambda a, b: ~(a == b), operator.invert: _invert,
-    operator.and_: _bitwise(Ops.AND, operator.and_), operator.or_: _bitwise(Ops.OR, operator.or_),
+    operator.lt: _less,
+    operator.le: _less_or_equal,
+    operator.eq: _equal,
+    operator.ne: lambda a, b: ~(a == b),
+    operator.invert: _invert,
+    operator.and_: _bitwise(Ops.AND, operator.and_),
+    operator.or_: _bitwise(Ops.OR, operator.or_),
     operator.xor: _bitwise(Ops.XOR, operator.xor),
 }

@@ -109,7 +109,9 @@ class GlobalWindow:
         """For windows on outputs, whose axes all have different strides."""
         if self.tensor is not other.tensor:
             return False
-        mine, theirs = ({axis.stride: axis.reach for axis in (*x.axes, *x.picked) if axis.stride} for x in (self, other))
+        mine, theirs = (
+            {axis.stride: axis.reach for axis in (*x.axes, *x.picked) if axis.stride} for x in (self, other)
+        )
         return all(max(mine[axis].start, theirs[axis].start) < min(mine[axis].stop, theirs[axis].stop) for axis in mine)
 
     def offset(self, row: Int, col: Int) -> Scalar:

@@ -63,7 +63,9 @@ class Bytecode:
         handler, seen = self._handlers.get(entered + 1 + (self._name(entered) == "PRECALL")), set()
         while handler is not None and handler not in seen:
             if self._is_with_handler(handler):
-                jump = next(i for i in range(handler, len(self._instructions)) if self._instructions[i].opcode in _JUMPS)
+                jump = next(
+                    i for i in range(handler, len(self._instructions)) if self._instructions[i].opcode in _JUMPS
+                )
                 if self._run_alike(after, self._target(jump)):
                     return True
             seen.add(handler)

@@ -43,7 +43,7 @@ def scan(
     reverse: bool,
     exclusive: bool,
 ) -> tuple[tuple[Registers, ...], tuple[Registers, ...]]:
-    """The running results, and the totals. A part stays an integer if its tile, its identity and `combine` all agree."""
+    """The running results, and the totals. A part stays an integer if its tile, its identity and `combine` agree."""
     axis, shape, warps = _checked_axis(axis), tiles[0].shape, tiles[0].warps
     kinds = [
         _summed_as(tile.dtype) if isinstance(start, numbers.Integral) else dtypes.float32

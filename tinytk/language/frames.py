@@ -5,12 +5,11 @@ from __future__ import annotations
 import gc
 import inspect
 import itertools
-import sys
 import types
 from collections.abc import Iterator
 from types import FrameType
 
-from ..errors import KernelError, Location, is_authors
+from ..errors import KernelError, Location, is_authors, this_frame
 from .bytecode import Bytecode, bytecode_of
 from .snapshots import ABSENT, Change, Namespace, Snapshot, alike
 
@@ -75,7 +74,7 @@ _ONE_ITEM = "Python sees only one of its items, so use a plain `for`, and comput
 
 
 def _stack(outermost: FrameType) -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001
+    frame: FrameType | None = this_frame().f_back
     while frame is not None and frame is not outermost:
         yield frame
         frame = frame.f_back

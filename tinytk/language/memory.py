@@ -47,7 +47,7 @@ class MemoryTile(Tile):
     def __iand__(self, other: Any) -> Any: return self._update(operator.and_, other)
     def __ior__(self, other: Any) -> Any: return self._update(operator.or_, other)
     def __ixor__(self, other: Any) -> Any: return self._update(operator.xor, other)
-    def __ipow__(self, other: Any) -> Any: return self._update(operator.pow, other)
+    def __ipow__(self, other: int) -> Any: return self._update(operator.pow, other)
     # fmt: on
 
     @property

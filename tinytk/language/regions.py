@@ -29,7 +29,7 @@ _ADVICE = (
 
 
 def traced_loop(begin: Callable[[], tuple[Nested, Sequence[object], Item]], fewest: int, most: int) -> Iterator[Item]:
-    """`begin` gives the loop's statement, its indices, and what the author gets. It may run `fewest` to `most` times."""
+    """`begin` gives the loop's statement, its indices, and the author's item. It runs `fewest` to `most` times."""
     recorder = current()
     frames, outer = Frames(recorder.outermost), list(recorder.visible)
     first, indices, item = begin()

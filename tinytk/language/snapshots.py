@@ -190,7 +190,7 @@ def _of_generator(generator: types.GeneratorType[object, object, object]) -> dic
 
 
 def _attributes(value: object) -> dict[Any, object]:
-    kind = type(value)
+    kind: Any = type(value)
     if not _is_authors(kind) and not isinstance(value, types.SimpleNamespace | argparse.Namespace):
         return {}
     found = {name: getattr(value, name, ABSENT) for name in _slots(kind)} | getattr(value, "__dict__", {})

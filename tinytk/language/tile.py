@@ -43,7 +43,7 @@ class Tile(Operators["RegisterTile"], Traced):
         raise NotImplementedError
 
     def sum(self, axis: int, *, partial: bool = False) -> RegisterTile:
-        """Sums along `axis`, which keeps size 1. With `partial` no threads talk, and a few terms remain to be summed."""
+        """Sums along `axis`, which keeps size 1. With `partial` no threads talk, and a few terms remain to sum."""
         return self._reduce(axis, operator.add, partial)
 
     def max(self, axis: int) -> RegisterTile:
@@ -192,7 +192,7 @@ def check_same_kind(result: DType, kept: DType) -> None:
 
     if kind(result) > kind(kept):
         raise KernelError(
-            f"this would put a {result.name} result in a {kept.name} tile. Cast the tile first, or convert with assign()"
+            f"this would put a {result.name} result in a {kept.name} tile. Cast the tile, or convert with assign()"
         )
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import gc
 import re
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 
-from ..errors import KernelError, Location, is_authors
+from ..errors import KernelError, Location, is_authors, this_frame
 from ..ir.record import Record
 from .block import Block
 from .recorder import Choices, LayoutFinder, Recorder
@@ -20,7 +19,7 @@ _OUR_TYPES = re.compile(r"\b(Scalar|Formula|RegisterTile|SharedTile|Global|Span|
 
 def trace(function: Callable[[Block], None], start: Record, choices: Choices, find_layout: LayoutFinder) -> Record:
     """`start` is the record without statements."""
-    recorder = Recorder(start, choices, find_layout, sys._getframe())  # noqa: SLF001
+    recorder = Recorder(start, choices, find_layout, this_frame())
     with recorder.active(), _without_collection(), _as_kernel_errors(recorder):
         function(Block())
     return recorder.finish()

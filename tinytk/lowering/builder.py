@@ -97,4 +97,6 @@ class Counter:
 
     def advance(self) -> None:
         after, period = self.value + 1, self._period
-        self._code.assign(self._variable, after % period if period.bit_count() == 1 else where(after < period, after, 0))
+        self._code.assign(
+            self._variable, after % period if period.bit_count() == 1 else where(after < period, after, 0)
+        )

@@ -35,7 +35,7 @@ class Emitter(Builder):
         self.threads = self.computing_threads  # of the block
         self.thread = assume(ANY_THREAD, 0, self.computing_threads - 1)
         self.lane = ANY_THREAD % self.target.lanes
-        self.warp = warp_index(record.warps)
+        self.warp, self.any_warp = warp_index(record.warps), ANY_WARP
         self.scratch: UOp | None = None  # global memory that the kernel needs for itself
         self.tiles: dict[Registers, Held] = {}
 

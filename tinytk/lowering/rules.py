@@ -57,7 +57,9 @@ def _print(code: Emitter, statement: statements.Print) -> None:
     """Each thread reports its own elements. That takes no barrier, so it hides no race."""
     tile = code.tiles[statement.tile]
     for r, c in tile.each():
-        code.add(Instruction("report_elements", "/* print */")(*map(uop, tile.position(r, c)), expression(tile.get(r, c))))
+        code.add(
+            Instruction("report_elements", "/* print */")(*map(uop, tile.position(r, c)), expression(tile.get(r, c)))
+        )
     described = statement, statement.label, tile.layout.shape, tile.warps, code.record.warps // tile.warps
     code.add(Instruction("print_tile", "/* print */", described)())
 

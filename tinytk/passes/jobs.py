@@ -13,8 +13,23 @@ from tinygrad import UOp, dtypes
 from tinygrad.uop.ops import Ops
 
 from ..ir.scalar import expression
-from ..ir.statements import Allocate, Declare, Load, Loop, Map, Nested, Print, Product, Reduce, Share, Statement, Store
-from ..ir.statements import Transpose, Work, walk
+from ..ir.statements import (
+    Allocate,
+    Declare,
+    Load,
+    Loop,
+    Map,
+    Nested,
+    Print,
+    Product,
+    Reduce,
+    Share,
+    Statement,
+    Store,
+    Transpose,
+    Work,
+    walk,
+)
 from ..ir.tensors import GlobalWindow, Parameter
 from ..ir.tiles import SharedBuffer, Storage, storage_of
 
@@ -50,7 +65,9 @@ def _check_outputs_apart(outside: Sequence[Statement], inside: Sequence[Statemen
 
 
 def _output_accesses(statements: Sequence[Statement]) -> list[tuple[Statement, GlobalWindow]]:
-    windows = ((each, tile) for each in statements for tile in each.operands_and_results if isinstance(tile, GlobalWindow))
+    windows = (
+        (each, tile) for each in statements for tile in each.operands_and_results if isinstance(tile, GlobalWindow)
+    )
     return [(statement, window) for statement, window in windows if window.tensor.written]
 
 

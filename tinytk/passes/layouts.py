@@ -17,8 +17,20 @@ from ..ir.layout import FRAGMENT, Axis, Digit, Format, Layout, matrix_layout, wi
 from ..ir.planned import ReduceInThread, ReduceInWarp, ScanCarry, ScanDigit
 from ..ir.record import Record
 from ..ir.shared import Arrangement
-from ..ir.statements import Allocate, Declare, Load, Map, Monoid, Open, Product, Reduce, Scan, Share, Statement
-from ..ir.statements import Transpose
+from ..ir.statements import (
+    Allocate,
+    Declare,
+    Load,
+    Map,
+    Monoid,
+    Open,
+    Product,
+    Reduce,
+    Scan,
+    Share,
+    Statement,
+    Transpose,
+)
 from ..ir.tensors import GlobalWindow
 from ..ir.tiles import Operand, Registers, Shape, SharedBuffer, SharedWindow, Window
 from ..ir.uops import HALVES
@@ -177,8 +189,8 @@ class _Layouts(Rewriter):
             b = self._shared(product.b) if isinstance(product.b, Registers) else product.b
             self.add(replace(product, a=a, b=b))
         else:
-            a, b = (self._brought(x, self._default_layout(x.shape, warps), warps) for x in (product.a, product.b))
-            self.add(replace(product, a=a, b=b))
+            held = [self._brought(x, self._default_layout(x.shape, warps), warps) for x in (product.a, product.b)]
+            self.add(replace(product, a=held[0], b=held[1]))
 
     def _left_operand(self, a: Registers | SharedWindow, result: Layout) -> Registers | SharedWindow:
         """It stays in registers if each warp holds whole rows of it, the same ones as of the result."""

@@ -30,9 +30,10 @@ def place(record: Record) -> Record:
     budget = (record.target.shared_bytes + _PER_BLOCK) // record.occupancy - _PER_BLOCK
     if placed.shared_bytes <= budget:
         return placed
-    for count, culprit in enumerate(reserved, 1):
-        if (needed := replace(record, offsets=_first_fit(reserved[:count], lifetimes)).shared_bytes) > budget:
-            break
+    sizes = (
+        replace(record, offsets=_first_fit(reserved[: i + 1], lifetimes)).shared_bytes for i in range(len(reserved))
+    )
+    culprit, needed = next((last, size) for last, size in zip(reserved, sizes, strict=True) if size > budget)
     raise DoesNotFit(
         f"this brings shared memory to {needed} bytes, and a block has {budget} on {record.target.name}", culprit.where
     )
@@ -44,8 +45,8 @@ def _lifetimes(statements: Sequence[Statement]) -> Lifetimes:
     for time, statement in enumerate(statements):
         if isinstance(statement, Reserve):
             found[statement.owner] = time, time
-        for owner in filter(found.__contains__, statement.reads + statement.writes):
-            found[owner] = found[owner][0], time
+        for tile in filter(found.__contains__, statement.reads + statement.writes):
+            found[tile] = found[tile][0], time
     for start, loop in reversed(list(enumerate(statements))):
         if isinstance(loop, Loop):
             stop = start + sum(1 for _ in walk(loop.body))

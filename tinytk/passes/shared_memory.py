@@ -64,7 +64,9 @@ class _Reserving(Rewriter):
 
     def _reserve(self, buffer: SharedBuffer, copies: int = 1, reusable: bool = False) -> None:
         arrangement, groups = self._record.arrangements[buffer], self._record.warps // buffer.warps
-        self.add(Reserve(buffer, Allocation(arrangement.bytes * copies * groups, arrangement.alignment, copies, reusable)))
+        self.add(
+            Reserve(buffer, Allocation(arrangement.bytes * copies * groups, arrangement.alignment, copies, reusable))
+        )
 
     def _share(self, share: Share) -> None:
         """One barrier publishes the tile. Another must first keep it from those still reading the last one there."""

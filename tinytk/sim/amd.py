@@ -1,7 +1,9 @@
-"""Models of AMD's matrix instructions, D = A @ B + C on 16 x 16 matrices. They follow the ISA manuals and use none of the language's layouts.
+"""Models of AMD's matrix instructions, D = A @ B + C on 16 x 16 matrices.
 
-In all of them lane l holds part of row l % 16 of A, and of column l % 16 of B, C and D.
+They follow the ISA manuals and use none of the language's layouts. In all of them lane l holds part of row l % 16 of
+A, and of column l % 16 of B, C and D.
 """
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
@@ -13,7 +15,9 @@ from .memory import Fault, Pointer
 from .numbers import Array, halves
 from .strand import Strand, model
 
-Place = Callable[[Array, Array], Array]  # from a lane's group of 16 and an element's number in the lane, to its other coordinate
+Place = Callable[
+    [Array, Array], Array
+]  # from a lane's group of 16 and an element's number in the lane, to its other coordinate
 
 
 @model
@@ -27,7 +31,10 @@ def _operand(words: Sequence[Array], dtype: DType, lanes: int, depth: Place) -> 
     """[..., waves, 16, 16], with the summed axis last."""
     held = np.concatenate([halves(word, dtype) for word in words], axis=-1)
     held, lane = held.reshape(*held.shape[:-2], -1, lanes, held.shape[-1]), np.arange(lanes)[:, None]
-    matrix, place = np.zeros((*held.shape[:-2], 16, 16), np.float32), (..., lane % 16, depth(lane // 16, np.arange(held.shape[-1])))
+    matrix, place = (
+        np.zeros((*held.shape[:-2], 16, 16), np.float32),
+        (..., lane % 16, depth(lane // 16, np.arange(held.shape[-1]))),
+    )
     matrix[place] = held
     if held.shape[-1] * lanes > 256 and not np.array_equal(matrix[place], held, equal_nan=True):
         raise Fault("the two halves of a wave must hold the same operand")
@@ -36,7 +43,7 @@ def _operand(words: Sequence[Array], dtype: DType, lanes: int, depth: Place) -> 
 
 def product(words: Sequence[Array], dtype: DType, lanes: int, depth: Place, row: Place) -> Array:
     """A @ B as [registers, ..., threads], from A's registers followed by B's."""
-    a, b = (_operand(part, dtype, lanes, depth) for part in (words[:len(words) // 2], words[len(words) // 2:]))
+    a, b = (_operand(part, dtype, lanes, depth) for part in (words[: len(words) // 2], words[len(words) // 2 :]))
     lane, register = np.arange(lanes), np.arange(256 // lanes)[:, None]
     held = np.moveaxis((a @ b.swapaxes(-1, -2))[..., row(lane // 16, register), lane % 16], -2, 0)
     return held.reshape(*held.shape[:-2], -1)

@@ -1,4 +1,5 @@
 """Models of Hopper's own instructions: warpgroup products and the tensor copy engine. They follow the PTX manual."""
+
 from __future__ import annotations
 
 import functools
@@ -29,6 +30,7 @@ def proxy_fence(strand: Strand) -> None:
 
 # ---- warpgroup products ----
 
+
 @model
 def wgmma_fence(strand: Strand) -> None:
     strand.changed.clear()
@@ -46,7 +48,9 @@ def wgmma_wait(strand: Strand, newer: int) -> None:
     strand.busy = {memory: use for memory, use in strand.busy.items() if use[0] > finished}
 
 
-def _operand(strand: Strand, low: Array, high: Array, rows: int, transposed: bool, dtype: DType, by_warp: bool) -> Array:
+def _operand(
+    strand: Strand, low: Array, high: Array, rows: int, transposed: bool, dtype: DType, by_warp: bool
+) -> Array:
     """The rows x 16 matrix that a descriptor names."""
     descriptor = strand.uniform(high) << 32 | strand.uniform(low) & 0xFFFFFFFF
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
@@ -58,7 +62,13 @@ def _operand(strand: Strand, low: Array, high: Array, rows: int, transposed: boo
     shared, cells = strand.block.shared, _swizzled(addresses, width) // CELL
     shared.check_one_tile(cells * CELL)
     for i, warp in enumerate(strand.warps):
-        shared.read(cells[i * 16:i * 16 + 16] if by_warp else cells, warp, strand.where, strand.engine(_PRODUCT, warp), needs_fence=True)
+        shared.read(
+            cells[i * 16 : i * 16 + 16] if by_warp else cells,
+            warp,
+            strand.where,
+            strand.engine(_PRODUCT, warp),
+            needs_fence=True,
+        )
     return widen(shared.cells[cells], dtype)
 
 
@@ -72,20 +82,33 @@ def _lend(strand: Strand, pointer: Pointer, offsets: Sequence[int], writes: bool
 
 
 @model
-def wgmma(strand: Strand, dtype: DType, offsets: Sequence[int], a_offsets: Sequence[int] | None, transposed: tuple[bool, bool],
-          result: Pointer, add: Array, b_low: Array, b_high: Array, *a: Any) -> None:
+def wgmma(
+    strand: Strand,
+    dtype: DType,
+    offsets: Sequence[int],
+    a_offsets: Sequence[int] | None,
+    transposed: tuple[bool, bool],
+    result: Pointer,
+    add: Array,
+    b_low: Array,
+    b_high: Array,
+    *a: Any,
+) -> None:
     if strand.mask is not None or len(strand.threads) != 128 or strand.threads[0] % 128:
         raise Fault("only part of a warpgroup reaches wgmma")
     if a_offsets is None:
         left = _operand(strand, a[0], a[1], 64, transposed[0], dtype, by_warp=True).reshape(4, 16, 16)
     else:
         left = left_operand(list(strand.registers[a[0].memory][_lend(strand, a[0], a_offsets, writes=False)]), dtype)
-    product = to_accumulators(left @ _operand(strand, b_low, b_high, 2 * len(offsets), transposed[1], dtype, by_warp=False).T)
+    product = to_accumulators(
+        left @ _operand(strand, b_low, b_high, 2 * len(offsets), transposed[1], dtype, by_warp=False).T
+    )
     registers, rows = strand.registers[result.memory], _lend(strand, result, offsets, writes=True)
     registers[rows] = product + registers[rows] if strand.uniform(add) else product
 
 
 # ---- the tensor copy engine ----
+
 
 def _draft(strand: Strand, pointer: Pointer) -> dict[Any, Any]:
     return strand.block.objects.setdefault(address_of(strand, pointer, 128), {})
@@ -104,22 +127,35 @@ def tensor_map_address(strand: Strand, draft: Pointer, tensor: Pointer) -> None:
 @model
 def tensor_map_publish(strand: Strand, published: Pointer, draft: Pointer) -> None:
     offset = strand.uniform(published.offset)
-    strand.block.buffers[published.memory].write(np.array([offset]), np.zeros((1, 128), np.uint8), strand.block.by(strand.warps[0]))
+    strand.block.buffers[published.memory].write(
+        np.array([offset]), np.zeros((1, 128), np.uint8), strand.block.by(strand.warps[0])
+    )
     strand.block.objects["map", offset] = dict(_draft(strand, draft))
 
 
 def _box(strand: Strand, address: int, map_offset: int, corner: Sequence[int]) -> tuple[Pointer, Array, Array]:
-    """The global offsets of the box's elements that are inside the tensor, which those are, and all elements' shared cells."""
+    """The offsets of the box's elements that are inside the tensor, which those are, and all their shared cells."""
     if (fields := strand.block.objects.get(("map", map_offset))) is None:
         raise Fault("unwritten memory: a tensor map is used before it is published")
-    size, rank, width = {3: 4, 6: 2, 7: 4, 10: 2}[fields["elemtype"]], fields["rank"] + 1, (0, 32, 64, 128)[fields["swizzle_mode"]]
+    size, rank, width = (
+        {3: 4, 6: 2, 7: 4, 10: 2}[fields["elemtype"]],
+        fields["rank"] + 1,
+        (0, 32, 64, 128)[fields["swizzle_mode"]],
+    )
     box, base = [fields["box_dim", axis] for axis in range(rank)], int(fields["tensor"].offset[0])
     strides = [size, *(fields["global_stride", axis] for axis in range(rank - 1))]
-    if len(corner) != rank or max(box) > 256 or (width and box[0] * size > width) or address % 128 \
-            or any(x % 16 for x in (base, *strides[1:], box[0] * size, corner[0] * size)):
+    if (
+        len(corner) != rank
+        or max(box) > 256
+        or (width and box[0] * size > width)
+        or address % 128
+        or any(x % 16 for x in (base, *strides[1:], box[0] * size, corner[0] * size))
+    ):
         raise Fault(f"the copy engine does not take this box: {fields}")
     indices = np.indices(box[::-1]).reshape(rank, -1)[::-1] + np.array(corner)[:, None]
-    inside = ((indices >= 0) & (indices < np.array([fields["global_dim", axis] for axis in range(rank)])[:, None])).all(axis=0)
+    inside = ((indices >= 0) & (indices < np.array([fields["global_dim", axis] for axis in range(rank)])[:, None])).all(
+        axis=0
+    )
     addresses = _swizzled(address + np.arange(inside.size) * size, width)
     strand.block.shared.check_one_tile(addresses)
     cells = addresses[:, None] // CELL + np.arange(size // CELL)
@@ -130,11 +166,15 @@ def _box(strand: Strand, address: int, map_offset: int, corner: Sequence[int]) -
 def tensor_load(strand: Strand, target: Pointer, signal: Pointer, tensor_map: Pointer, *corner: Array) -> None:
     block, barrier = strand.block, mbarrier_at(strand, signal)
     (warp,) = strand.active(strand.warp_of)[0]
-    source, inside, cells = _box(strand, address_of(strand, target, 16), strand.uniform(tensor_map.offset), [*map(strand.uniform, corner)])
+    source, inside, cells = _box(
+        strand, address_of(strand, target, 16), strand.uniform(tensor_map.offset), [*map(strand.uniform, corner)]
+    )
     agent = block.clocks.engine("a background load", id(barrier))
     block.shared.write(cells, warp, strand.where, (agent, barrier.phase + 1), ordinary=False)
     block.shared.cells[cells] = 0
-    block.shared.cells[cells[inside]] = block.buffers[source.memory].read(source.offset, cells.shape[1] * CELL, block.by(warp)).view(np.uint16)
+    block.shared.cells[cells[inside]] = (
+        block.buffers[source.memory].read(source.offset, cells.shape[1] * CELL, block.by(warp)).view(np.uint16)
+    )
     barrier.gathering[agent] = barrier.phase + 1
     barrier.update(bytes_due=-cells.size * CELL)
 
@@ -142,10 +182,14 @@ def tensor_load(strand: Strand, target: Pointer, signal: Pointer, tensor_map: Po
 @model
 def tensor_store(strand: Strand, add: bool, source: Pointer, tensor_map: Pointer, *corner: Array) -> None:
     block = strand.block
-    for warp, offset, map_offset, *coordinates in zip(*strand.active(strand.warp_of, source.offset, tensor_map.offset, *corner), strict=True):
+    for warp, offset, map_offset, *coordinates in zip(
+        *strand.active(strand.warp_of, source.offset, tensor_map.offset, *corner), strict=True
+    ):
         if min(coordinates) < 0:
             raise Fault("out of bounds: the copy engine stores at no negative coordinate")
-        target, inside, cells = _box(strand, int(block.shared.address(source.memory, np.array([offset]), 16)[0]), map_offset, coordinates)
+        target, inside, cells = _box(
+            strand, int(block.shared.address(source.memory, np.array([offset]), 16)[0]), map_offset, coordinates
+        )
         block.shared.read(cells, warp, strand.where, strand.engine(_BULK_STORE, warp), needs_fence=True)
         data = block.shared.cells[cells[inside]]
         if add:

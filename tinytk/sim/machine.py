@@ -1,4 +1,5 @@
 """Runs a traced kernel on the CPU, block by block, and stops at the first fault."""
+
 from __future__ import annotations
 
 import time
@@ -55,8 +56,11 @@ def _take_turns(strands: list[Strand]) -> None:
         if strand is None:
             first, *others = running
             stuck = "".join(f"\n  warps {other.warps.tolist()} wait at {other.where}" for other in others)
-            raise SimulationError(f"deadlock in block {first.block.index} of {first.block.program.name}{stuck}"
-                                  f"\n  warps {first.warps.tolist()} wait", first.where)
+            raise SimulationError(
+                f"deadlock in block {first.block.index} of {first.block.program.name}{stuck}"
+                f"\n  warps {first.warps.tolist()} wait",
+                first.where,
+            )
         steps = running[strand][0]
         if (blocked := next((ready for ready in steps if not ready()), None)) is None:
             del running[strand]

@@ -1,4 +1,5 @@
 """Simulated memory, and what is remembered about each access so that a bad one can be caught."""
+
 from __future__ import annotations
 
 import ctypes
@@ -41,11 +42,14 @@ class Accessor(NamedTuple):
 
 
 class GlobalMemory:
-    """One of the kernel's buffers, in the CPU device's own memory. For an output it remembers who last stored each byte, and when."""
+    """A buffer in the CPU device's own memory. For an output it remembers who last stored each byte, and when."""
 
     def __init__(self, name: str, address: int, size: int, written: bool, fresh: bool):
         self.name, self.bytes = name, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
-        self._fresh, self._last_store = fresh, np.zeros((3, size), np.int32) if written else None  # block + 1, warp, time
+        self._fresh, self._last_store = (
+            fresh,
+            np.zeros((3, size), np.int32) if written else None,
+        )  # block + 1, warp, time
         if fresh:
             self.bytes[:] = 0xFF  # NaN in every float type, so that an element never stored shows in the result
 
@@ -58,7 +62,9 @@ class GlobalMemory:
         if reading and self._fresh and not block.all():
             raise Fault(f"unwritten memory: {self.name} is read where nothing was stored")
         if ((block != 0) & (block != by.block + 1)).any():
-            raise Fault(f"race: two blocks use the same part of {self.name}, and one stores there. Only atomic_add may share")
+            raise Fault(
+                f"race: two blocks use the same part of {self.name}, and one stores there. Only atomic_add may share"
+            )
         if (time > by.clocks.known[by.warps.reshape(-1, 1), warp]).any():
             raise Fault(f"race: a warp uses a part of {self.name} that another stored, with no sync() between")
         return where
@@ -79,7 +85,7 @@ class GlobalMemory:
 
 
 class Clocks:
-    """Vector clocks. An agent is a warp, or an engine that works in the background; a warp knows how far each has certainly got."""
+    """Vector clocks. An agent is a warp or a background engine; a warp knows how far each has certainly got."""
 
     def __init__(self, warps: int):
         self.known = np.zeros((warps, _MOST_AGENTS), np.int32)
@@ -105,12 +111,15 @@ class Clocks:
 
 
 class SharedMemory:
-    """A block's shared memory. Background work takes effect at once, but counts as done only for a warp that has waited for it."""
+    """Background work takes effect here at once, but counts as done only for a warp that has waited for it."""
 
     def __init__(self, program: Program, clocks: Clocks):
         self._program, self._clocks = program, clocks
         cells = (SHARED_BASE + program.shared_bytes) // CELL
-        self._tiles = [(SHARED_BASE + offset, SHARED_BASE + offset + memory.max_numel()) for memory, offset in program.shared.items()]
+        self._tiles = [
+            (SHARED_BASE + offset, SHARED_BASE + offset + memory.max_numel())
+            for memory, offset in program.shared.items()
+        ]
         self.cells = np.zeros(cells, np.uint16)
         self._writer, self._written_at = np.full(cells, -1, np.int16), np.zeros(cells, np.int32)
         self._unfenced = np.zeros(cells, np.int8)  # 1 + the warp that must fence, or 0
@@ -128,13 +137,17 @@ class SharedMemory:
         if not any(start <= first and last < stop for start, stop in self._tiles):
             raise Fault("out of bounds: an operand runs past the end of its shared tile")
 
-    def read(self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None, needs_fence: bool = False) -> None:
+    def read(
+        self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None, needs_fence: bool = False
+    ) -> None:
         """`engine` is the agent that reads on the warp's behalf, and the time at which it will be done."""
         if (self._writer[cells] < 0).any():
             raise Fault("unwritten memory: shared memory is read where nothing was stored")
         self._check_after_writes(cells, warp, "reads")
         if needs_fence and self._unfenced[cells].any():
-            raise Fault("missing wait: a background instruction reads ordinary stores that no proxy fence has published")
+            raise Fault(
+                "missing wait: a background instruction reads ordinary stores that no proxy fence has published"
+            )
         if engine is None:
             self._unfenced_readers[cells] |= np.uint32(1 << int(warp))
         agent, time = engine or (warp, self._clocks.known[warp, warp])
@@ -142,15 +155,19 @@ class SharedMemory:
             self._read_at[agent] = np.zeros(len(self.cells), np.int32)
         self._read_at[agent][cells], self._read_line[cells] = time, self._line(where)
 
-    def write(self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None, ordinary: bool = True) -> None:
-        """An `ordinary` write goes by the warps' own path. Between that and the engines' there must be a proxy fence."""
+    def write(
+        self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None, ordinary: bool = True
+    ) -> None:
+        """An `ordinary` write goes by the warps' own path. A proxy fence must stand between that and the engines'."""
         self._check_after_writes(cells, warp, "writes")
         for agent, read_at in self._read_at.items():
             if (late := read_at[cells] > self._clocks.known[warp, agent]).any():
                 raise self._unordered(warp, "writes", agent, "read", self._read_line[cells][late][0])
         if not ordinary and self._unfenced_readers[cells].any():
             line = list(self._lines)[self._read_line[cells][self._unfenced_readers[cells] != 0][0]]
-            raise Fault(f"missing wait: a background load overwrites what was read at {line}, with no proxy fence since")
+            raise Fault(
+                f"missing wait: a background load overwrites what was read at {line}, with no proxy fence since"
+            )
         self._writer[cells], self._written_at[cells] = engine or (warp, self._clocks.known[warp, warp])
         self._unfenced[cells], self._write_line[cells] = warp + 1 if ordinary else 0, self._line(where)
 
@@ -165,8 +182,10 @@ class SharedMemory:
 
     def _unordered(self, warp: int, verb: str, other: int, other_verb: str, line: int) -> Fault:
         kind = "race" if other < self._clocks.warps else "missing wait"
-        return Fault(f"{kind}: warp {warp} {verb} shared memory without waiting for {self._clocks.names[other]}, "
-                     f"which {other_verb} it at {list(self._lines)[line]}")
+        return Fault(
+            f"{kind}: warp {warp} {verb} shared memory without waiting for {self._clocks.names[other]}, "
+            f"which {other_verb} it at {list(self._lines)[line]}"
+        )
 
     def _line(self, where: Location) -> int:
         return self._lines.setdefault(where, len(self._lines))

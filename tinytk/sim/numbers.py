@@ -1,4 +1,5 @@
 """UOp arithmetic in numpy. Integers wrap as they do on the hardware."""
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -12,14 +13,37 @@ from tinygrad.uop.ops import Ops
 
 Array: TypeAlias = NDArray[Any]
 
-NUMPY: dict[DType, Any] = {dtypes.bool: np.bool_, dtypes.uint8: np.uint8, dtypes.uint16: np.uint16, dtypes.uint32: np.uint32,
-                           dtypes.int32: np.int32, dtypes.int64: np.int64, dtypes.float16: np.float16, dtypes.float32: np.float32}
+NUMPY: dict[DType, Any] = {
+    dtypes.bool: np.bool_,
+    dtypes.uint8: np.uint8,
+    dtypes.uint16: np.uint16,
+    dtypes.uint32: np.uint32,
+    dtypes.int32: np.int32,
+    dtypes.int64: np.int64,
+    dtypes.float16: np.float16,
+    dtypes.float32: np.float32,
+}
 
 ARITHMETIC: dict[Ops, Callable[..., Array]] = {
-    Ops.ADD: np.add, Ops.SUB: np.subtract, Ops.MUL: np.multiply, Ops.NEG: np.negative, Ops.MAX: np.fmax, Ops.WHERE: np.where,
-    Ops.CDIV: lambda a, b: (a - np.fmod(a, b)) // b, Ops.CMOD: np.fmod, Ops.SHL: np.left_shift, Ops.SHR: np.right_shift,
-    Ops.AND: np.bitwise_and, Ops.OR: np.bitwise_or, Ops.XOR: np.bitwise_xor, Ops.CMPLT: np.less, Ops.CMPEQ: np.equal,
-    Ops.EXP2: np.exp2, Ops.LOG2: np.log2, Ops.SQRT: np.sqrt, Ops.RECIPROCAL: np.reciprocal,
+    Ops.ADD: np.add,
+    Ops.SUB: np.subtract,
+    Ops.MUL: np.multiply,
+    Ops.NEG: np.negative,
+    Ops.MAX: np.fmax,
+    Ops.WHERE: np.where,
+    Ops.CDIV: lambda a, b: (a - np.fmod(a, b)) // b,
+    Ops.CMOD: np.fmod,
+    Ops.SHL: np.left_shift,
+    Ops.SHR: np.right_shift,
+    Ops.AND: np.bitwise_and,
+    Ops.OR: np.bitwise_or,
+    Ops.XOR: np.bitwise_xor,
+    Ops.CMPLT: np.less,
+    Ops.CMPEQ: np.equal,
+    Ops.EXP2: np.exp2,
+    Ops.LOG2: np.log2,
+    Ops.SQRT: np.sqrt,
+    Ops.RECIPROCAL: np.reciprocal,
 }
 
 
@@ -36,7 +60,9 @@ def narrow(values: Array, dtype: DType) -> Array:
         return values.astype(np.float16).view(np.uint16).astype(np.uint32)
     bits = values.view(np.uint32)
     kept, dropped = bits >> 16, bits & 0xFFFF
-    return np.where(np.isnan(values), np.uint32(0x7FFF), kept + ((dropped > 0x8000) | ((dropped == 0x8000) & (kept % 2 == 1))))
+    return np.where(
+        np.isnan(values), np.uint32(0x7FFF), kept + ((dropped > 0x8000) | ((dropped == 0x8000) & (kept % 2 == 1)))
+    )
 
 
 def halves(words: Array, dtype: DType) -> Array:

@@ -1,4 +1,5 @@
 """Models of NVIDIA's instructions from sm_80 on. They follow the PTX manual and use none of the language's layouts."""
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ def address_of(strand: Strand, pointer: Pointer, width: int) -> int:
 
 
 # ---- lanes and numbers ----
+
 
 @model
 def first_lane(strand: Strand, value: Array) -> Array:
@@ -56,6 +58,7 @@ def atomic_add(strand: Strand, target: Pointer, *values: Array) -> None:
 
 
 # ---- barriers ----
+
 
 @model
 def sync_warp(strand: Strand) -> None:
@@ -98,7 +101,9 @@ def mbarrier_at(strand: Strand, pointer: Pointer) -> Mbarrier:
 @model
 def mbarrier_init(strand: Strand, pointer: Pointer, count: Array) -> None:
     arrivals, clocks = strand.uniform(count), strand.block.clocks
-    strand.block.objects[address_of(strand, pointer, 8)] = Mbarrier(arrivals, arrivals, clocks.nothing(), clocks.nothing())
+    strand.block.objects[address_of(strand, pointer, 8)] = Mbarrier(
+        arrivals, arrivals, clocks.nothing(), clocks.nothing()
+    )
 
 
 @model
@@ -139,7 +144,9 @@ def copy_async(strand: Strand, target: Pointer, source: Pointer, size: Array) ->
         shared.write(cells[warps == warp], warp, strand.where, strand.engine(_COPY, warp))
     shared.cells[cells] = 0
     memory = strand.block.buffers[source.memory]
-    shared.cells[cells[sizes > 0]] = memory.read(origins[sizes > 0], 16, strand.block.by(warps[sizes > 0])).view(np.uint16)
+    shared.cells[cells[sizes > 0]] = memory.read(origins[sizes > 0], 16, strand.block.by(warps[sizes > 0])).view(
+        np.uint16
+    )
 
 
 @model
@@ -171,7 +178,9 @@ def load_matrices(strand: Strand, offsets: Sequence[int], transposed: bool, targ
     matrices = loaded.reshape(*loaded.shape[:-2], 4, 8, 8)
     words = np.ascontiguousarray(matrices.swapaxes(-1, -2) if transposed else matrices).view(np.uint32)
     for i, offset in enumerate(offsets):
-        strand.write_registers(Pointer(target.memory, target.offset + offset), words[..., i, :, :].reshape(*words.shape[:-4], -1))
+        strand.write_registers(
+            Pointer(target.memory, target.offset + offset), words[..., i, :, :].reshape(*words.shape[:-4], -1)
+        )
 
 
 @model
@@ -184,7 +193,7 @@ def store_matrices(strand: Strand, transposed: bool, rows: Pointer, *words: Arra
 
 
 def _eight_by_eight(words: Array, dtype: DType) -> Array:
-    """One register of each thread as a matrix for each warp: lane l holds columns 2 (l % 4) and the next, of row l / 4."""
+    """One register as a matrix for each warp: lane l holds columns 2 (l % 4) and the next, of row l / 4."""
     return halves(words, dtype).reshape(*words.shape[:-1], -1, 8, 8)
 
 

@@ -1,4 +1,5 @@
 """Gathers a tile from the warps that hold it, and prints it when the last one arrives."""
+
 from __future__ import annotations
 
 from collections import Counter
@@ -16,7 +17,9 @@ def report_elements(strand: Strand, rows: Array, cols: Array, values: Array) -> 
 
 
 @model
-def print_tile(strand: Strand, statement: object, label: str, shape: tuple[int, int], scope_warps: int, scopes: int) -> None:
+def print_tile(
+    strand: Strand, statement: object, label: str, shape: tuple[int, int], scope_warps: int, scopes: int
+) -> None:
     objects = strand.block.objects
     warps, rows, cols, values = map(np.concatenate, zip(*objects.pop(("reported", strand)), strict=True))
     visits = objects.setdefault(("visits", statement), Counter())
@@ -27,7 +30,10 @@ def print_tile(strand: Strand, statement: object, label: str, shape: tuple[int, 
         tile[rows[own], cols[own]] = values[own]
         arrived.append(warp)
         if len(arrived) == scope_warps:
-            who = f"block {strand.block.index}" + f", {'warp' if scope_warps == 1 else 'warpgroup'} {warp // scope_warps}" * (scopes > 1)
+            who = (
+                f"block {strand.block.index}"
+                + f", {'warp' if scope_warps == 1 else 'warpgroup'} {warp // scope_warps}" * (scopes > 1)
+            )
             title = f"{label or f'{Path(strand.where.file).name}:{strand.where.line}'} ({who}):"
             print(f"{title} {tile[0, 0]!s}" if shape == (1, 1) else f"{title}\n{tile}")
             del objects[key]

@@ -1,7 +1,9 @@
 """A few warps that run steps in lockstep, with numpy across their lanes.
 
-A value is an array whose last axis is the threads, or 1 where they agree. Each enclosing UPCAST loop adds an axis in front.
+A value is an array whose last axis is the threads, or 1 where they agree. Each enclosing UPCAST loop adds an axis in
+front.
 """
+
 from __future__ import annotations
 
 from collections import defaultdict
@@ -24,7 +26,7 @@ MODELS: dict[str, Callable[..., Any]] = {}
 
 
 def model(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Registers `function(strand, *params, *operands)` for the instruction of the same name. One that blocks yields its condition."""
+    """Registers `function(strand, *params, *operands)` for the instruction of its name. To block, it yields a test."""
     MODELS[function.__name__] = function
     return function
 
@@ -60,7 +62,9 @@ class Strand:
         self.where = Location("", 0)
         self.mask: Array | None = None
         self.registers: dict[UOp, Array] = {}
-        self.busy: dict[UOp, tuple[int, bool]] = {}  # registers lent to a background product: its group, and whether it writes them
+        self.busy: dict[
+            UOp, tuple[int, bool]
+        ] = {}  # registers lent to a background product: its group, and whether it writes them
         self.changed: set[UOp] = set()  # since the last fence
         self.commits: defaultdict[tuple[str, int], int] = defaultdict(int)
         self.at_exit: dict[int, Callable[..., None]] = {}
@@ -72,7 +76,9 @@ class Strand:
             for check in self.at_exit.values():
                 check()
         except Fault as fault:
-            raise SimulationError(f"{fault}\n  in block {self.block.index} of {self.block.program.name}", self.where) from None
+            raise SimulationError(
+                f"{fault}\n  in block {self.block.index} of {self.block.program.name}", self.where
+            ) from None
 
     # ---- steps ----
 
@@ -93,7 +99,9 @@ class Strand:
                 if u.arg.name != "hint":
                     yield from self._instruction(u) or ()
             else:
-                stores = [[self.value(source) for source in store.src] for store in (u.src if u.op is Ops.GROUP else (u,))]
+                stores = [
+                    [self.value(source) for source in store.src] for store in (u.src if u.op is Ops.GROUP else (u,))
+                ]
                 for target, *values in stores:
                     self.store(target, values)
 
@@ -140,7 +148,9 @@ class Strand:
             result = self._instruction(u)
         else:
             result = self._compute(u, *map(self.value, u.src))
-        same_every_time = op in (Ops.BUFFER, Ops.PARAM, Ops.SPECIAL) or (op is not Ops.LOAD and all(s in self._constants for s in u.src))
+        same_every_time = op in (Ops.BUFFER, Ops.PARAM, Ops.SPECIAL) or (
+            op is not Ops.LOAD and all(s in self._constants for s in u.src)
+        )
         (self._constants if same_every_time else self._values)[u] = result
         return result
 
@@ -162,7 +172,11 @@ class Strand:
 
     def spread(self, *values: Array) -> tuple[Array, ...]:
         """The values at one full shape, followed by which of their elements are running."""
-        return tuple(np.broadcast_arrays(*values, np.ones(len(self.threads), bool) if self.mask is None else self.mask, self.threads)[:-1])
+        return tuple(
+            np.broadcast_arrays(
+                *values, np.ones(len(self.threads), bool) if self.mask is None else self.mask, self.threads
+            )[:-1]
+        )
 
     def active(self, *values: Array) -> list[Array]:
         *spread, running = self.spread(*values)
@@ -178,7 +192,7 @@ class Strand:
 
     @property
     def warps(self) -> Array:
-        return self.warp_of[::self.block.lanes] if self.mask is None else np.unique(self.active(self.warp_of)[0])
+        return self.warp_of[:: self.block.lanes] if self.mask is None else np.unique(self.active(self.warp_of)[0])
 
     def require_whole_warps(self, what: str) -> None:
         if self.mask is not None:
@@ -190,7 +204,9 @@ class Strand:
 
     def _check_free(self, pointer: Pointer, writing: bool) -> None:
         if pointer.memory in self.busy and (writing or self.busy[pointer.memory][1]):
-            raise Fault(f"missing wait: registers are {'written' if writing else 'read'} while a product is still using them")
+            raise Fault(
+                f"missing wait: registers are {'written' if writing else 'read'} while a product is still using them"
+            )
 
     def read_registers(self, pointer: Pointer) -> Array:
         """Every lane indexes registers alike, so an offset's last axis is 1."""
@@ -211,7 +227,9 @@ class Strand:
         offsets, warps, running = self.spread(pointer.offset, self.warp_of)
         result = np.zeros((*running.shape, width), np.uint8)
         if pointer.memory.arg.addrspace is AddrSpace.GLOBAL:
-            result[running] = self.block.buffers[pointer.memory].read(offsets[running], width, self.block.by(warps[running]))
+            result[running] = self.block.buffers[pointer.memory].read(
+                offsets[running], width, self.block.by(warps[running])
+            )
             return result
         cells, warps = self.shared_cells(pointer.memory, offsets[running], width), warps[running]
         for warp in np.unique(warps):
@@ -250,7 +268,7 @@ class Strand:
         self.block.clocks.acquire(self.warps, barrier.clock)
 
     def engine(self, name: str, warp: int) -> tuple[int, int]:
-        """The agent that does a warp's background work of one kind, and the time of the group that the warp is now filling."""
+        """The agent that does a warp's background work of one kind, and the time of the group now being filled."""
         return self.block.clocks.engine(name, warp), self.commits[name, warp] + 1
 
     def commit(self, name: str) -> None:

@@ -85,7 +85,9 @@ def for_gpu(kind: str, gpu: Any, forced: str | None) -> Target:
         raise TargetError(f"tinytk has no target for {arch}, the GPU of the device {kind}. {_known()}")
     own = TARGETS[arch]
     target = named(forced) if forced else TARGETS["sm_80"] if (kind, arch) == ("NV", "sm_90") else own
-    if family_of(target) is ampere.FAMILY and not target.simulated and arch.startswith("sm_"):  # any NVIDIA card will do
+    if (
+        family_of(target) is ampere.FAMILY and not target.simulated and arch.startswith("sm_")
+    ):  # any NVIDIA card will do
         shared_bytes = min(target.shared_bytes, own.shared_bytes)
         target = replace(target, name=target.name.removesuffix("-nv"), shared_bytes=shared_bytes, arch=arch)
     elif target != own or kind == "NV":

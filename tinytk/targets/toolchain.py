@@ -1,4 +1,5 @@
 """Finds compilers that came as wheels. What the user has set or installed comes first."""
+
 from __future__ import annotations
 
 import ctypes

@@ -64,7 +64,9 @@ class AMDEmitter(FragmentEmitter):
             return f"__builtin_bit_cast(vec<{element}, {2 * words}>, vec<u32, {words}>{{{listed}}})"
 
         gather = f"vec<float, {len(sums)}> c = {{{', '.join(f'$0[{i}]' for i in sums)}}};"
-        call = f"c = __builtin_amdgcn_{self.builtins[dtype]}({operand(1)}, {operand(1 + words)}, c{self.last_arguments});"
+        call = (
+            f"c = __builtin_amdgcn_{self.builtins[dtype]}({operand(1)}, {operand(1 + words)}, c{self.last_arguments});"
+        )
         scatter = " ".join(f"$0[{i}] = c[{i}];" for i in sums)
         return Instruction(self.model, f"{{ {gather} {call} {self.pin} {scatter} }}", (dtype,))
 

@@ -13,7 +13,7 @@ from ...ir.planned import Loading
 from ...ir.record import Record, group_index
 from ...ir.scalar import expression, uop
 from ...ir.statements import PassTurn, TakeTurn, walk
-from ...ir.variables import ANY_WARP, block_index, variable
+from ...ir.variables import block_index, variable
 from ...lowering.emitter import Held, Memory, Rules
 from . import ptx
 from .lowering import LANES, NvidiaEmitter, moves_as_matrices
@@ -78,12 +78,12 @@ class HopperEmitter(NvidiaEmitter):
             if self._map_offsets or self._has_loader:
                 self.add(ptx.PROXY_FENCE(), UOp(Ops.BARRIER))
             if self.takes_turns and any(isinstance(statement, TakeTurn) for statement in walk(self.record.body)):
-                with self.only_if(self._groups - 1 == ANY_WARP // 4):  # the last group gives the first its turn
+                with self.only_if(self.any_warp // 4 == self._groups - 1):  # the last group gives the first its turn
                     self.add(ptx.BARRIER_ARRIVE(uop(_TURN_BARRIERS), uop(2 * GROUP)))
 
     def _build_tensor_maps(self) -> None:
         first = block_index(self.record.blocks) * len(self._map_offsets)
         for number, (description, offset) in enumerate(self._map_offsets.items()):
             self.define(offset, (first + number) * MAP_BYTES)
-            with self.only_if(number % (self.threads // LANES) == ANY_WARP):
+            with self.only_if(self.any_warp == number % (self.threads // LANES)):
                 description.build(self, self.tensor_map(description))

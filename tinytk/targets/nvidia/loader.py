@@ -17,7 +17,7 @@ from ...ir.record import Record
 from ...ir.scalar import Scalar, assume, known, scalar, uop
 from ...ir.statements import Open, Release, Take, walk
 from ...ir.tiles import Queue
-from ...ir.variables import ANY_WARP, MOST_THREADS
+from ...ir.variables import MOST_THREADS
 from ...lowering import streams
 from ...lowering.emitter import ANY_THREAD
 from . import ptx
@@ -46,16 +46,16 @@ def loading(code: HopperEmitter, role: Loading) -> None:
     warps = code.record.warps
     if code.threads > MOST_THREADS:
         raise KernelError(f"{warps} warps leave no room for the 4 that load a stream", role.where)
-    with code.only_if(warps <= ANY_WARP):
+    with code.only_if(code.any_warp >= warps):
         if shares := _register_shares(code):
             code.add(ptx.set_registers("dec", shares[0])())
-        with code.only_if(warps == ANY_WARP if _only_by_engine(code.record) else scalar(True)):
+        with code.only_if(code.any_warp == warps if _only_by_engine(code.record) else scalar(True)):
             code.lower(role.body)
         code.add(ptx.EXIT())
 
 
 def computing(code: HopperEmitter, role: Computing) -> None:
-    with code.only_if(code.record.warps > ANY_WARP):
+    with code.only_if(code.any_warp < code.record.warps):
         if shares := _register_shares(code):
             code.add(ptx.set_registers("inc", shares[1])())
         code.lower(role.body)

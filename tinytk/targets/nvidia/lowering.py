@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import TypeGuard
 
 from tinygrad import UOp, dtypes
@@ -76,7 +76,9 @@ class NvidiaEmitter(FragmentEmitter):
                 row, col = layout.rows.position(first_lane, m * 2), layout.cols.position(first_lane, n * 4)
                 yield m * 2, n * 4, self.pointer(memory, row + down, col + across)
 
-    def copy_async(self, target: SharedView, source: GlobalWindow, thread: Scalar, threads: int, kind: AxisType) -> bool:
+    def copy_async(
+        self, target: SharedView, source: GlobalWindow, thread: Scalar, threads: int, kind: AxisType
+    ) -> bool:
         """Copies in the background if 16 bytes can move at a time unconverted, and says whether it did."""
         width = 16 // target.dtype.itemsize
         if source.casts or source.run < width or target.run < width:

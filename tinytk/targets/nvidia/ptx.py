@@ -1,4 +1,5 @@
-"""NVIDIA's instructions, one each. Addresses, descriptors and swizzles are computed outside, where the simulator can run them."""
+"""NVIDIA's instructions. Addresses, descriptors and swizzles are computed outside, where the simulator runs them."""
+
 from __future__ import annotations
 
 from collections.abc import Sequence
@@ -11,7 +12,9 @@ from ...ir.uops import Instruction
 _TYPES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
 
 
-def _asm(name: str, ptx: str, inputs: Sequence[str] = (), outputs: Sequence[str] = (), params: tuple[object, ...] = ()) -> Instruction:
+def _asm(
+    name: str, ptx: str, inputs: Sequence[str] = (), outputs: Sequence[str] = (), params: tuple[object, ...] = ()
+) -> Instruction:
     return Instruction(name, f'asm volatile("{ptx}" : {", ".join(outputs)} : {", ".join(inputs)} : "memory");', params)
 
 
@@ -45,7 +48,11 @@ def pack(dtype: DType) -> Instruction:
 
 def atomic_add(count: int) -> Instruction:
     vector, values = (f".v{count}", _list(1, count)) if count > 1 else ("", "%1")
-    return _asm("atomic_add", f"red.global.add{vector}.f32 [%0], {values};", ['"l"($0)', *(f'"f"(${i + 1})' for i in range(count))])
+    return _asm(
+        "atomic_add",
+        f"red.global.add{vector}.f32 [%0], {values};",
+        ['"l"($0)', *(f'"f"(${i + 1})' for i in range(count))],
+    )
 
 
 # ---- barriers ----
@@ -56,14 +63,20 @@ BARRIER_SYNC = _asm("barrier_sync", "bar.sync %0, %1;", _ints(0, 2))
 BARRIER_ARRIVE = _asm("barrier_arrive", "bar.arrive %0, %1;", _ints(0, 2))
 MBARRIER_INIT = _asm("mbarrier_init", "mbarrier.init.shared.b64 [%0], %1;", [_shared(0), '"r"($1)'])
 MBARRIER_ARRIVE = _asm("mbarrier_arrive", "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }", [_shared(0)])
-MBARRIER_ARRIVE_IF = _asm("mbarrier_arrive_if", "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }",
-                          [_shared(0), '"r"($1)'])
+MBARRIER_ARRIVE_IF = _asm(
+    "mbarrier_arrive_if",
+    "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }",
+    [_shared(0), '"r"($1)'],
+)
 MBARRIER_EXPECT = _asm("mbarrier_expect", "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", [_shared(0), '"r"($1)'])
 
 
 def mbarrier_wait(verb: str) -> Instruction:
-    return _asm("mbarrier_wait", f"{{ .reg .pred p; AGAIN: mbarrier.{verb}.parity.shared.b64 p, [%0], %1; @!p bra AGAIN; }}",
-                [_shared(0), '"r"($1)'])
+    return _asm(
+        "mbarrier_wait",
+        f"{{ .reg .pred p; AGAIN: mbarrier.{verb}.parity.shared.b64 p, [%0], %1; @!p bra AGAIN; }}",
+        [_shared(0), '"r"($1)'],
+    )
 
 
 # ---- warp-wide copies and products ----
@@ -74,22 +87,37 @@ COPY_ASYNC_WAIT = _asm("copy_async_wait", "cp.async.wait_all;")
 
 def copy_async_arrive(counts: bool) -> Instruction:
     """Holds an mbarrier's phase open until the thread's copies land. With `counts` it is also the thread's arrival."""
-    return _asm("copy_async_arrive", f"cp.async.mbarrier.arrive{'.noinc' * counts}.shared.b64 [%0];", [_shared(0)], params=(counts,))
+    return _asm(
+        "copy_async_arrive",
+        f"cp.async.mbarrier.arrive{'.noinc' * counts}.shared.b64 [%0];",
+        [_shared(0)],
+        params=(counts,),
+    )
 
 
 def load_matrices(offsets: Sequence[int], transposed: bool) -> Instruction:
-    return _asm("load_matrices", f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_list(0, 4)}, [%4];", [_shared(1)],
-                _registers("=r", 0, offsets), (tuple(offsets), transposed))
+    return _asm(
+        "load_matrices",
+        f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {_list(0, 4)}, [%4];",
+        [_shared(1)],
+        _registers("=r", 0, offsets),
+        (tuple(offsets), transposed),
+    )
 
 
 def store_matrices(transposed: bool) -> Instruction:
-    return _asm("store_matrices", f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 [%0], {_list(1, 4)};",
-                [_shared(0), *_ints(1, 4)], params=(transposed,))
+    return _asm(
+        "store_matrices",
+        f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 [%0], {_list(1, 4)};",
+        [_shared(0), *_ints(1, 4)],
+        params=(transposed,),
+    )
 
 
 def mma_sync(dtype: DType, offsets: Sequence[int]) -> Instruction:
     kind = _TYPES[dtype]
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(0, 4)};"
+    sums, a, b = _list(0, 4), _list(4, 4), _list(8, 2)
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {sums}, {a}, {b}, {sums};"
     return _asm("mma_sync", text, _ints(1, 6), _registers("+f", 0, offsets), (dtype, tuple(offsets)))
 
 
@@ -104,16 +132,20 @@ def wgmma_wait(newer: int) -> Instruction:
     return _asm("wgmma_wait", f"wgmma.wait_group.sync.aligned {newer};", params=(newer,))
 
 
-def wgmma(dtype: DType, offsets: Sequence[int], a_offsets: Sequence[int] | None, transposed: tuple[bool, bool]) -> Instruction:
-    """Operands: the accumulators, whether to add to them, B's descriptor in halves, and A's descriptor in halves or A's registers."""
+def wgmma(
+    dtype: DType, offsets: Sequence[int], a_offsets: Sequence[int] | None, transposed: tuple[bool, bool]
+) -> Instruction:
+    """Operands: the accumulators, whether to add to them, B's descriptor in halves, and A's or A's registers."""
     count, kind = len(offsets), _TYPES[dtype]
     setup = f".reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{count}, 0; mov.b64 b, {_list(count + 1, 2)};"
     if a_offsets is None:
         setup, a, flags, a_inputs = f"{setup} mov.b64 a, {_list(count + 3, 2)};", "a", transposed, _ints(4, 2)
     else:
         a, flags, a_inputs = _list(count + 3, 4), transposed[1:], _registers("r", 4, a_offsets)  # type: ignore[assignment]
-    text = (f"{{ {setup} wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {_list(0, count)}, {a}, b, p, 1, 1, "
-            f"{', '.join(str(int(flag)) for flag in flags)}; }}")
+    text = (
+        f"{{ {setup} wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
+        f"{_list(0, count)}, {a}, b, p, 1, 1, {', '.join(str(int(flag)) for flag in flags)}; }}"
+    )
     params = dtype, tuple(offsets), a_offsets and tuple(a_offsets), transposed
     return _asm("wgmma", text, [*_ints(1, 3), *a_inputs], _registers("+f", 0, offsets), params)
 
@@ -129,12 +161,17 @@ def set_registers(verb: str, count: int) -> Instruction:
 
 # ---- the tensor copy engine ----
 
-TENSOR_MAP_PUBLISH = _asm("tensor_map_publish",
-                          "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;",
-                          ['"l"($0)', _shared(1)])
+TENSOR_MAP_PUBLISH = _asm(
+    "tensor_map_publish",
+    "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;",
+    ['"l"($0)', _shared(1)],
+)
 TENSOR_MAP_ACQUIRE = _asm("hint", "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;", ['"l"($0)'])
-TENSOR_MAP_ADDRESS = _asm("tensor_map_address", "tensormap.replace.tile.global_address.shared::cta.b1024.b64 [%0], %1;",
-                          [_shared(0), '"l"($1)'])
+TENSOR_MAP_ADDRESS = _asm(
+    "tensor_map_address",
+    "tensormap.replace.tile.global_address.shared::cta.b1024.b64 [%0], %1;",
+    [_shared(0), '"l"($1)'],
+)
 BULK_COMMIT = _asm("bulk_commit", "cp.async.bulk.commit_group;")
 
 
@@ -144,15 +181,32 @@ def bulk_wait(reads_only: bool) -> Instruction:
 
 def tensor_map_set(field: str, value: int, axis: int | None = None) -> Instruction:
     width, position = 64 if field == "global_stride" else 32, "" if axis is None else f"{axis}, "
-    return _asm("tensor_map_set", f"tensormap.replace.tile.{field}.shared::cta.b1024.b{width} [%0], {position}{value};", [_shared(0)],
-                params=(field, axis, value))
+    return _asm(
+        "tensor_map_set",
+        f"tensormap.replace.tile.{field}.shared::cta.b1024.b{width} [%0], {position}{value};",
+        [_shared(0)],
+        params=(field, axis, value),
+    )
 
 
 def tensor_load(rank: int) -> Instruction:
-    return _asm("tensor_load", f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                f"[%0], [%2, {_list(3, rank)}], [%1];", [_shared(0), _shared(1), '"l"($2)', *_ints(3, rank)])
+    return _asm(
+        "tensor_load",
+        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        f"[%0], [%2, {_list(3, rank)}], [%1];",
+        [_shared(0), _shared(1), '"l"($2)', *_ints(3, rank)],
+    )
 
 
 def tensor_store(rank: int, add: bool) -> Instruction:
-    verb = f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add" if add else f"cp.async.bulk.tensor.{rank}d.global.shared::cta"
-    return _asm("tensor_store", f"{verb}.bulk_group [%1, {_list(2, rank)}], [%0];", [_shared(0), '"l"($1)', *_ints(2, rank)], params=(add,))
+    verb = (
+        f"cp.reduce.async.bulk.tensor.{rank}d.global.shared::cta.add"
+        if add
+        else f"cp.async.bulk.tensor.{rank}d.global.shared::cta"
+    )
+    return _asm(
+        "tensor_store",
+        f"{verb}.bulk_group [%1, {_list(2, rank)}], [%0];",
+        [_shared(0), '"l"($1)', *_ints(2, rank)],
+        params=(add,),
+    )

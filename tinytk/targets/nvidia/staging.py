@@ -1,4 +1,4 @@
-"""Hopper's stores through the copy engine. Each warp stages its own rows in shared memory, so none waits for another."""
+"""Hopper's stores through the copy engine. Each warp stages its own rows in shared memory, and waits for no other."""
 
 from __future__ import annotations
 
