@@ -29,7 +29,7 @@ _LONGEST_SHARED = 80  # characters; a longer expression gets a name at its first
 
 
 def as_text(record: Record) -> str:
-    title = f"{record.name}: {record.blocks} blocks of {record.warps} warps, {record.shared_bytes} shared bytes"
+    title = f"{record.name}(blocks={record.blocks}, warps={record.warps}, shared_bytes={record.shared_bytes})"
     return "\n".join([title, *Printer(record).lines(record.body)]) + "\n"
 
 
