@@ -149,6 +149,29 @@ def test_special_values(target):
     assert want[4, 9:11].tolist() == [1, 1 + 2**-6]
 
 
+def test_floor_of_floats_is_exact(target):
+    def floors(ker, out, x):
+        out[0], out[1] = tk.floor(x), tk.floor(-2.5)
+        for i in ker.range(x.shape[0]):
+            out[2, i] = tk.floor(x[i].item())
+
+    sizes = [0, 1e-45, 0.3, 1 - 2**-24, 1, 1.5, 2.5, 2**23 - 0.5, 2**23 + 1, 2**31, 3e9, 2**63, 3.4e38, np.inf, np.nan]
+    x = np.array([*sizes, *(-float(size) for size in sizes)], np.float32)
+    got, want = run(floors, (3, x.size), x), np.stack([np.floor(x), np.full_like(x, -3), np.floor(x)])
+    assert np.array_equal(got, want, equal_nan=True)
+    assert np.array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+def test_floor_leaves_integers_as_they_are(target):
+    def floors(ker, out, x):
+        out[0], out[1], out[2] = tk.floor(x), tk.floor(2**24 + 1), tk.floor(x[0].item() * 2**20 + 7) % 1000
+        out[3] = tk.floor(tk.Span(2**24, 4).indices)
+
+    x = np.array([2**31 - 1, -2**31, 2**24 + 1, -3])
+    want = [x, [2**24 + 1] * 4, [((2**31 - 1) * 2**20 + 7) % 1000] * 4, 2**24 + np.arange(4)]
+    assert np.array_equal(run(floors, (4, 4), x, dtype=dtypes.int32), want)
+
+
 def test_parentheses_hold(target):
     def grouped(ker, out, x):
         out[0] = x[0].item() + (x[1].item() + x[2].item())

@@ -9,7 +9,22 @@ from .errors import KernelError, SimulationError, TargetError
 from .ir.scalar import Int, Scalar
 from .ir.target import Target
 from .language.block import Block
-from .language.functions import apply, exp, exp2, log, log2, maximum, minimum, scan, sigmoid, sqrt, tanh, uniform, where
+from .language.functions import (
+    apply,
+    exp,
+    exp2,
+    floor,
+    log,
+    log2,
+    maximum,
+    minimum,
+    scan,
+    sigmoid,
+    sqrt,
+    tanh,
+    uniform,
+    where,
+)
 from .language.global_memory import Global
 from .language.scope import Scope
 from .language.shared_memory import SharedTile
@@ -24,6 +39,6 @@ _toolchain.offer_wheels()
 __all__ = [
     "Block", "Blocks", "Global", "Int", "Kernel", "KernelError", "Op", "Output", "Placement", "RegisterTile",
     "Resources", "Scalar", "Scope", "SharedTile", "SimulationError", "Span", "Stream", "Target", "TargetError", "Tile",
-    "apply", "blocks", "exp", "exp2", "kernel", "log", "log2", "maximum", "minimum", "op", "placement", "scan",
+    "apply", "blocks", "exp", "exp2", "floor", "kernel", "log", "log2", "maximum", "minimum", "op", "placement", "scan",
     "sigmoid", "sqrt", "tanh", "target_for", "uniform", "use_target", "where",
 ]  # fmt: skip

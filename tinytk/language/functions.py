@@ -52,6 +52,18 @@ def sqrt(x: Any) -> Any:
     return elementwise(lambda x: float_op(Ops.SQRT, x), x)
 
 
+def floor(x: Any) -> Any:
+    """Rounds down. A float stays a float, and an integer is returned as it is."""
+
+    def of_scalar(x: Scalar) -> Scalar:
+        if not scalars.is_float(x):
+            return x
+        whole = float_op(Ops.TRUNC, x)  # tinygrad has no op that rounds down
+        return scalars.where(x < whole, whole - 1, whole)
+
+    return elementwise(of_scalar, x)
+
+
 def exp(x: Any) -> Any:
     return elementwise(lambda x: exp2(x * LOG2_E), x)
 

@@ -44,6 +44,7 @@ ARITHMETIC: dict[Ops, Callable[..., Array]] = {
     Ops.LOG2: np.log2,
     Ops.SQRT: np.sqrt,
     Ops.RECIPROCAL: np.reciprocal,
+    Ops.TRUNC: np.trunc,
 }
 
 

@@ -50,7 +50,7 @@ class CPUEmitter(Emitter):
 
 def _without_libm(u: UOp) -> UOp:
     """Arithmetic vectorises, and a call does not."""
-    function = {Ops.EXP2: _exp2, Ops.LOG2: _log2}.get(u.op)
+    function = {Ops.EXP2: _exp2, Ops.LOG2: _log2, Ops.TRUNC: _trunc}.get(u.op)
     return u if function is None else expression(function(Scalar(u.src[0])))
 
 
@@ -72,6 +72,15 @@ def _log2(x: Scalar) -> Scalar:
     for power in (9, 7, 5, 3, 1):
         series = series * (ratio * ratio) + 2 / math.log(2) / power
     return where(x < 2.0**-126, where(x < 0, math.nan, -math.inf), where(x < math.inf, series * ratio + exponent, x))
+
+
+def _trunc(x: Scalar) -> Scalar:
+    """clang's own would call libm on an x86 without SSE4.1."""
+    size = abs(x)
+    nearest = size + 2.0**23 - 2.0**23  # floats from 2^23 up are whole
+    whole = where(size < 2.0**23, where(size < nearest, nearest - 1, nearest), size)
+    sign = uops.bitcast(expression(x), dtypes.uint32) & uops.unsigned(2**31)
+    return Scalar(uops.bitcast(uops.bitcast(expression(whole), dtypes.uint32) | sign, dtypes.float32))
 
 
 def _multiply(code: Emitter, product: Product) -> None:

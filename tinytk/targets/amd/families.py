@@ -26,7 +26,11 @@ _SHARED_BYTES = 64 * 1024
 class AMDRenderer(Renderer):
     preamble = Renderer.preamble + "template <class T, int N> using vec = T __attribute__((ext_vector_type(N)));\n"
     types = {**Renderer.types, dtypes.float16: "_Float16"}
-    operations = {**Renderer.operations, **{op: f"__builtin_amdgcn_{name}({{0}})" for op, name in _BUILTINS.items()}}
+    operations = {
+        **Renderer.operations,
+        **{op: f"__builtin_amdgcn_{name}({{0}})" for op, name in _BUILTINS.items()},
+        Ops.TRUNC: "__builtin_truncf({0})",
+    }
     builtins = {"gidx0": "((int)__builtin_amdgcn_workgroup_id_x())", "lidx0": "((int)__builtin_amdgcn_workitem_id_x())"}
     barrier = compilers.HIP_BARRIER
 

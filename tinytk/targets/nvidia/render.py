@@ -46,6 +46,7 @@ class CUDARenderer(Renderer):
         **Renderer.operations,
         **{op: f"{function}_({{0}})" for op, function in _APPROXIMATE.items()},
         Ops.MAX: "fmaxf({0},{1})",
+        Ops.TRUNC: "truncf({0})",
     }
     builtins = {"gidx0": "((int)blockIdx.x)", "lidx0": "((int)threadIdx.x)"}
     barrier = "__syncthreads();"
