@@ -37,8 +37,9 @@ class Scalar(Operators["Scalar"]):
         return self._uop.dtype
 
     def _apply(self, op: Callable[..., Any], *operands: Any) -> Scalar:
-        if any(isinstance(x, Operators) and not isinstance(x, Scalar) for x in operands):
-            return NotImplemented
+        for x in operands:
+            if isinstance(x, Operators) and not isinstance(x, Scalar):
+                return NotImplemented
         return scalar(_OPERATORS.get(op, op)(*map(scalar, operands)))
 
     def __index__(self) -> int:
@@ -67,7 +68,7 @@ _FALSE, _TRUE = (Scalar(uops.const(value, dtypes.bool), value, value) for value 
 def scalar(value: Any) -> Scalar:
     if isinstance(value, Scalar):
         return value
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, (bool, np.bool_)):
         return _TRUE if value else _FALSE
     if isinstance(value, (int, numbers.Integral)):
         return _integer_constant(int(value))
@@ -90,7 +91,7 @@ def integer(value: Any) -> Scalar:
 
 
 def is_float(x: Scalar) -> bool:
-    return x.dtype == dtypes.float32
+    return x._uop.dtype is dtypes.float32
 
 
 def expression(x: Scalar) -> UOp:
@@ -167,8 +168,9 @@ def _bounded(value: UOp, low: int, high: int, multiple: int = 1) -> Scalar:
     return Scalar(uops.cast(value, _int_dtype(low, high)), max(low, INT64[0]), min(high, INT64[1]), multiple)
 
 
-def _common(*operands: Scalar) -> DType:
-    return next((d for d in (dtypes.float32, dtypes.int64) if any(x.dtype == d for x in operands)), dtypes.int32)
+def _common(a: Scalar, b: Scalar) -> DType:
+    given = a.dtype, b.dtype
+    return dtypes.float32 if dtypes.float32 in given else dtypes.int64 if dtypes.int64 in given else dtypes.int32
 
 
 def _alu(op: Ops, dtype: DType, *operands: Scalar) -> UOp:

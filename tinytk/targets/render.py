@@ -50,6 +50,7 @@ class Renderer:
         AxisType.UNROLL: "#pragma unroll",
         AxisType.UPCAST: "#pragma unroll",
     }
+    written_out: ClassVar[int] = 0  # an innermost unrolled loop of up to this many turns is printed as that many bodies
     builtins: ClassVar[dict[str, str]] = {}
     barrier: ClassVar[str]
     infinity: ClassVar[str] = "__builtin_inff()"
@@ -133,6 +134,11 @@ class Renderer:
             if u.op is Ops.BUFFER:
                 yield f"{self._type(u.dtype)} {self._name(u, u.tag)}[{u.max_numel()}];"
                 continue
+            if u.op is Ops.RANGE and self._is_written_out(step):
+                for turn in range(u.src[0].val):
+                    self.texts[u] = str(turn)
+                    yield from self._steps(step.body)
+                continue
             yield from self._operands(u)
             if u.op in (Ops.RANGE, Ops.IF):
                 yield from self._header(u)
@@ -140,6 +146,11 @@ class Renderer:
                 yield "}"
             else:
                 yield " ".join(map(self.text, u.src if u.op is Ops.GROUP else (u,)))
+
+    def _is_written_out(self, loop: Step) -> bool:
+        count, kind = loop.uop.src[0], loop.uop.arg[-1]
+        is_short = kind is not AxisType.LOOP and count.op is Ops.CONST and count.val <= self.written_out
+        return is_short and not any(step.uop.op is Ops.RANGE for step in loop.body)
 
     def _header(self, u: UOp) -> Iterator[str]:
         if u.op is Ops.IF:

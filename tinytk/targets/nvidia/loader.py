@@ -15,6 +15,7 @@ from ...errors import KernelError
 from ...ir.planned import Computing, Fill, Loading
 from ...ir.record import Record
 from ...ir.scalar import Scalar, assume, known, scalar, uop
+from ...ir.shared import Arrangement
 from ...ir.statements import Open, Release, Take, walk
 from ...ir.tiles import Queue
 from ...ir.variables import MOST_THREADS
@@ -30,9 +31,13 @@ _WAIT = ptx.mbarrier_wait("try_wait")
 
 def engine_boxes(record: Record, queue: Queue) -> list[Boxes]:
     """For each source, or none unless the copy engine can take them all."""
+    return _boxes(queue, tuple(record.arrangements[slot] for slot in queue.slots))
+
+
+@functools.lru_cache(maxsize=64)
+def _boxes(queue: Queue, arrangements: tuple[Arrangement, ...]) -> list[Boxes]:
     found = []
-    for slot, source in zip(queue.slots, queue.sources, strict=True):
-        arrangement = record.arrangements[slot]
+    for source, arrangement in zip(queue.sources, arrangements, strict=True):
         if (each := boxes(source.T if arrangement.transposed else source, arrangement)) is None:
             return []
         found.append(each)

@@ -48,6 +48,7 @@ class CUDARenderer(Renderer):
         Ops.MAX: "fmaxf({0},{1})",
         Ops.TRUNC: "truncf({0})",
     }
+    written_out = 2  # a column's two rows make most of the loops, and NVRTC takes a third less time without them
     builtins = {"gidx0": "((int)blockIdx.x)", "lidx0": "((int)threadIdx.x)"}
     barrier = "__syncthreads();"
     infinity = "__int_as_float(0x7f800000)"
