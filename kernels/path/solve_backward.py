@@ -52,9 +52,8 @@ def path_solve_backward(
     launch = ker.choose(*solve_backward_launches(ker.target, plan.block, dims.size))
     ker.launch(launch.warps, occupancy=launch.occupancy)
     group = group_size(saved.q, saved.k)
-    postpones = (
-        group == 1 and ker.target.overlaps_products
-    )  # step 4's terms with q, trading registers for shared memory
+    # Step 4's terms with q can wait, which trades registers for shared memory.
+    postpones = group == 1 and ker.target.overlaps_products
 
     for place, key_head in places(ker, plan, cu_seqlens, saved.k):
         here = place.at(key_head)
