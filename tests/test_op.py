@@ -150,6 +150,19 @@ def test_a_second_derivative_is_right_or_refused(cpu):
         penalty.gradient(a)
 
 
+def test_a_kernel_without_a_gradient_is_data_once_it_is_read(cpu):
+    @tk.kernel
+    def doubled(ker, out, x):
+        out.store(x * 2)
+
+    x, w = tensor(randn(4, 4)), tensor(randn(4, 4))
+    (y,) = doubled(tk.Output.like(x), x)
+    read = y.numpy()
+    with pytest.warns(UserWarning, match="doubled has no gradient"):
+        (y * w).sum().backward()
+    assert np.array_equal(array(w.grad), read)
+
+
 def test_wrong_ops(cpu):
     a = tensor(randn(1, 4, 4))
     with pytest.raises(TypeError, match="must return a pair"):

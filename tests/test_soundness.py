@@ -1,10 +1,14 @@
 """Python in a kernel gives the value that reading it suggests, or a KernelError at its line."""
+import collections
 import contextlib
+import copy
 import dataclasses
+import enum
 import functools
 import itertools
 import linecache
 import random
+import sys
 import types
 import warnings
 
@@ -17,6 +21,7 @@ from .support import BF16, F16, F32, array, rounded, running_on, tensor
 
 # isort: split
 from tinygrad import dtypes
+from tinygrad.helpers import TRAINING, Context
 
 X = np.arange(1.0, 1025).reshape(4, 16, 16)
 I32 = dtypes.int32
@@ -39,6 +44,76 @@ refused, gives, gives_slowly = cases(REFUSED), cases(RIGHT), cases(IN_ONE_BLOCK)
 
 
 # ---- control flow that Python follows once ----
+
+@refused("rebinds or changes it")
+def a_tile_made_by_a_cached_property(ker, out, x):
+    class Job:
+        total = functools.cached_property(lambda _: ker.zeros(16, 16))
+
+    job = Job()
+    for i in ker.range(4):  # here
+        out[i] = job.total.assign(job.total + x[i])
+
+
+@refused("rebinds or changes it")
+def a_tile_made_by_a_cached_function(ker, out, x):
+    total = functools.cache(lambda: ker.zeros(16, 16))
+    for i in ker.range(4):  # here
+        out[i] = total().assign(total() + x[i])
+
+
+@refused("rebinds or changes it")
+def a_method_that_is_named_append(ker, out, x):
+    class Sums:
+        total = ker.zeros(16, 16)
+
+        def append(self, i):
+            self.total = self.total + x[i]
+            out[i] = self.total
+
+    sums = Sums()
+    for i in ker.range(4):  # here
+        sums.append(i)
+
+
+@refused("rebinds or changes it")
+def a_bound_method_of_an_iterator(ker, out, x):
+    following = itertools.count().__next__
+    for i in ker.range(4):  # here
+        out[i] = following()
+
+
+@refused("rebinds or changes it")
+def a_dict_that_rotates(ker, out, x):
+    factors = collections.OrderedDict({2: None, 3: None})
+    for i in ker.range(4):  # here
+        out[i] = (factor := next(iter(factors)))
+        factors.move_to_end(factor)
+
+
+@refused("map\\(\\) cannot follow")
+def map_of_two(ker, out, x):
+    for i, factor in map(lambda *pair: pair, ker.range(4), [2, 3, 5, 7]):  # here
+        out[i] = factor
+
+
+@refused("rebinds chosen")
+def another_list_that_looks_the_same(ker, out, x):
+    one, other = [1], [1]
+    chosen = one
+    with ker.when(x[0, 0, 0].item() == 0):  # here
+        chosen = other
+    chosen[0] = 2
+    out[0] = one[0]
+
+
+@refused("fetch that has ended")
+def a_fetched_tile_after_its_release(ker, out, x):
+    for i in ker.range(4):
+        with ker.fetch(x[i]) as tile:
+            pass
+        out[i] = tile  # here
+
 
 @refused("cannot leave a traced branch")
 def return_under_when(ker, out, x):
@@ -498,6 +573,104 @@ def scratch_made_before_the_jobs(ker, out, x):
         out[i + 1] = tile.assign(x[i + 1])
 
 
+def first(tile):
+    return np.concatenate([tile[None], 0 * X[1:]])
+
+
+def sum_of_jobs(ker, x):
+    total = ker.zeros(16, 16)
+    for i in ker.work(4):
+        total.assign(total + x[i])
+    return total
+
+
+@gives(first(X.sum(0)))
+def a_sum_that_may_be_cleared(ker, out, x):
+    total = sum_of_jobs(ker, x)
+    with ker.when(x[0, 0, 0].item() == 0):
+        total.assign(0)
+    out[0].atomic_add(total)
+
+
+@gives(first(X.sum(0)))
+def a_sum_that_a_later_iteration_adds(ker, out, x):
+    total, late = sum_of_jobs(ker, x), ker.zeros(16, 16)
+    for _ in ker.range(2):
+        out[0].atomic_add(late)
+        late.assign(total)
+
+
+@gives(first(np.where(X > 300, X, 0).sum(0).cumsum(1)))
+def a_masked_sum_that_is_scanned(ker, out, x):
+    total = ker.zeros(16, 16)
+    for i in ker.work(4):
+        total.assign(tk.where(x[i] > 300, total + x[i], total))
+    out[0].atomic_add(total.cumsum(1))
+
+
+@gives(X)
+def scratch_that_each_job_clears(ker, out, x):
+    tile = ker.zeros(16, 16)
+    for i in ker.work(4):
+        tile += x[i]
+        out[i] = tile
+        tile.assign(0)
+
+
+@gives(X + 1 + np.arange(4)[:, None, None])
+def a_branch_and_a_loop_that_are_used_twice(ker, out, x):
+    taken, steps = ker.when(x[0, 0, 0].item() == 1), ker.range(4)
+    for i in steps:
+        out[i] = x[i]
+    ker.sync()
+    for i in steps:
+        tile = ker.load(out[i])
+        with taken:
+            tile += 1
+        with taken:
+            tile += i
+        ker.sync()
+        out[i] = tile
+
+
+@gives(first(X[0] + 1 + (X[0] + 1).T))
+def shared_memory_updated_from_itself(ker, out, x):
+    tile = ker.shared(16, 16)
+    tile.store(x[0])
+    ker.sync()
+    tile += 1
+    ker.sync()
+    tile += tile.T
+    ker.sync()
+    out[0] = tile
+
+
+@gives(first(X[0]))
+def a_copy_is_another_tile(ker, out, x):
+    tile = ker.load(x[0])
+    other = copy.copy(tile)
+    other += 1
+    out[0] = tile
+
+
+@gives(first(np.minimum.accumulate(2000 - X[0], 1)))
+def an_identity_beyond_int32(ker, out, x):
+    tile = ker.load(2000 - x[0]).cast(I32)
+    (out[0],), _ = tk.scan(lambda a, b: (tk.minimum(a[0], b[0]),), [tile], [sys.maxsize], 1)
+
+
+@gives(X)
+def caches_and_logs_fill_under_a_branch(ker, out, x):
+    class Mode(enum.Flag):
+        A, B = 1, 2
+
+    state, double = types.SimpleNamespace(log=[]), functools.cache(lambda n: 2 * n)
+    for i in ker.range(4):
+        with ker.when(x[0, 0, 0].item() == 1):
+            state.log.append(Mode.A | Mode.B)
+            out[i] = x[i] * double(0.5)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("function, want", RIGHT)
 def test_right(main_target, function, want):
@@ -536,11 +709,75 @@ def a_store_before_the_jobs_add(ker, out, x):
         out[i].atomic_add(x[i])
 
 
+@gives_slowly(first(X.sum(0)))
+def a_sum_that_may_be_cleared_and_is_stored(ker, out, x):
+    total = sum_of_jobs(ker, x)
+    with ker.when(x[0, 0, 0].item() == 0):
+        total.assign(0)
+    out[0] = total
+
+
+@gives_slowly(first(0 * X[0] + 3))
+def a_constant_that_may_become_a_sum(ker, out, x):
+    total, tile = sum_of_jobs(ker, x), ker.full(16, 16, 3)
+    with ker.when(x[0, 0, 0].item() == 0):
+        tile.assign(total)
+    out[0].atomic_add(tile)
+
+
+@gives_slowly(first(X.sum(0) + 1))
+def a_sum_that_a_loop_starts_at_one(ker, out, x):
+    total, step = ker.zeros(16, 16), ker.zeros(16, 16)
+    for _ in ker.range(2):
+        total += step
+        step += 1
+    for i in ker.work(4):
+        total += x[i]
+    out[0].atomic_add(total)
+
+
+@gives_slowly(first(X.sum(0)))
+def a_sum_in_a_part_of_shared_memory(ker, out, x):
+    tile = ker.shared(32, 16)
+    tile[:16] = sum_of_jobs(ker, x)
+    tile[16:] = 0
+    ker.sync()
+    out[0] = tile[:16]
+
+
 @pytest.mark.parametrize("function, want", IN_ONE_BLOCK)
 def test_jobs_that_depend_on_others_run_in_order(main_target, function, want):
     with warnings.catch_warnings(record=True, action="always") as warned:
         np.testing.assert_allclose(run(function, X.shape, X), want, rtol=1e-6)
     assert [(w.filename, "one block" in str(w.message)) for w in warned] == [(__file__, True)] * main_target.is_gpu
+
+
+def test_only_what_a_kernel_reads_traces_it_again(cpu):
+    settings, traces = types.SimpleNamespace(scale=2.0, step=0), []
+
+    @tk.kernel
+    def scaled(ker, out, x):
+        traces.append(None)
+        out.store(x * settings.scale * (10 if TRAINING else 1))
+
+    def first_element():
+        return run(scaled, (16, 16), X[0])[0, 0], len(traces)
+
+    assert first_element() == (2, 1)
+    settings.step += 1
+    assert first_element() == (2, 1)
+    settings.scale = 3.0
+    assert first_element() == (3, 2)
+    with Context(TRAINING=1):
+        assert first_element() == (30, 3)
+
+
+def test_keywords_that_are_equal_but_differ(cpu):
+    @tk.kernel
+    def divided(ker, out, x, *, by):
+        out.store(x / by[0])
+
+    assert [run(divided, (16, 16), X[0], by=(zero,))[0, 0] for zero in (0.0, -0.0)] == [np.inf, -np.inf]
 
 
 def test_a_pipeline_follows_a_block_table(target):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tinygrad import dtypes
@@ -34,7 +34,7 @@ class Job:
         chunks = tk.blocks(self.segment.stop, self.tile.chunk, self.segment.start)
         return chunks.reversed() if self.recurrence.reverse else chunks
 
-    def pipeline(self, *sources: tk.Global) -> Iterator[tuple[tk.Span, tuple[tk.SharedTile, ...]]]:
+    def pipeline(self, *sources: tk.Global) -> Iterable[tuple[tk.Span, tuple[tk.SharedTile, ...]]]:
         """Each chunk with its tiles of `sources`, as operands of products."""
         operands = [source.cast(self.recurrence.dtype) for source in sources]
         return self.ker.pipeline(self.chunks, *operands, stages=self.tile.stages)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from tinygrad import Device, Tensor, UOp
 from tinygrad.dtype import strong_dtype
@@ -14,20 +16,21 @@ from tinygrad.uop.ops import Ops
 from ..adapter import marks
 from ..targets.choose import forced_name, use_target
 from .groups import Structure, put_together, take_apart
-from .options import check_hashable
+from .options import Options, check_hashable, thawed
 from .sharding import axis_of, resharded
 from .views import Strided, local_shape, locate, placed_as
 
 _FREE_VIEWS = (Ops.RESHAPE, Ops.PERMUTE, Ops.SHRINK)
+_in_backward = ContextVar("tinytk_in_backward", default=False)
 
 
-class Rule(Protocol):
-    """From the results' gradients and what was saved, to the inputs' gradients by name. It must be hashable."""
+@dataclass(frozen=True)
+class Rule:
+    """`gradient(grads, saved, **options)` gives the inputs' gradients by name. It must be hashable."""
 
-    @property
-    def name(self) -> str: ...
-
-    def __call__(self, grads: Any, saved: Any) -> object: ...
+    name: str
+    gradient: Callable[..., object] | None
+    options: Options
 
 
 def with_gradient(rule: Rule, inputs: Mapping[str, Tensor], results: Any, saved: object) -> Any:
@@ -49,6 +52,7 @@ def with_gradient(rule: Rule, inputs: Mapping[str, Tensor], results: Any, saved:
         saved_structure=saved_structure,
         views=tuple(view for _, view in places),
         forced_target=forced_name(),
+        is_of_gradient=_in_backward.get(),
     )
     hub = marks.hub([*given, *found, *kept, *(base for base, _ in places)], backward)
     attached = {path: Tensor(_attached(found, index, hub, given)) for index, path in enumerate(result_tensors)}
@@ -65,12 +69,16 @@ class _Backward:
     saved_structure: Structure
     views: tuple[Strided, ...]  # of each saved tensor, in its buffer
     forced_target: str | None
+    is_of_gradient: bool  # whether another op's gradient launched this
 
     def __call__(self, hub: UOp, gradients: Sequence[UOp | None]) -> tuple[UOp | None, ...]:
         arguments = iter(marks.hub_arguments(hub))
         given, found, kept, bases = (
             [next(arguments) for _ in paths] for paths in (self.inputs, self.results, self.saved, self.saved)
         )
+        if self.rule.gradient is None:
+            self._report_missing(found, given)
+            return (None,) * len(marks.hub_arguments(hub))
         grads = {
             path: Tensor(_seen_as(result, gradient, given))
             for path, result, gradient in zip(self.results, found, gradients, strict=True)
@@ -86,10 +94,21 @@ class _Backward:
             for x, base, view in zip(kept, bases, self.views, strict=True)
             if local_shape(x) == view.shape and 0 not in view.shape
         }
-        with placed_as(places), use_target(self.forced_target) if self.forced_target else contextlib.nullcontext():
-            returned = self.rule(put_together(self.result_structure, grads), put_together(self.saved_structure, saved))
+        target = use_target(self.forced_target) if self.forced_target else contextlib.nullcontext()
+        with placed_as(places), target, _backward():
+            whole = put_together(self.result_structure, grads), put_together(self.saved_structure, saved)
+            returned = self.rule.gradient(*whole, **thawed(self.rule.options))
         unused = [None] * (len(found) + len(kept) + len(bases))
         return *self._checked(returned, given), *unused
+
+    def _report_missing(self, results: Sequence[UOp], inputs: Sequence[UOp]) -> None:
+        """Computed results are data to tinygrad, so they get only a warning, unless this is a second derivative."""
+        name = self.rule.name
+        problem = f"{name} has no gradient. Define one with @{name}.gradient, or detach() its results"
+        computed = all(_under_views(result, inputs)[0].base.op is Ops.BUFFER for result in results)
+        if self.is_of_gradient or not computed:
+            raise RuntimeError(problem)
+        warnings.warn(f"{problem}. They have been computed, so they count as constants", stacklevel=1)
 
     def _checked(self, returned: object, given: Sequence[UOp]) -> list[UOp | None]:
         _, gradients = take_apart(returned, Tensor)
@@ -107,6 +126,15 @@ class _Backward:
                 f"the gradient of {self.rule.name} gave {path} the shape {gradient.shape}, but {path} has {like.shape}"
             )
         return resharded(gradient.cast(like.dtype).uop.shrink_to(like.shape), like.device or "", axis_of(like))
+
+
+@contextlib.contextmanager
+def _backward() -> Iterator[None]:
+    token = _in_backward.set(True)
+    try:
+        yield
+    finally:
+        _in_backward.reset(token)
 
 
 def _concrete(x: Tensor) -> UOp:

@@ -13,10 +13,9 @@ from tinygrad import Tensor
 from ..ir.printing import as_text
 from . import program, tuning
 from .call import Call, Definition
-from .gradient import with_gradient
+from .gradient import Rule, with_gradient
 from .groups import Constant, Leaf, Structure, parts, put_together, take_apart
-from .op import no_gradient
-from .options import Options, frozen, thawed
+from .options import frozen
 from .output import Output
 
 Gradient: TypeAlias = Callable[..., Mapping[str, Tensor | None]]
@@ -94,7 +93,8 @@ class Kernel:
         structures, outputs = call.kernel.structures, call.launch()
         inputs = {path: x for path, x in call.given.items() if isinstance(x, Tensor)}
         saved = None if self._gradient is None else [put_together(each, inputs | outputs) for each in structures]
-        outputs = with_gradient(_Rule(self._name, self._gradient, call.kernel.options), inputs, outputs, saved)
+        rule = Rule(self._name, self._gradient and _OfKernel(self._gradient), call.kernel.options)
+        outputs = with_gradient(rule, inputs, outputs, saved)
         return tuple(put_together(each, inputs | outputs) for each in structures if _holds_any(each, outputs))
 
     def _call(self, arguments: Sequence[Given], options: dict[str, Any]) -> Call:
@@ -144,16 +144,14 @@ def kernel(function: Callable[..., None] | None = None, /, *, independent: int =
 
 
 @dataclass(frozen=True)
-class _Rule:
-    name: str
-    gradient: Gradient | None
-    options: Options
+class _OfKernel:
+    """A kernel's gradient function, called as an op's is."""
 
-    def __call__(self, grads: Mapping[str, Tensor | None], saved: Sequence[object]) -> object:
-        if self.gradient is None:
-            raise no_gradient(self.name)
+    gradient: Gradient
+
+    def __call__(self, grads: Mapping[str, Tensor | None], saved: Sequence[object], /, **options: Any) -> object:
         present = {path: grad for path, grad in grads.items() if grad is not None}
-        return self.gradient(present, *saved, **thawed(self.options))
+        return self.gradient(present, *saved, **options)
 
 
 def _holds_any(structure: Structure, leaves: Mapping[str, object]) -> bool:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from tinygrad import Tensor
 
-from .gradient import with_gradient
+from .gradient import Rule, with_gradient
 from .groups import take_apart
-from .options import Options, frozen, thawed
+from .options import Options, frozen
 
 Arguments = ParamSpec("Arguments")
 Results = TypeVar("Results")
@@ -42,7 +41,7 @@ class Op(Generic[Arguments, Results]):
         returned = self._forward(*arguments, **keywords)
         if type(returned) is not tuple or len(returned) != 2:
             raise TypeError(f"{self._name} must return a pair: its results, and what its gradient needs (or None)")
-        results: Results = with_gradient(_Rule(self._name, self._gradient, options), inputs, *returned)
+        results: Results = with_gradient(Rule(self._name, self._gradient, options), inputs, *returned)
         return results
 
     def _sorted(self, arguments: tuple[object, ...], keywords: dict[str, Any]) -> tuple[dict[str, Tensor], Options]:
@@ -69,19 +68,3 @@ def op(forward: Callable[Arguments, tuple[Results, object]]) -> Op[Arguments, Re
     Tensor that needs a gradient must be among the inputs. `saved` may also hold hashable constants.
     """
     return Op(forward)
-
-
-@dataclass(frozen=True)
-class _Rule:
-    name: str
-    gradient: Callable[..., object] | None
-    options: Options
-
-    def __call__(self, grads: Any, saved: Any) -> object:
-        if self.gradient is None:
-            raise no_gradient(self.name)
-        return self.gradient(grads, saved, **thawed(self.options))
-
-
-def no_gradient(name: str) -> RuntimeError:
-    return RuntimeError(f"{name} has no gradient. Define one with @{name}.gradient, or detach() its results")

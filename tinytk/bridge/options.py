@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeAlias
 
@@ -9,7 +10,7 @@ from tinygrad import Tensor, UOp
 
 from .output import Output
 
-Options: TypeAlias = tuple[tuple[str, type, Hashable], ...]  # with their types, since 1 == 1.0 == True
+Options: TypeAlias = tuple[tuple[str, object, Hashable], ...]  # each a name, a kind and a value
 
 
 def frozen(options: Mapping[str, Any]) -> Options:
@@ -18,7 +19,14 @@ def frozen(options: Mapping[str, Any]) -> Options:
             kind = type(value).__name__
             raise TypeError(f"{name} is a {kind}, but keywords are compiled in. Pass tensors by position")
         check_hashable(name, value)
-    return tuple((name, type(value), value) for name, value in sorted(options.items()))
+    return tuple((name, _kind(value), value) for name, value in sorted(options.items()))
+
+
+def _kind(value: object) -> object:
+    """Tells apart what is equal: 1, 1.0 and True, or 0.0 and -0.0."""
+    if isinstance(value, tuple):
+        return type(value), *map(_kind, value)
+    return (float, math.copysign(1, value)) if type(value) is float else type(value)
 
 
 def thawed(options: Options) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from ..ir.target import Target
 from ..ir.variables import MOST_THREADS, index_below, variable
 from .global_memory import Global
 from .recorder import current
-from .regions import TracedBranch, traced_function, traced_loop
+from .regions import TracedBranch, repeatable, traced_function, traced_loop
 from .scope import Scope
 from .spans import Blocks, static_size
 from .streams import Stream
@@ -92,6 +92,7 @@ class Block(Scope):
 
         yield from traced_loop(begin, math.prod(counts), math.prod(counts))
 
+    @repeatable
     def range(self, steps: Steps) -> Iterator[Any]:
         """A loop over a count or over Blocks. Its length may be a run-time value."""
         count = self.let(_step_count(steps))
@@ -119,6 +120,7 @@ class Block(Scope):
         """Loads `source[step]` or `source(step)` for each step, with room for `stages`. Every step must be taken."""
         return _stream(steps, _reader(source), stages)
 
+    @repeatable
     def pipeline(self, steps: Steps, *sources: Source, stages: int = 2) -> Iterator[tuple[Any, tuple[Any, ...]]]:
         """A loop that gives each step with its tiles of `sources`, while later steps load."""
 
@@ -137,6 +139,8 @@ class Block(Scope):
         stream = _stream(1, lambda _: sources[0] if len(sources) == 1 else sources, stages)
         yield stream.take()
         stream.release()
+        if current().is_nested:  # a later iteration's tile may already be arriving
+            current().end(stream._value.slots)
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

@@ -15,6 +15,9 @@ _CLEANS_UP = {"NOP", "NOT_TAKEN", "EXTENDED_ARG", "POP_TOP", "POP_EXCEPT"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _ADDS_TO_RESULT = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
 _SEES_ALL_VARIABLES = {"locals", "vars", "eval"}
+_SEES_ALL_ATTRIBUTES = {"getattr", "hasattr", "vars", "eval", "__dict__", "asdict", "astuple", "attrgetter"}
+
+ANY_ATTRIBUTE = "*"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,18 +91,28 @@ class Bytecode:
 
     @functools.cached_property
     def globals_read(self) -> frozenset[str]:
-        """By this code, and by the functions that it defines."""
-        own = {
-            instruction.argval
-            for index, instruction in enumerate(self._instructions)
-            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") and not self._only_appends(index)
-        }
-        return frozenset(own).union(*(inner.globals_read for inner in self._inner))
+        """By this code, and by the functions that it defines. So too for the next two."""
+        return self._loaded("LOAD_GLOBAL", "LOAD_NAME").union(*(inner.globals_read for inner in self._inner))
 
     @functools.cached_property
-    def names(self) -> frozenset[str]:
-        """Every global and attribute that it mentions."""
-        return frozenset(self._code.co_names).union(*(inner.names for inner in self._inner))
+    def attributes_read(self) -> frozenset[str]:
+        """Of any object. They include ANY_ATTRIBUTE if the code may read some that it does not name."""
+        own = self._loaded("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+        matches = any(instruction.opname == "MATCH_CLASS" for instruction in self._instructions)
+        if matches or _SEES_ALL_ATTRIBUTES.intersection(self._code.co_names):
+            own |= {ANY_ATTRIBUTE}
+        return own.union(*(inner.attributes_read for inner in self._inner))
+
+    @functools.cached_property
+    def appended_to(self) -> frozenset[str]:
+        """The variables, globals and attributes on which it calls `append`. That is not counted as reading them."""
+        loaded = (each.argval for index, each in enumerate(self._instructions[:-1]) if self._only_appends(index))
+        own = frozenset(name[-1] if isinstance(name, tuple) and name else name for name in loaded)
+        return own.union(*(inner.appended_to for inner in self._inner))
+
+    def _loaded(self, *opnames: str) -> frozenset[str]:
+        loads = ((index, each) for index, each in enumerate(self._instructions) if each.opname in opnames)
+        return frozenset(each.argval for index, each in loads if not self._only_appends(index))
 
     @property
     def _inner(self) -> Iterator[Bytecode]:
@@ -130,7 +143,6 @@ class Bytecode:
         return found[:-1] if found and found[-1][1] and self._only_appends(index) else found
 
     def _only_appends(self, index: int) -> bool:
-        """A list that is only appended to, as a log is, changes nothing in the kernel."""
         following = self._instructions[index + 1]
         return following.opname in ("LOAD_METHOD", "LOAD_ATTR") and following.argval == "append"
 

@@ -10,7 +10,7 @@ from tinygrad import dtypes
 from tinygrad.dtype import DType
 
 from ..errors import KernelError
-from ..ir.scalar import Scalar, is_float, scalar
+from ..ir.scalar import INT32, Scalar, is_float, scalar
 from ..ir.statements import Monoid, Reduce, Scan, Transpose
 from ..ir.tiles import Registers, Shape
 from ..ir.variables import Function, variable
@@ -46,7 +46,7 @@ def scan(
     """The running results, and the totals. A part stays an integer if its tile, its identity and `combine` agree."""
     axis, shape, warps = _checked_axis(axis), tiles[0].shape, tiles[0].warps
     kinds = [
-        _summed_as(tile.dtype) if isinstance(start, numbers.Integral) else dtypes.float32
+        _summed_as(tile.dtype) if _is_int32(start) else dtypes.float32
         for tile, start in zip(tiles, identity, strict=True)
     ]
     function = _combining(combine, kinds)
@@ -68,6 +68,10 @@ def _combining(combine: Callable[[Any, Any], Sequence[Any]], kinds: Sequence[DTy
     if not isinstance(combined, Sequence) or len(combined) != len(kinds):
         raise KernelError(f"scan's combine must return a tuple with an entry for each of the {len(kinds)} tiles")
     return Function(earlier + later, tuple(map(scalar, combined)))
+
+
+def _is_int32(value: float) -> bool:
+    return isinstance(value, numbers.Integral) and INT32[0] <= value <= INT32[1]
 
 
 def _checked_axis(axis: int) -> int:

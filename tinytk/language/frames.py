@@ -11,10 +11,11 @@ from types import FrameType
 
 from ..errors import KernelError, Location, is_authors, this_frame
 from .bytecode import Bytecode, bytecode_of
-from .snapshots import ABSENT, Change, Namespace, Snapshot, alike
+from .contents import ABSENT, Globals, is_log
+from .snapshots import Change, Snapshot, alike
 
 # These do the same for every item. A generator is watched through its frame.
-_PASS_ITEMS_ON = (types.GeneratorType, map, filter, itertools.starmap, itertools.chain, type(iter(())))
+_PASS_ITEMS_ON = (types.GeneratorType, filter, itertools.starmap, itertools.chain, type(iter(())))
 
 
 class Frames:
@@ -25,7 +26,7 @@ class Frames:
         self._entered = {frame: _position(frame) for frame in _stack(outermost) if _is_authors(frame)}
         self._variables = {frame: dict(frame.f_locals) for frame in self._entered}
         roots = [root for variables in self._variables.values() for root in variables.items()]
-        self._snapshot = Snapshot(roots + list(map(_globals, self._entered)))
+        self._snapshot = Snapshot(roots + [root for frame in self._entered for root in _code(frame)])
 
     def changes(self) -> list[Change]:
         """To whatever the kernel may still read. A variable's change has its frame as the owner."""
@@ -33,18 +34,23 @@ class Frames:
         live: list[tuple[str, object]] = []
         for frame in filter(self._entered.__contains__, _stack(self._outermost)):
             before, now = self._variables[frame], frame.f_locals
-            names = _bytecode(frame).live_after(_position(frame))
+            names, appended_to = _bytecode(frame).live_after(_position(frame)), _bytecode(frame).appended_to
             for name, new in now.items():
                 # An iterator may also be in use by a `for` around here, which no variable shows.
-                if name in names or hasattr(type(new), "__next__"):
+                if name in names or hasattr(type(new), "__next__") or (name in appended_to and not is_log(new)):
                     live.append((name, new))
-                    if not alike(old := before.get(name, ABSENT), new):
-                        found.append(Change(name, frame, old, new))
-            live.append(_globals(frame))
+                    old = before.get(name, ABSENT)
+                    if not alike(old, new) or self.is_other_object(old, new):
+                        found.append(Change(name, frame, name, old, new))
+            live += _code(frame)
         if elsewhere := list(self._snapshot.changes()):
             reachable = Snapshot(live)
-            found += (change for change in elsewhere if reachable.reaches(change.owner))
+            found += (change for change in elsewhere if reachable.sees(change))
         return found
+
+    def is_other_object(self, old: object, new: object) -> bool:
+        """Whether `new` is another mutable object that was already there, however much it is like `old`."""
+        return old is not new and not isinstance(new, tuple | frozenset) and self._snapshot.reaches(new)
 
     def check_control_flow(self) -> None:
         """Called as the body ends. Each frame that took part in it must have done so by `for` or by `with`."""
@@ -92,8 +98,8 @@ def _position(frame: FrameType) -> int:
     return _bytecode(frame).index_at(frame.f_lasti)
 
 
-def _globals(frame: FrameType) -> tuple[str, object]:
-    return "", Namespace.read_by(frame.f_code, frame.f_globals)
+def _code(frame: FrameType) -> list[tuple[str, object]]:
+    return [("", frame.f_code), ("", Globals.read_by(frame.f_code, frame.f_globals))]
 
 
 def _stateful_wrapper(frames: list[FrameType]) -> object | None:
@@ -103,7 +109,13 @@ def _stateful_wrapper(frames: list[FrameType]) -> object | None:
     young = gc.get_objects(0)
     kinds = {kind for kind in set(map(type, young)) if hasattr(kind, "__next__") and kind not in _PASS_ITEMS_ON}
     wrappers = itertools.compress(young, map(kinds.__contains__, map(type, young)))
-    return next((wrapper for wrapper in wrappers if _draws_on(wrapper, frames)), None)
+    return next(
+        (wrapper for wrapper in wrappers if not _maps_one_iterator(wrapper) and _draws_on(wrapper, frames)), None
+    )
+
+
+def _maps_one_iterator(wrapper: object) -> bool:
+    return isinstance(wrapper, map) and len(wrapper.__reduce__()[1]) == 2
 
 
 def _draws_on(wrapper: object, frames: list[FrameType]) -> bool:

@@ -11,8 +11,9 @@ from tinygrad.dtype import DType
 
 from ..errors import KernelError
 from ..ir.scalar import Scalar, integer, known, scalar
-from ..ir.tiles import Registers
-from .recorder import ScopeSize
+from ..ir.statements import Sync
+from ..ir.tiles import Registers, storage_of
+from .recorder import ScopeSize, current
 from .tile import Formula, RegisterTile, Tile, broadcast_shape, check_same_kind, in_registers
 
 
@@ -61,6 +62,7 @@ class MemoryTile(Tile):
         if not self._writable:
             return result
         check_same_kind(result.dtype, self.dtype)
+        _wait_for_reads(result._value)
         self.store(result)
         return self
 
@@ -73,7 +75,15 @@ class MemoryTile(Tile):
             element = value._value if isinstance(value, Formula) else scalar(value)
             if element.dtype == dtypes.int64:  # which no tile can hold
                 value = Formula(shape, element * 1.0)
-        return in_registers(value, scope, shape)._value
+        held = in_registers(value, scope, shape)._value
+        if isinstance(value, MemoryTile) and storage_of(value._operand) is storage_of(self._operand):
+            _wait_for_reads(held)
+        return held
+
+
+def _wait_for_reads(tile: Registers) -> None:
+    """Before `tile` overwrites memory that it came from, where other warps may still be reading."""
+    current().add(Sync(tile.warps))
 
 
 def slice_bounds(key: slice, size: int) -> tuple[Scalar, Scalar]:

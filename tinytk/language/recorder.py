@@ -139,7 +139,11 @@ class Recorder:
     def leave(self, statement: Nested) -> None:
         self._check_innermost(statement)
         for name in self._regions.pop().made:
-            del self.visible[name]
+            self.visible.pop(name, None)
+
+    def end(self, value: object) -> None:
+        for name in self.names_in(value):
+            self.visible.pop(name, None)
 
     def retract(self, statement: Nested) -> None:
         self._innermost_body.remove(statement)
@@ -149,7 +153,7 @@ class Recorder:
             return
         complaints = (region.complaint for region in reversed(self._regions) if region.complaint)
         raise next(complaints, None) or KernelError(
-            "this value was made inside a loop or branch that has ended, or in another kernel. "
+            "this value was made inside a loop, branch or fetch that has ended, or in another kernel. "
             "Make a tile before the loop or branch, and update that with assign() or an in-place operator"
         )
 

@@ -7,19 +7,23 @@ one, it is run again, and must then record the same statements and leave the sam
 from __future__ import annotations
 
 import collections
+import functools
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, ParamSpec, TypeVar
 
 from ..errors import KernelError
 from ..ir.printing import Printer
 from ..ir.scalar import Scalar, known
 from ..ir.statements import Branch, Nested
+from .contents import ABSENT
 from .frames import Frames
-from .recorder import Name, Recorder, current
-from .snapshots import ABSENT, Change, Snapshot, alike
+from .recorder import Name, current
+from .snapshots import Change, Snapshot, alike, leaves_of
 from .traced import Traced
 
+Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 
 _ADVICE = (
@@ -52,29 +56,49 @@ def traced_loop(begin: Callable[[], tuple[Nested, Sequence[object], Item]], fewe
         recorder.enter(second, indices, complaint)
         yield item
         recorder.leave(second)
-        if _printed(first, outer) != _printed(second, outer) or not _is_steady(after_first.changes(), recorder, outer):
+        if _printed(first, outer) != _printed(second, outer) or not _is_steady(after_first.changes(), outer):
             raise complaint
     if fewest < 1:
-        _check_may_be_skipped(changes, "loop", recorder, outer)
+        _check_may_be_skipped(changes, "loop", frames, outer)
+
+
+def repeatable(loop: Callable[Arguments, Iterator[Item]]) -> Callable[Arguments, Iterable[Item]]:
+    """Like Python's range, what `loop` returns may then be kept, and looped over more than once."""
+
+    @functools.wraps(loop)
+    def made(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Iterable[Item]:
+        return _Repeatable(functools.partial(loop, *arguments, **keywords))
+
+    return made
+
+
+@dataclass(frozen=True)
+class _Repeatable(Generic[Item]):
+    start: Callable[[], Iterator[Item]]
+
+    def __iter__(self) -> Iterator[Item]:
+        return self.start()
 
 
 class TracedBranch:
     def __init__(self, condition: Scalar):
-        self._statement = Branch(condition)
+        self._condition = condition
+        self._open: list[tuple[Branch, Frames, list[Name]]] = []
 
     def __enter__(self) -> None:
-        recorder = current()
-        self._frames, self._outer = Frames(recorder.outermost), list(recorder.visible)
-        recorder.enter(self._statement)
+        recorder, branch = current(), Branch(self._condition)
+        self._open.append((branch, Frames(recorder.outermost), list(recorder.visible)))
+        recorder.enter(branch)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is not None:  # the branch stays open, which is an error if the author catches this
             return
         recorder = current()
-        recorder.leave(self._statement)
-        if not known(self._statement.condition):
-            self._frames.check_control_flow()
-            _check_may_be_skipped(self._frames.changes(), "branch", recorder, self._outer)
+        branch, frames, outer = self._open.pop()
+        recorder.leave(branch)
+        if not known(self._condition):
+            frames.check_control_flow()
+            _check_may_be_skipped(frames.changes(), "branch", frames, outer)
 
 
 def traced_function(function: Callable[..., Item], description: str) -> Callable[..., Item]:
@@ -103,42 +127,53 @@ def _is_new_variable(change: Change) -> bool:
     return _is_variable(change) and change.old is ABSENT
 
 
-def _names(value: object, recorder: Recorder) -> set[Name]:
+def _names(value: object) -> set[Name]:
     """Of a scalar, a tile or a stream."""
-    return recorder.names_in(value._value if isinstance(value, Traced) else value)
+    return current().names_in(value._value if isinstance(value, Traced) else value)
 
 
-def _names_within(value: object, recorder: Recorder) -> set[Name]:
-    return set().union(*(_names(leaf, recorder) for leaf in Snapshot([("", value)]).leaves))
+def _names_within(value: object) -> set[Name]:
+    return set().union(*(_names(leaf) for leaf in leaves_of(value)))
 
 
-def _is_steady(changes: list[Change], recorder: Recorder, outer: list[Name]) -> bool:
+def _is_steady(changes: list[Change], outer: list[Name]) -> bool:
     """Whether a second run changed nothing, except to put its own values in place of the first run's."""
 
     def both_made_inside(old: object, new: object) -> bool:
-        return type(old) is type(new) and all(_names(value, recorder).difference(outer) for value in (old, new))
+        return type(old) is type(new) and all(_names(value).difference(outer) for value in (old, new))
 
     return all(alike(change.old, change.new, both_made_inside) for change in changes)
 
 
-def _check_may_be_skipped(changes: list[Change], kind: str, recorder: Recorder, outer: list[Name]) -> None:
+def _check_may_be_skipped(changes: list[Change], kind: str, frames: Frames, outer: list[Name]) -> None:
     """A change is harmless only if using the new value afterwards is itself an error."""
-
-    def has_ended(names: set[Name]) -> bool:
-        return any(name not in recorder.visible for name in names)
-
-    def is_unusable(old: object, new: object) -> bool:
-        keeps_shape = getattr(old, "shape", None) in (None, getattr(new, "shape", None))
-        return old is not None and old is not ABSENT and keeps_shape and has_ended(_names(new, recorder))
-
     for change in changes:
-        if _is_new_variable(change) or alike(change.old, change.new, is_unusable):
+        if _is_new_variable(change) or _is_scratch(change, outer) or _was_already_unusable(change):
             continue
-        old, new = _names_within(change.old, recorder), _names_within(change.new, recorder)
-        is_attribute = not _is_variable(change) and not isinstance(change.owner, list | dict | set | collections.deque)
-        is_scratch = is_attribute and (change.old is None or change.old is ABSENT) and new.difference(outer)
-        if not is_scratch and not (has_ended(old) and has_ended(new)):
+        if frames.is_other_object(change.old, change.new) or not alike(change.old, change.new, _became_unusable):
             raise KernelError(
                 f"this {kind} rebinds {change.label} or changes it, which would happen whether or not the {kind} runs. "
                 + _ADVICE.format(name=change.label)
             )
+
+
+def _has_ended(names: set[Name]) -> bool:
+    return not names.issubset(current().visible)
+
+
+def _is_scratch(change: Change, outer: list[Name]) -> bool:
+    """An attribute that was empty, and now holds what the body made: the methods that it calls share it."""
+    is_attribute = not _is_variable(change) and not isinstance(change.owner, list | dict | set | collections.deque)
+    was_empty = change.old is None or change.old is ABSENT
+    return is_attribute and was_empty and not _names_within(change.new).issubset(outer)
+
+
+def _was_already_unusable(change: Change) -> bool:
+    """Such as scratch that an earlier branch left."""
+    return all(_has_ended(_names_within(value)) for value in (change.old, change.new))
+
+
+def _became_unusable(old: object, new: object) -> bool:
+    """Python can still test a tile against None, and read its shape, so those must not have changed."""
+    keeps_shape = getattr(old, "shape", None) in (None, getattr(new, "shape", None))
+    return old is not None and old is not ABSENT and keeps_shape and _has_ended(_names(new))

@@ -159,6 +159,12 @@ class RegisterTile(Tile):
         recorder = current()
         return picture(recorder.layout_of(self._value), self._value.warps, recorder.target.lanes)
 
+    def __copy__(self) -> RegisterTile:
+        return self.cast(self.dtype)
+
+    def __deepcopy__(self, _: object) -> RegisterTile:
+        return self.cast(self.dtype)
+
     def __repr__(self) -> str:
         return f"RegisterTile({self.shape}, {self.dtype})"
 

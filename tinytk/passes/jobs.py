@@ -2,12 +2,17 @@
 
 So nothing may pass from one job to another, or from the jobs to what follows them. The exception is a sum: a tile
 that starts at zero, to which jobs only add, and which then reaches memory through `atomic_add`.
+
+The pass follows what each tile `Holds` in a block, compared with what it would hold if one block ran every job.
 """
 
 from __future__ import annotations
 
+import enum
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import UnionType
+from typing import TypeAlias
 
 from tinygrad import UOp, dtypes
 from tinygrad.uop.ops import Ops
@@ -15,23 +20,27 @@ from tinygrad.uop.ops import Ops
 from ..ir.scalar import expression
 from ..ir.statements import (
     Allocate,
+    Copy,
     Declare,
     Load,
     Loop,
     Map,
+    Monoid,
     Nested,
-    Print,
     Product,
     Reduce,
+    Scan,
     Share,
     Statement,
     Store,
+    Take,
     Transpose,
     Work,
     walk,
 )
-from ..ir.tensors import GlobalWindow, Parameter
-from ..ir.tiles import SharedBuffer, Storage, storage_of
+from ..ir.tensors import GlobalWindow
+from ..ir.tiles import Registers, SharedBuffer, SharedWindow, Storage, storage_of
+from ..ir.variables import Function
 
 
 class Dependence(Exception):
@@ -42,20 +51,29 @@ class Dependence(Exception):
         self.where = statement.where
 
 
+class Holds(enum.Enum):
+    ZERO = enum.auto()
+    RIGHT = enum.auto()  # the same value
+    PART = enum.auto()  # a value whose sum over the blocks is the right one
+    WRONG = enum.auto()
+
+
+# Inside a job, a tile stands for what it held when the job began, plus something right.
+Value: TypeAlias = Holds | Registers
+State: TypeAlias = dict[Storage, Value]  # without the tiles that hold nothing yet
+
+_SOUND = (Holds.ZERO, Holds.RIGHT)
+
+
 def partial_sum_stores(body: Sequence[Statement], work: Work) -> list[Statement]:
     """The atomic adds after `work` that every block must make, since each holds a part of a sum. Raises Dependence."""
-    at = body.index(work)
-    before, inside, after = (list(walk(part)) for part in (body[:at], work.body, body[at + 1 :]))
-    _check_outputs_apart(before + after, inside)
-    made_before = {tile for statement in before for tile in _made_by(statement)}
-    carried = made_before & _written_by(inside)
-    sums = {tile for tile in carried if all(_only_adds_to(tile, statement) for statement in inside)}
-    _check_written_first(work.body, carried - sums, written=set(), in_loop=set())
-    parts = sums & _zeros_after(before)
-    return _follow_parts(after, parts, carried - parts)
+    _check_outputs_apart(walk([statement for statement in body if statement is not work]), walk(work.body))
+    flow = _Flow()
+    flow.after(body, {})
+    return flow.partial_sum_stores
 
 
-def _check_outputs_apart(outside: Sequence[Statement], inside: Sequence[Statement]) -> None:
+def _check_outputs_apart(outside: Iterable[Statement], inside: Iterable[Statement]) -> None:
     """Nothing orders one block's jobs with what another block does before or after its own."""
     for (statement, window), (other, others) in itertools.product(_output_accesses(outside), _output_accesses(inside)):
         both = statement, other
@@ -64,132 +82,177 @@ def _check_outputs_apart(outside: Sequence[Statement], inside: Sequence[Statemen
             raise Dependence(f"this uses a part of {window.tensor.name} that the jobs also use", statement)
 
 
-def _output_accesses(statements: Sequence[Statement]) -> list[tuple[Statement, GlobalWindow]]:
-    windows = (
-        (each, tile) for each in statements for tile in each.operands_and_results if isinstance(tile, GlobalWindow)
-    )
-    return [(statement, window) for statement, window in windows if window.tensor.written]
+def _output_accesses(statements: Iterable[Statement]) -> list[tuple[Statement, GlobalWindow]]:
+    accesses = ((statement, tile) for statement in statements for tile in statement.operands_and_results)
+    return [(statement, tile) for statement, tile in accesses if isinstance(tile, GlobalWindow) and tile.tensor.written]
 
 
-def _written_by(statements: Iterable[Statement]) -> set[Storage]:
-    return {tile for statement in statements for tile in statement.writes}
+class _Flow:
+    def __init__(self) -> None:
+        self.partial_sum_stores: list[Statement] = []
+        self._in_job = False
+        self._stored_in_loops: list[Storage] = []  # the shared tiles that the job's loops around here write
 
-
-def _made_by(statement: Statement) -> list[Storage]:
-    if isinstance(statement, Declare):
-        return [statement.tile]
-    if isinstance(statement, Allocate):
-        return [statement.buffer]
-    return [tile for tile in statement.writes if not isinstance(tile, Parameter)]
-
-
-def _reads(statement: Statement) -> list[Storage]:
-    accumulates = isinstance(statement, Product) and statement.accumulate
-    return statement.reads + statement.writes if accumulates else statement.reads
-
-
-def _only_adds_to(tile: Storage, statement: Statement) -> bool:
-    if tile not in statement.reads + statement.writes or isinstance(statement, Print):
-        return True
-    if isinstance(statement, Product):
-        return statement.accumulate and tile not in statement.reads
-    if not isinstance(statement, Map) or statement.result is not tile or statement.reads.count(tile) != 1:
-        return False
-    own, result = _parameters_for(statement, {tile})[0], _without_casts(expression(statement.function.results[0]))
-    if result.op not in (Ops.ADD, Ops.SUB):
-        return False
-    first, second = map(_without_casts, result.src)
-    if result.op is Ops.ADD and second is own:
-        first, second = second, first
-    return first is own and own not in second.toposort()
-
-
-def _check_written_first(
-    statements: Sequence[Statement], carried: set[Storage], written: set[Storage], in_loop: set[Storage]
-) -> None:
-    """A register tile counts as written where that is certain.
-
-    Shared tiles are written in parts and under conditions, so any store counts: an earlier one, or for a read in a
-    branch, one anywhere in the loops around it, which write `in_loop`.
-    """
-    for statement in statements:
-        if isinstance(statement, Nested):
-            stored = {tile for tile in _written_by(walk(statement.body)) if isinstance(tile, SharedBuffer)}
-            if isinstance(statement, Loop):
-                _check_written_first(statement.body, carried, set(written), in_loop | stored)
+    def after(self, statements: Sequence[Statement], before: State) -> State:
+        state = dict(before)
+        for statement in statements:
+            if isinstance(statement, Work):
+                state = self._after_jobs(statement, state)
+            elif isinstance(statement, Nested):
+                state = self._after_nested(statement, state)
+            elif isinstance(statement, Declare):
+                state.pop(statement.tile, None)
+            elif isinstance(statement, Allocate):
+                state.pop(statement.buffer, None)
             else:
-                _check_written_first(statement.body, carried, written | in_loop, in_loop)
-            written.update(stored)
-        elif carried.difference(written).intersection(_reads(statement)):
-            raise Dependence("this reads a tile that an earlier job may have changed", statement)
-        written.update(statement.writes)
+                self._step(statement, state)
+        return state
 
+    def _after_jobs(self, work: Work, before: State) -> State:
+        self._in_job = True
+        written = set(_written(work, Registers | SharedBuffer))
+        zeros = {tile for tile in written if before.get(tile) is Holds.ZERO and isinstance(tile, Registers)}
+        cleared: set[Storage] = set(zeros)  # zero whenever a job begins, until that is disproved
+        while True:
+            start = {tile: tile if isinstance(tile, Registers) else Holds.WRONG for tile in written - cleared}
+            end = self.after(work.body, before | start)
+            if not (dirty := {tile for tile in cleared if end[tile] is not Holds.ZERO}):
+                break
+            cleared -= dirty
+        self._in_job = False
+        sums = {tile for tile in zeros if end[tile] is tile}
+        return before | {tile: Holds.PART if tile in sums else Holds.WRONG for tile in written - cleared}
 
-def _zeros_after(statements: Sequence[Statement]) -> set[Storage]:
-    zeros: set[Storage] = set()
-    seen: set[Storage] = set()
-    for statement in statements:
-        for tile in statement.writes:
-            if _is_linear(statement, zeros) and (tile in zeros or tile not in seen):
-                zeros.add(tile)
-            else:
-                zeros.discard(tile)
-            seen.add(tile)
-    return zeros
+    def _after_nested(self, nested: Nested, before: State) -> State:
+        """A job writes a shared tile in parts and under conditions, so there any store counts as filling it.
 
-
-def _follow_parts(statements: Sequence[Statement], parts: set[Storage], lost: set[Storage]) -> list[Statement]:
-    """`parts` sum over the blocks to their true values. Nothing says what those that are `lost` should be."""
-    stores: list[Statement] = []
-    for statement in statements:
-        reads = _reads(statement)
-        if isinstance(statement, Print) or (parts.isdisjoint(reads) and lost.isdisjoint(reads)):
-            parts.difference_update(statement.writes)
-            lost.difference_update(statement.writes)
-        elif isinstance(statement, Store) and statement.add and statement.tile in parts:
-            stores.append(statement)
-        elif lost.isdisjoint(reads) and _is_linear(statement, parts):
-            parts.update(statement.writes)
+        That is an earlier store or, for a read in a branch, one anywhere in the loops around it.
+        """
+        stored = _written(nested, SharedBuffer) if self._in_job else []
+        outer = self._stored_in_loops
+        if isinstance(nested, Loop):
+            self._stored_in_loops = outer + stored
+            state = before
+            while (joined := _joined(state, self.after(nested.body, state))) != state:
+                state = joined
         else:
-            raise Dependence("this reads a tile that the jobs have changed, other than to add it to memory", statement)
-    return stores
+            state = _joined(before, self.after(nested.body, before | dict.fromkeys(outer, Holds.RIGHT)))
+        self._stored_in_loops = outer
+        return state | dict.fromkeys(stored, Holds.RIGHT)
+
+    def _step(self, statement: Statement, state: State) -> None:
+        value = _computed(statement, state)
+        target = statement.target if isinstance(statement, Store | Copy | Share) else None
+        if isinstance(statement, Store) and statement.add and isinstance(target, GlobalWindow) and value is Holds.PART:
+            self.partial_sum_stores.append(statement)
+        elif isinstance(statement, Take) or isinstance(target, GlobalWindow) or (target is not None and self._in_job):
+            self._check_sound(value, statement)
+            if isinstance(target, SharedWindow):
+                state[target.buffer] = Holds.RIGHT
+        elif isinstance(target, SharedWindow) and target.shape != target.buffer.shape:
+            state[target.buffer] = _either(state.get(target.buffer, value), value)
+        else:
+            state.update(dict.fromkeys(statement.writes, value))
+
+    def _check_sound(self, value: Value, statement: Statement) -> None:
+        if value in _SOUND:
+            return
+        if self._in_job:
+            raise Dependence("this reads a tile that an earlier job may have changed", statement)
+        raise Dependence("this reads a tile that the jobs have changed, other than to add it to memory", statement)
 
 
-def _is_linear(statement: Statement, inputs: Collection[Storage]) -> bool:
-    """Whether what it writes is a linear function of `inputs`."""
+def _written(nested: Nested, kind: type | UnionType) -> list[Storage]:
+    return [tile for statement in walk(nested.body) for tile in statement.writes if isinstance(tile, kind)]
+
+
+def _joined(one: State, other: State) -> State:
+    return one | {tile: _either(one.get(tile, value), value) for tile, value in other.items()}
+
+
+def _computed(statement: Statement, state: State) -> Value:
+    read = [state.get(tile, Holds.RIGHT) for tile in statement.reads]
     match statement:
         case Map():
-            exact = dtypes.is_float(statement.result.dtype) or statement.function.results[0].dtype != dtypes.float32
-            linear = _is_linear_in(expression(statement.function.results[0]), _parameters_for(statement, inputs))
-            return linear and exact and statement.result.dtype != dtypes.bool
-        case Reduce() if statement.combine.is_sum:
-            return statement.tile in inputs
-        case Store(target=GlobalWindow()):
-            return False
+            result, kept = statement.function.results[0], statement.result.dtype
+            value = _evaluated(expression(result), _arguments(statement, state))
+            is_truncated = kept == dtypes.bool or (dtypes.is_float(result.dtype) and not dtypes.is_float(kept))
+            return _any_function([value]) if is_truncated and value is not Holds.ZERO else value
+        case Product():
+            product = _product(*read)
+            return _sum(state.get(statement.result, Holds.RIGHT), product) if statement.accumulate else product
+        case Reduce():
+            return _combined(statement.combine, _moved(read[0]))
+        case Scan(monoid=Monoid(identity=[identity])) if _evaluated(expression(identity), {}) is Holds.ZERO:
+            return _combined(statement.monoid.combine, _moved(read[0]))
         case Transpose() | Share() | Load() | Store():
-            return statement.reads[0] in inputs
-    return False
+            return _moved(read[0])
+    return _any_function(read)
 
 
-def _is_linear_in(u: UOp, parameters: Sequence[UOp]) -> bool:
-    def is_free(source: UOp) -> bool:
-        return not any(parameter in source.toposort() for parameter in parameters)
-
-    if u in parameters or (u.op is Ops.CONST and u.val == 0):
-        return True
-    if u.op in (Ops.ADD, Ops.SUB, Ops.NEG):
-        return all(_is_linear_in(source, parameters) for source in u.src)
-    if u.op is Ops.MUL:
-        return any(_is_linear_in(a, parameters) and is_free(b) for a, b in (u.src, u.src[::-1]))
-    if u.op is Ops.WHERE:
-        return is_free(u.src[0]) and all(_is_linear_in(source, parameters) for source in u.src[1:])
-    return u.op is Ops.CAST and _is_linear_in(u.src[0], parameters)
+def _arguments(statement: Map, state: State) -> dict[UOp, Value]:
+    pairs = zip(statement.function.parameters, statement.operands, strict=True)
+    return {expression(parameter): state.get(storage_of(operand), Holds.RIGHT) for parameter, operand in pairs}
 
 
-def _parameters_for(statement: Map, tiles: Collection[Storage]) -> list[UOp]:
-    pairs = zip(statement.operands, statement.function.parameters, strict=True)
-    return [expression(parameter) for operand, parameter in pairs if storage_of(operand) in tiles]
+def _combined(combine: Function, value: Value) -> Value:
+    result = _evaluated(expression(combine.results[0]), dict.fromkeys(map(expression, combine.parameters), value))
+    return _either(value, result)
 
 
-def _without_casts(u: UOp) -> UOp:
-    return _without_casts(u.src[0]) if u.op is Ops.CAST else u
+def _evaluated(result: UOp, arguments: Mapping[UOp, Value]) -> Value:
+    if all(value is Holds.RIGHT for value in arguments.values()) and result.op not in (Ops.CONST, Ops.CAST):
+        return Holds.RIGHT
+    values = dict(arguments)
+    for u in result.toposort():
+        if u not in values:
+            values[u] = _applied(u, [values[source] for source in u.src])
+    return values[result]
+
+
+def _applied(u: UOp, operands: Sequence[Value]) -> Value:
+    match u.op:
+        case Ops.CONST if u.val == 0:
+            return Holds.ZERO
+        case Ops.ADD:
+            return _sum(*operands)
+        case Ops.SUB:
+            return _sum(operands[0], _moved(operands[1]))
+        case Ops.MUL:
+            return _product(*operands)
+        case Ops.NEG:
+            return _moved(operands[0])
+        case Ops.WHERE if operands[0] in _SOUND:
+            return _either(*operands[1:])
+        case Ops.CAST if dtypes.is_float(u.dtype) or (dtypes.is_int(u.dtype) and dtypes.is_int(u.src[0].dtype)):
+            return operands[0]
+    return _any_function(operands)
+
+
+def _any_function(operands: Iterable[Value]) -> Value:
+    return Holds.RIGHT if all(value in _SOUND for value in operands) else Holds.WRONG
+
+
+def _moved(value: Value) -> Value:
+    """After a linear function other than the identity."""
+    return _product(value, Holds.RIGHT)
+
+
+def _either(a: Value, b: Value) -> Value:
+    if a is b:
+        return a
+    return Holds.PART if {a, b} == {Holds.ZERO, Holds.PART} else _any_function([a, b])
+
+
+def _sum(a: Value, b: Value) -> Value:
+    for one, other in ((a, b), (b, a)):
+        if other is Holds.ZERO or (other is Holds.RIGHT and isinstance(one, Registers)):
+            return one
+    return Holds.PART if a is b is Holds.PART else _any_function([a, b])
+
+
+def _product(a: Value, b: Value) -> Value:
+    for one, other in ((a, b), (b, a)):
+        if one in (Holds.ZERO, Holds.PART) and other in _SOUND:
+            return one
+    return _any_function([a, b])
