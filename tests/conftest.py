@@ -22,6 +22,19 @@ simulated_targets = _fixture("simulated", SIMULATED, "Each family, in the simula
 cpu_only = _fixture("cpu", ["cpu"], "For what happens before any kernel runs.")
 
 
+_OP_TESTS = ("test_attention", "test_every_op", "test_hgrn", "test_linear", "test_matmul", "test_package", "test_path", "test_swiglu")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` simulates the language on every family and the ops on Hopper; `make sweep` has the ops on the rest."""
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        elsewhere = any(isinstance(x, str) and x.startswith("sim:") and x != "sim:sm_90" for x in parameters)
+        if elsewhere and item.path.name.startswith(_OP_TESTS):
+            item.add_marker(pytest.mark.sweep)
+
+
 @pytest.fixture(autouse=True)
 def _same_numbers_in_any_order():
     randn.calls = 0

@@ -61,6 +61,7 @@ def check(found, target, products, spills=FEW_BYTES):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.sweep
 def test_benchmark_configurations_on_hopper(case):
     check(kernels_of(case, "sm_90"), "sm_90", products=bool(case.flops[0]))
 
@@ -73,11 +74,13 @@ def elsewhere():
 
 
 @pytest.mark.parametrize("case, target", list(elsewhere()))
+@pytest.mark.sweep
 def test_benchmark_configurations_elsewhere(case, target):
     check(kernels_of(case, target), target, products=bool(case.flops[0]))
 
 
 @pytest.mark.parametrize("target", ["sm_90", *OTHER_TARGETS])
+@pytest.mark.sweep
 def test_the_largest_attention_with_a_bias_fits(target):
     def call():
         q, k, v = (Tensor.empty(1, 2, 300, 256, dtype=dtype) for dtype in (dtypes.float32, dtypes.float16, dtypes.float16))

@@ -55,6 +55,7 @@ def at_an_odd_offset(x):
 
 @pytest.mark.parametrize("run", ["cpu", "sim:sm_90", *GPU[:1]])
 @pytest.mark.parametrize("op", FOLDERS)
+@pytest.mark.sweep
 def test_any_call_matches_the_reference(run, op):
     reference = getattr(importlib.import_module(f"tinytk.kernels.{FOLDERS[op]}.reference"), op)
     examples = 1 if (op, run) == ("path_attention", "cpu") else 3 if op == "path_attention" else 5
@@ -184,6 +185,7 @@ def test_states_sharded_by_packed_sequence_are_refused(cpu, op):
 
 
 @pytest.mark.parametrize("op, axis", [(op, axis) for op in FOLDERS for axis in (0, 1) if (op, axis) != ("hgrn", 1)])
+@pytest.mark.sweep
 def test_sharded_by_batch_or_head(cpu, op, axis):
     tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
     whole = ("sinks", "b", *["attn_mask"] * (axis == 0))

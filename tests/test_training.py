@@ -41,6 +41,7 @@ def train(monkeypatch, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("mixer", MIXERS)
+@pytest.mark.sweep
 def test_the_loss_falls_and_tracks_the_baseline(native, train, mixer):
     """At a low rate, since larger steps magnify a GPU's bfloat16 rounding."""
     (ours, printed), (theirs, _) = (train(*SMALL, "--mixer", mixer, "--steps", 45, "--rate", 1e-3, *flags) for flags in ([], ["--baseline"]))
@@ -121,6 +122,7 @@ def test_a_checkpoint_of_format_1_opens_whole(cpu, train, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("mixer", ["attention", "hgrn"])
+@pytest.mark.sweep
 def test_two_devices_learn_what_one_does_and_share_its_checkpoints(cpu, train, tmp_path, mixer):
     flags = *SMALL, "--mixer", mixer
     whole, _ = train(*flags, "--steps", 9)

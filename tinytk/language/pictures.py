@@ -21,7 +21,9 @@ def picture(layout: Layout, warps: int, lanes: int) -> str:
 
 def _owners(axis: Axis, threads: int) -> list[int]:
     """Each position's share of a thread's number. The two axes use different digits of it, so their shares add."""
-    owners: dict[int | None, int] = {}
-    for thread, register in itertools.product(range(threads), range(axis.held)):
-        owners.setdefault(known(axis.position(thread, register)), thread)
+    firsts = [known(axis.position(thread, 0)) or 0 for thread in range(threads)]
+    steps = [known(axis.position(0, register)) or 0 for register in range(axis.held)]
+    owners: dict[int, int] = {}
+    for (thread, first), step in itertools.product(enumerate(firsts), steps):
+        owners.setdefault(first + step, thread)
     return [owners[position] for position in range(axis.size)]
