@@ -107,7 +107,7 @@ def another_list_that_looks_the_same(ker, out, x):
     out[0] = one[0]
 
 
-@refused("fetch that has ended")
+@refused("inside a fetch")
 def a_fetched_tile_after_its_release(ker, out, x):
     for i in ker.range(4):
         with ker.fetch(x[i]) as tile:

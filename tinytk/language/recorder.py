@@ -153,7 +153,7 @@ class Recorder:
             return
         complaints = (region.complaint for region in reversed(self._regions) if region.complaint)
         raise next(complaints, None) or KernelError(
-            "this value was made inside a loop, branch or fetch that has ended, or in another kernel. "
+            "this value was made inside a fetch, loop or branch that has ended, or in another kernel. "
             "Make a tile before the loop or branch, and update that with assign() or an in-place operator"
         )
 
