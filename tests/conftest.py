@@ -1,3 +1,6 @@
+import gc
+import os
+
 import numpy as np
 import pytest
 
@@ -5,6 +8,14 @@ import tinytk as tk
 from tinytk.sim import memory
 
 from .support import GPU, RUNS, SIMULATED, randn, running_on
+
+# isort: split
+from tinygrad.helpers import PARALLEL
+
+# With a test on each core, tinygrad's compiling processes only add their start-up, and its graphs make collection slow.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    PARALLEL.value, os.environ["PARALLEL"] = 0, "0"
+gc.set_threshold(200_000, 50, 100)
 
 
 def _fixture(name, runs, doc):
@@ -27,11 +38,12 @@ _OP_TESTS = ("test_attention", "test_every_op", "test_hgrn", "test_linear", "tes
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` simulates the language on every family and the ops on Hopper; `make sweep` has the ops on the rest."""
+    """`make test` simulates the language on every family and each op's main cases on Hopper; `make sweep` simulates the rest."""
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        elsewhere = any(isinstance(x, str) and x.startswith("sim:") and x != "sim:sm_90" for x in parameters)
-        if elsewhere and item.path.name.startswith(_OP_TESTS):
+        simulated = {x for x in parameters if isinstance(x, str) and x.startswith("sim:")}
+        is_main_case = simulated == {"sim:sm_90"} and "on_every_target" in item.name
+        if simulated and not is_main_case and item.path.name.startswith(_OP_TESTS):
             item.add_marker(pytest.mark.sweep)
 
 
