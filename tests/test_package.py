@@ -21,6 +21,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.parametrize("step", sorted((ROOT / "examples/tutorial").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.sweep
 def test_the_tutorial(step, tmp_path, monkeypatch):
     """Each file checks its own result. Those that leave the target open run in the simulator too."""
     source = step.read_text()
