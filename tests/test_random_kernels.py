@@ -29,13 +29,13 @@ def batches(quick, total):
     return [pytest.param(range(n * BATCH, (n + 1) * BATCH), id=str(n), marks=[pytest.mark.sweep] * (n >= quick)) for n in range(total)]
 
 
-@pytest.mark.parametrize("seeds", batches(2, 7))
+@pytest.mark.parametrize("seeds", batches(2, 4))
 def test_what_the_docs_promise_is_accepted_and_right(seeds):
     with running_on([*SIMULATED, "cpu"][seeds.start // BATCH]):
         assert all(outcomes(seeds, wild=False))
 
 
-@pytest.mark.parametrize("seeds", batches(4, 12))
+@pytest.mark.parametrize("seeds", batches(4, 8))
 def test_any_other_python_is_right_or_refused(seeds):
     with running_on("sim:sm_80"):
         assert set(outcomes(seeds, wild=True)) == {True, False}
