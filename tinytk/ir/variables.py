@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import AddrSpace, DType
-from tinygrad.uop.ops import Ops
 
 from . import uops
 from .scalar import Scalar, assume, bounds, expression, scalar, with_facts_of
@@ -65,13 +64,6 @@ class Function:
     @property
     def is_identity(self) -> bool:
         return len(self.parameters) == 1 and expression(self.results[0]) is expression(self.parameters[0])
-
-    @property
-    def is_sum(self) -> bool:
-        result = expression(self.results[0])
-        while result.op is Ops.CAST:
-            result = result.src[0]
-        return result.op is Ops.ADD
 
     @functools.cached_property
     def reads_position(self) -> bool:
