@@ -132,11 +132,11 @@ def traced(target_name, call):
     """The kernels that `call()` would launch on a target. Nothing is compiled or run."""
     found = []
 
-    def record(kernel, device):
+    def record(kernel, device, buffers, *_):
         found.append(kernel)
-        return UOp.sink(), 0
+        return UOp.sink().call(*buffers)
 
-    with Context(DEV="NULL"), tk.use_target(target_name), mock.patch.object(program, "build", record):
+    with Context(DEV="NULL"), tk.use_target(target_name), mock.patch.object(program, "launch", record):
         call()
     return list(dict.fromkeys(found))
 

@@ -206,7 +206,7 @@ def test_other_sharding_is_refused(cpu):
 def test_wrong_calls(cpu):
     a, out = tensor(randn(1, 4, 4)), tk.Output((1, 4, 4), F32)
     for arguments, options, words in [
-            ((out, out, a), {}, "missing a required argument: 'b'"), ((out, out, a, 3), {}, "b must be a Tensor"), ((a,) * 4, {}, "at least one"),
+            ((out, out, a), {}, "missing a required argument: 'b'"), ((out, out, a, "3"), {}, "b must be a Tensor"), ((a,) * 4, {}, "at least one"),
             ((out, out, a), {"b": a}, "Pass tensors by position"), ((out, out, a), {"b": []}, "must be hashable")]:
         with pytest.raises(TypeError, match=words):
             pair(*arguments, **options)

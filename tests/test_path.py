@@ -156,7 +156,7 @@ def test_memory_grows_as_t_log_t():
         def call():
             q = Tensor.empty(1, 16, length, 64, dtype=BF16)
             path_attention(q, q, q, q, q[..., 0])[0].gradient(q, gradient=q)
-        return sum(x.view.size * x.view.dtype.itemsize for kernel in traced("sim:sm_90", call) for x in kernel.tensors if x.written)
+        return sum(np.prod(x.shape) * x.dtype.itemsize for kernel in traced("sim:sm_90", call) for x in kernel.tensors if x.written)
 
     short, middle, long = (written(2**power) / 2**power for power in (12, 14, 16))
     assert 0 < long - middle <= middle - short  # a token's bytes are linear in log T

@@ -40,7 +40,7 @@ def at_any_size(request, monkeypatch):
 
 
 def copies(operands, target="sm_90", op=matmul):
-    return [kernel.arguments[0].view.shape for kernel in traced(target, lambda: op(*operands())) if kernel.function.__name__ == "repack"]
+    return [kernel.arguments[0].shape for kernel in traced(target, lambda: op(*operands())) if kernel.function.__name__ == "repack"]
 
 
 def empty(*shape, dtype=BF16):

@@ -1,6 +1,7 @@
 """A tile language over tinygrad's UOps. The ops written in it are in `tinytk.kernels`."""
 
 from . import adapter  # noqa: F401  (first, since it checks tinygrad's version)
+from .bridge.in_place import InPlace
 from .bridge.kernel import Kernel, Resources, kernel
 from .bridge.op import Op, op
 from .bridge.output import Output
@@ -37,7 +38,7 @@ from .targets.choose import target_for, use_target
 _toolchain.offer_wheels()
 
 __all__ = [
-    "Block", "Blocks", "Global", "Int", "Kernel", "KernelError", "Op", "Output", "Placement", "RegisterTile",
+    "Block", "Blocks", "Global", "InPlace", "Int", "Kernel", "KernelError", "Op", "Output", "Placement", "RegisterTile",
     "Resources", "Scalar", "Scope", "SharedTile", "SimulationError", "Span", "Stream", "Target", "TargetError", "Tile",
     "apply", "blocks", "exp", "exp2", "floor", "kernel", "log", "log2", "maximum", "minimum", "op", "placement", "scan",
     "sigmoid", "sqrt", "tanh", "target_for", "uniform", "use_target", "where",

@@ -65,7 +65,7 @@ class _FromHub:
         return self.backward(call.gettuple(0), [None if g.op is Ops.NOOP else g for g in gradients.src])
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def _interned(grad_fxn: _ToHub | _FromHub) -> _ToHub | _FromHub:
     """tinygrad's schedule cache knows a grad_fxn by its id."""
     return grad_fxn

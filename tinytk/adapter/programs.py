@@ -1,67 +1,81 @@
-"""Hands tinygrad finished programs, which it schedules, captures and launches as it does its own."""
+"""Compiled kernels, and how tinygrad's devices load them."""
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tinygrad import Context, Device, UOp, dtypes
-from tinygrad.device import Buffer
-from tinygrad.engine.realize import get_runtime, runtime_cache
-from tinygrad.renderer import Estimates
-from tinygrad.uop.ops import KernelInfo, Ops, ProgramInfo
+from tinygrad.device import Buffer, TinyELF
+from tinygrad.dtype import DType
+from tinygrad.helpers import Target, to_function_name
+from tinygrad.uop.ops import Ops
+
+_loaded: dict[tuple[bytes, str], Any] = {}
 
 
 @dataclass(frozen=True)
-class Launch:
+class Binary:
+    """One compiled kernel, which all its launches share."""
+
     name: str
-    blocks: int
+    source: str
+    code: bytes
     threads: int
-    reads: Sequence[bool]  # for each parameter
-    writes: Sequence[bool]
-    bytes_moved: int
+    reads: tuple[bool, ...]  # for each buffer
+    writes: tuple[bool, ...]
+    numbers: tuple[DType, ...]  # the arguments that follow the buffers
+
+    @functools.cached_property
+    def parts(self) -> tuple[UOp, UOp, UOp]:
+        """The last sources of a finished PROGRAM."""
+        return UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=self.source), UOp(Ops.BINARY, arg=self.code)
+
+    @property
+    def key(self) -> bytes:
+        return self.parts[-1].key
+
+    def as_elf(self) -> TinyELF:
+        kinds = [dtypes.uint8] * len(self.writes) + list(self.numbers)
+        signature = tuple((None, slot, dtype, ()) for slot, dtype in enumerate(kinds))
+        return TinyELF(self.code, to_function_name(self.name), Target(), signature, self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Binary, (self.name, self.source, self.code, self.threads, self.reads, self.writes, self.numbers)
 
 
-def finished_program(launch: Launch, source: str, binary: bytes) -> UOp:
-    slots = tuple(range(len(launch.writes)))
-    info = ProgramInfo(
-        launch.name,
-        (launch.blocks, 1, 1),
-        (launch.threads, 1, 1),
-        globals=slots,
-        # Without these, a captured graph would run the kernel out of order.
-        outs=tuple(slot for slot in slots if launch.writes[slot]),
-        ins=tuple(slot for slot in slots if launch.reads[slot]),
-    )
-    # It holds no PARAMs, which @function would count as its own.
-    sink = UOp.sink(arg=KernelInfo(launch.name, estimates=Estimates(lds=launch.bytes_moved, mem=launch.bytes_moved)))
-    parts = sink, UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=source), UOp(Ops.BINARY, arg=binary)
-    return UOp(Ops.PROGRAM, src=parts, arg=info)
+def use_loaded(binary: Binary, device: str, program: object) -> None:
+    """tinygrad will call `program` to launch the kernel, rather than load its binary."""
+    _loaded[binary.key, device] = program
 
 
-def binary_of(program: UOp) -> bytes:
-    binary: bytes = program.src[-1].arg
-    return binary
+def loaded(binary: Binary, device: str) -> Any:
+    if (binary.key, device) not in _loaded:
+        program = Device[device].runtime(binary.as_elf())
+        takes_array = device.startswith("CPU") and binary.numbers
+        use_loaded(binary, device, functools.partial(_with_numbers_in_memory, program) if takes_array else program)
+    return _loaded[binary.key, device]
 
 
-def use_loaded(program: UOp, device: str, loaded: object) -> None:
-    """tinygrad will call `loaded` to launch the program, rather than load its binary."""
-    runtime_cache[program.key, device] = loaded
+def _with_numbers_in_memory(program: Any, *buffers: Any, vals: Sequence[int], **launch: Any) -> Any:
+    numbers = (ctypes.c_int64 * len(vals))(*vals)
+    return program(*buffers, vals=(ctypes.addressof(numbers),), **launch)
 
 
 class LoadedOnUse:
     """Stands for tinygrad's CUDAProgram, so that nothing waits for the compiler until the kernel runs."""
 
-    def __init__(self, program: UOp, cubin: Callable[[], bytes], dynamic_shared_bytes: int, device: str):
-        self._program, self._cubin, self._dynamic_bytes, self._device = program, cubin, dynamic_shared_bytes, device
+    def __init__(self, binary: Binary, cubin: Callable[[], bytes], dynamic_shared_bytes: int, device: str):
+        self._binary, self._cubin, self._dynamic_bytes, self._device = binary, cubin, dynamic_shared_bytes, device
 
     @functools.cached_property
     def _loaded(self) -> Any:
         from tinygrad.runtime.ops_cuda import CUDAProgram
 
-        elf = replace(self._program.to_elf(), lib=self._cubin())
+        elf = replace(self._binary.as_elf(), lib=self._cubin())
         with Context(ALLOW_DEVICE_USAGE=1, DEBUG=0):
             return CUDAProgram(Device[self._device], elf, smem=self._dynamic_bytes)  # type: ignore[arg-type]
 
@@ -72,9 +86,9 @@ class LoadedOnUse:
         return self._loaded(*buffers, **launch)
 
 
-def host_address(buffer: Any) -> int:
-    """Of a buffer that the CPU device passes to a loaded program."""
-    return int(buffer.va_addr)
+def host_memory(buffer: Any) -> tuple[int, int]:
+    """The address and the size of a buffer that the CPU device passes to a loaded program."""
+    return int(buffer.va_addr), int(buffer.size)
 
 
 class Scratch:
@@ -84,8 +98,8 @@ class Scratch:
         self.buffer = Buffer(device, max(len(contents), 16), dtypes.uint8, initial_value=contents.ljust(16, b"\0"))
 
 
-def timed_run(program: UOp, arguments: Sequence[Scratch], device: str) -> float:
+def timed_run(binary: Binary, arguments: Sequence[Scratch], numbers: Sequence[int], blocks: int, device: str) -> float:
     """In seconds."""
     buffers = (argument.buffer._buf for argument in arguments)
-    sizes = {"global_size": program.arg.global_size, "local_size": program.arg.local_size}
-    return float(get_runtime(device, program)(*buffers, **sizes, wait=True))
+    sizes = {"global_size": (blocks, 1, 1), "local_size": (binary.threads, 1, 1)}
+    return float(loaded(binary, device)(*buffers, **sizes, vals=tuple(numbers), wait=True))

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import numbers
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
-from tinygrad import Device, Tensor, UOp, dtypes
+from tinygrad import Device, Tensor, UOp
 from tinygrad.dtype import strong_dtype
 from tinygrad.helpers import to_tuple
-from tinygrad.uop.ops import Ops, sint, to_max_shape
+from tinygrad.uop.ops import Ops, to_max_shape
 
-from ..language.block import Block
-from ..language.global_memory import Global
-from ..language.spans import blocks
+from ..adapter.aliases import replace_under_views
 from ..targets.choose import target_for
-from . import program, revisions, sharding
+from . import in_place, program, revisions, sharding
 from .groups import Structure, own_name
+from .in_place import InPlace
+from .numbers import Argument, Numbers, RuntimeAxes, axes_of
 from .options import Options
 from .output import Output, Storage
-from .specialisation import Argument, Specialisation
-from .views import Devices, Strided, allocate, locate
+from .specialisation import Specialisation
+from .views import Devices, Strided, allocate
+from .zeros import zeroed
+
+Leaves: TypeAlias = Output | InPlace | Tensor | UOp | numbers.Real | None
 
 
 @dataclass(frozen=True)
@@ -29,65 +34,80 @@ class Definition:
     function: Callable[..., None]
     independent: int
     whole: frozenset[str]
+    runtime: RuntimeAxes
 
 
 class Call:
-    """`given` has each tensor by its path, and `structures` the form of each positional argument."""
+    """`given` has each tensor and number by its path, and `structures` the form of each positional argument."""
 
     def __init__(
-        self,
-        definition: Definition,
-        given: Mapping[str, Output | Tensor | None],
-        structures: tuple[Structure, ...],
-        options: Options,
+        self, definition: Definition, given: Mapping[str, Any], structures: tuple[Structure, ...], options: Options
     ):
-        self.given = given
-        self._inputs = {name: x.uop.cast(strong_dtype(x.dtype)) for name, x in given.items() if isinstance(x, Tensor)}
+        self.given, self._runtime = given, definition.runtime
         self._outputs = {name: x for name, x in given.items() if isinstance(x, Output)}
+        self._updated = {name: x.tensor for name, x in given.items() if isinstance(x, InPlace)}
+        tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)} | self._updated
+        self.device = _common_device(tensors)
+        for tensor in self._updated.values():
+            in_place.give_memory(tensor, self.device)
+        self._inputs = {name: x.uop.cast(strong_dtype(x.dtype)) for name, x in tensors.items()}
         self._whole = {name for name in given if name.split(".")[0] in definition.whole}
-        self.device = _common_device(self._inputs)
-        self._axis = sharding.common_axis(
-            definition.function.__name__, self._inputs, definition.independent, self._whole
-        )
-        self.sizes: dict[UOp, int] = {}  # each symbolic size, and its number
+        name = definition.function.__name__
+        self._axis = sharding.common_axis(name, self._inputs, definition.independent, self._whole)
+        self.numbers = Numbers()
         self.bases: dict[str, UOp] = {}  # the buffer under each input
+        self.views: dict[str, Strided] = {}  # of each tensor
         self._storage: dict[str, Storage] = {}
-        arguments = tuple(None if x is None else self._describe(name) for name, x in given.items())
+        arguments = tuple(self._describe(name) if name in tensors or name in self._outputs else None for name in given)
+        if self._updated:
+            in_place.check_apart(set(self._updated), {name: (self.bases[name], self.views[name]) for name in tensors})
+        scalars = {name: _plain(x) for name, x in given.items() if isinstance(x, UOp | numbers.Real)}
+        described = tuple((name, self.numbers.scalar(name, x)) for name, x in scalars.items())
         target = target_for(self.device)
-        self.kernel = Specialisation(definition.function, arguments, options, target, len(self.sizes), structures)
+        self.kernel = Specialisation(definition.function, arguments, options, target, described, structures)
         if not self.kernel.is_shipped:
             self.kernel = replace(self.kernel, revision=revisions.current(definition.function, options))
 
     def launch(self) -> dict[str, Tensor]:
-        """The outputs, by path."""
-        built, scratch_bytes = program.build(self.kernel, self.device)
-        names = [argument.name for argument in self.kernel.tensors]
-        sources = [self.bases[name] if name in self._inputs else self._allocate(name) for name in names]
-        sources += [locate(size.cast(dtypes.int32).reshape(1), self.device)[0] for size in self.sizes]
-        if scratch_bytes:
-            sources.append(allocate((1, scratch_bytes), dtypes.uint8, self.device))
-        results = UOp.custom_kernel(*sources, fxn=lambda *_: built)
-        written = _realized_together([results[names.index(name)] for name in self._outputs])
-        return {name: self._result(name, buffer) for name, buffer in zip(self._outputs, written, strict=True)}
+        """Updates the Tensors that were given in place, and returns the outputs by path."""
+        buffers = {name: self.bases[name] if name in self.bases else self._allocate(name) for name in self.views}
+        moved = sum(view.size * view.dtype.itemsize for view in self.views.values())
+        grad_fxn = in_place.refuse_gradient if self._updated else None
+        call = program.launch(self.kernel, self.device, list(buffers.values()), self.numbers.values, moved, grad_fxn)
+        updated = list(dict.fromkeys(x.uop.base for x in self._updated.values() if 0 not in x.max_shape))
+        before = [*(buffers[name] for name in self._outputs), *updated]
+        after = dict(zip(before, _realized_together([buffer.after(call) for buffer in before]), strict=True))
+        for memory in updated:
+            replace_under_views(memory, after[memory])
+        return {name: self._result(name, after[buffers[name]]) for name in self._outputs}
 
     def _describe(self, name: str) -> Argument:
         axis = None if name in self._whole else self._axis
-        if name in self._inputs:
-            self.bases[name], view = sharding.locate_shard(name, self._inputs[name], self.device, axis)
-            return Argument(name, view, lengths=self._lengths(self._inputs[name].shape))
-        output, devices = self._outputs[name], len(to_tuple(self.device))
+        given = self._inputs[name] if name in self._inputs else self._outputs[name]
+        if isinstance(given, Output):
+            self._storage[name] = self._storage_for(name, axis)
+            self.views[name] = self._storage[name].strided(given.dtype, len(to_tuple(self.device)))
+        else:
+            self.bases[name], self.views[name] = place = sharding.locate_shard(name, given, self.device, axis)
+        runtime = axes_of(self._runtime, name, len(given.shape))
+        argument = self.numbers.describe(name, self.views[name], given.shape, runtime)
+        if isinstance(given, Output):
+            return replace(argument, written=True, initialised=given.zeroed)
+        if name in self._updated:
+            in_place.check_writable(name, given, place)
+            sharding.check_divided(name, given, self._axis)
+            return replace(argument, written=True)
+        return argument
+
+    def _storage_for(self, name: str, axis: int | None) -> Storage:
+        output = self._outputs[name]
         shape = list(to_max_shape(output.shape))
         if self._axis is not None:
             if axis is None or axis >= len(shape):
                 raise ValueError(f"the output {name} needs an axis {self._axis}, along which the inputs are sharded")
-            shape[axis] = devices if shape[axis] == 1 else shape[axis]
+            shape[axis] = len(self.device) if shape[axis] == 1 else shape[axis]
             sharding.check_divisible(name, shape[axis], axis, self.device)
-        self._storage[name] = Storage(tuple(shape), output.order, axis)
-        view = self._storage[name].strided(output.dtype, devices)
-        return Argument(name, view, written=True, initialised=output.zeroed, lengths=self._lengths(output.shape))
-
-    def _lengths(self, shape: Sequence[sint]) -> tuple[int | None, ...]:
-        return tuple(None if isinstance(size, int) else self.sizes.setdefault(size, len(self.sizes)) for size in shape)
+        return Storage(tuple(shape), output.order, axis)
 
     def _allocate(self, name: str) -> UOp:
         storage, output = self._storage[name], self._outputs[name]
@@ -96,7 +116,7 @@ class Call:
             local[storage.buffer_axis] //= len(self.device)
         buffer = allocate(tuple(local), output.dtype, self.device)
         if output.zeroed:
-            buffer = _zeroed(buffer, self.device)
+            buffer = zeroed(buffer, storage.real_sizes(local, output.shape), self.device)
         return buffer if storage.buffer_axis is None else buffer.unshard(storage.buffer_axis)
 
     def _result(self, name: str, buffer: UOp) -> Tensor:
@@ -107,8 +127,15 @@ class Call:
         return storage.view(buffer, shape).sum(storage.axis, keepdim=True)
 
 
-def _common_device(tensors: Mapping[str, UOp]) -> Devices:
-    placed = {name: u.device for name, u in tensors.items() if u.device is not None}
+def _plain(number: Any) -> float | UOp:
+    """numpy's numbers as Python's."""
+    if isinstance(number, UOp | bool):
+        return number
+    return int(number) if isinstance(number, numbers.Integral) else float(number)
+
+
+def _common_device(tensors: Mapping[str, Tensor]) -> Devices:
+    placed = {name: x.device for name, x in tensors.items() if x.device is not None}
     if len(set(placed.values())) > 1:
         listed = ", ".join(f"{own_name(name)} is on {device}" for name, device in placed.items())
         raise ValueError(f"all tensors must be on one device, but {listed}")
@@ -117,19 +144,7 @@ def _common_device(tensors: Mapping[str, UOp]) -> Devices:
 
 def _realized_together(outputs: list[UOp]) -> list[UOp]:
     """tinygrad would run a kernel again for each output that is realized later. An empty call ties each to all."""
-    if len(outputs) == 1:
+    if len(outputs) <= 1:
         return outputs
     tie = UOp(Ops.LINEAR).call(*outputs)
     return [output.after(tie) for output in outputs]
-
-
-def _zero_fill(ker: Block, memory: Global) -> None:
-    for span in ker.work(blocks(memory.shape[0], 4096), persistent=False):
-        memory[None, span] = ker.zeros(1, span.size, memory.dtype, wide=16 // memory.dtype.itemsize)
-
-
-def _zeroed(buffer: UOp, device: Devices) -> UOp:
-    """tinygrad's own fill reaches a fifth of a GPU's bandwidth."""
-    memory = Argument("memory", Strided.dense(buffer.dtype, (buffer.max_numel(),)), written=True, initialised=False)
-    built, _ = program.build(Specialisation(_zero_fill, (memory,), (), target_for(device)), device)
-    return buffer.custom_kernel(fxn=lambda _: built)[0]

@@ -8,18 +8,20 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, overload
 
-from tinygrad import Tensor
+from tinygrad import Tensor, UOp
 
 from ..ir.printing import as_text
 from . import program, tuning
-from .call import Call, Definition
+from .call import Call, Definition, Leaves
 from .gradient import Rule, with_gradient
 from .groups import Constant, Leaf, Structure, parts, put_together, take_apart
+from .in_place import InPlace
+from .numbers import RuntimeAxes
 from .options import frozen
 from .output import Output
 
 Gradient: TypeAlias = Callable[..., Mapping[str, Tensor | None]]
-Given: TypeAlias = Output | Tensor | tuple[Any, ...] | None
+Given: TypeAlias = Output | InPlace | Tensor | UOp | float | tuple[Any, ...] | None
 
 
 @dataclass(frozen=True)
@@ -34,19 +36,23 @@ class Resources:
 
 
 class Kernel:
-    """Call it with an `Output`, a Tensor, None or a named tuple of those for each positional parameter after `ker`.
+    """Call it with an `Output`, an `InPlace`, a Tensor, a number, None or a named tuple of those for each parameter.
 
-    It returns a tuple: a Tensor for each Output, and for each named tuple that holds Outputs, one that holds their
-    Tensors. Keywords reach the function as they are. It is compiled for each set of them, and of shapes and strides.
+    It returns a tuple: a Tensor for each Output or InPlace, and for each named tuple that holds some, one that holds
+    their Tensors. A positional number reaches the function as a Scalar. Keywords reach it as they are, and it is
+    compiled for each set of them, and of the shapes and strides that are not run-time values.
     """
 
-    def __init__(self, function: Callable[..., None], independent: int = 0, whole: Sequence[str] = ()):
+    def __init__(
+        self, function: Callable[..., None], independent: int = 0, whole: Sequence[str] = (), runtime: RuntimeAxes = ()
+    ):
         functools.update_wrapper(self, function)
-        self._definition = Definition(function, independent, frozenset(whole))
+        self._definition = Definition(function, independent, frozenset(whole), runtime)
         self._name, self._signature = function.__name__, inspect.signature(function)
         self._gradient: Gradient | None = None
         if unknown := set(whole) - set(self._signature.parameters):
             raise TypeError(f"whole must list parameters of {self._name}, got {sorted(unknown)}")
+        self._check_runtime(runtime)
 
     def gradient(self, function: Gradient) -> Gradient:
         """Decorates `function(grads, *tensors, **options)`, which gets the call's arguments, with outputs filled in.
@@ -68,9 +74,10 @@ class Kernel:
 
     def resources(self, *arguments: Given, **options: Any) -> Resources:
         """Compiles this call, without running it. Under a simulated target it compiles for the real GPU."""
-        kernel = self._call(arguments, options).kernel
-        lowered = program.trace(kernel)
-        return Resources(*program.usage(kernel), lowered.shared_bytes, lowered.threads, lowered.blocks)
+        call = self._call(arguments, options)
+        lowered = program.trace(call.kernel)
+        blocks = lowered.grid.launched(dict(enumerate(call.numbers.largest)))
+        return Resources(*program.usage(call.kernel), lowered.shared_bytes, lowered.threads, blocks)
 
     def tune(self, candidates: Iterable[Mapping[str, Any]], /, *arguments: Given, **options: Any) -> dict[str, Any]:
         """The fastest of `candidates`, each a dict of keywords to add. Those that raise a KernelError are passed over.
@@ -85,33 +92,42 @@ class Kernel:
         first, kernels = calls[0], [call.kernel for call in calls]
         if first.kernel.target.simulated:
             return dict(listed[tuning.first_that_fits(kernels)])
-        measure = functools.partial(tuning.measure, kernels, first.bases, list(first.sizes), first.device)
-        return dict(listed[tuning.winner(first.kernel, listed, measure)])
+        return dict(listed[tuning.winner(first, listed, functools.partial(tuning.measure, kernels, first))])
 
     def __call__(self, *arguments: Given, **options: Any) -> tuple[Any, ...]:
         call = self._call(arguments, options)
         structures, outputs = call.kernel.structures, call.launch()
         inputs = {path: x for path, x in call.given.items() if isinstance(x, Tensor)}
-        saved = None if self._gradient is None else [put_together(each, inputs | outputs) for each in structures]
+        updated = {path: x.tensor for path, x in call.given.items() if isinstance(x, InPlace)}
+        leaves = {**call.given, **updated, **outputs}
+        saved = None if self._gradient is None else [put_together(each, leaves) for each in structures]
         rule = Rule(self._name, self._gradient and _OfKernel(self._gradient), call.kernel.options)
-        outputs = with_gradient(rule, inputs, outputs, saved)
-        return tuple(put_together(each, inputs | outputs) for each in structures if _holds_any(each, outputs))
+        results = updated | with_gradient(rule, inputs, outputs, saved)
+        return tuple(put_together(each, leaves | results) for each in structures if _holds_any(each, results))
+
+    def _check_runtime(self, runtime: RuntimeAxes) -> None:
+        by_path = runtime if isinstance(runtime, Mapping) else {"*": runtime}
+        for path, axes in by_path.items():
+            if not isinstance(axes, tuple | list | range) or not all(isinstance(axis, int) for axis in axes):
+                raise TypeError(f"runtime takes a tuple of axes, or a dict of those by parameter; got {runtime!r}")
+            if path != "*" and str(path).split(".")[0] not in self._signature.parameters:
+                raise TypeError(f"runtime must name parameters of {self._name}, got {path!r}")
 
     def _call(self, arguments: Sequence[Given], options: dict[str, Any]) -> Call:
         names = self._names(arguments, options)
-        given: dict[str, Output | Tensor | None] = {}
+        given: dict[str, Any] = {}
         structures, keywords = [], frozen(options)
         for name, argument in zip(names, arguments, strict=True):
-            structure, leaves = take_apart(argument, Output | Tensor | None, name)
+            structure, leaves = take_apart(argument, Leaves, name)
             if isinstance(argument, list | dict) or any(isinstance(part, Constant) for part in parts(structure)):
                 raise TypeError(
-                    f"{name} must be a Tensor, an Output, None or a named tuple of those, "
+                    f"{name} must be a Tensor, an Output, an InPlace, a number, None or a named tuple of those, "
                     f"got {type(argument).__name__}. Pass options by keyword"
                 )
             structures.append(structure)
             given.update(leaves)
-        if not any(isinstance(x, Output) for x in given.values()):
-            raise TypeError(f"{self._name} needs at least one tinytk.Output among its arguments")
+        if not any(isinstance(x, Output | InPlace) for x in given.values()):
+            raise TypeError(f"{self._name} needs at least one tinytk.Output or InPlace among its arguments")
         return Call(self._definition, given, tuple(structures), keywords)
 
     def _names(self, arguments: Sequence[Given], options: dict[str, Any]) -> list[str]:
@@ -130,17 +146,29 @@ class Kernel:
 @overload
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
-def kernel(*, independent: int = 0, whole: Sequence[str] = ()) -> Callable[[Callable[..., None]], Kernel]: ...
-def kernel(function: Callable[..., None] | None = None, /, *, independent: int = 0, whole: Sequence[str] = ()) -> Any:
+def kernel(
+    *, independent: int = 0, whole: Sequence[str] = (), runtime: RuntimeAxes = ()
+) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None,
+    /,
+    *,
+    independent: int = 0,
+    whole: Sequence[str] = (),
+    runtime: RuntimeAxes = (),
+) -> Any:
     """Decorates `function(ker, *tensors, **options)`, written in the tile language.
 
     To take sharded tensors, say how many leading axes, such as batch and head, are `independent`: the same in every
     tensor but those named in `whole`, and never mixed by the kernel. An input of size 1 there is broadcast, and an
     output of size 1 is summed over the devices.
+
+    The sizes of the axes in `runtime` reach the function as Scalars, so a new length compiles nothing. It lists axes of
+    every tensor, or is a dict of such lists by parameter, such as `{"*": (0, 2), "inputs.mask": (0, 2, 3)}`.
     """
     if function is None:
-        return functools.partial(Kernel, independent=independent, whole=whole)
-    return Kernel(function, independent, whole)
+        return functools.partial(Kernel, independent=independent, whole=whole, runtime=runtime)
+    return Kernel(function, independent, whole, runtime)
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,12 @@ class Storage:
             else self.rank - len(self.shape) + self.order.index(self.axis)
         )
 
+    def real_sizes(self, buffer_shape: Sequence[int], shape: Sequence[sint]) -> list[sint]:
+        """`buffer_shape`, with the output's symbolic sizes in their places."""
+        stored = [shape[axis] for axis in self.order] if all(self.shape) else []
+        padded = [1] * (self.rank - len(stored)) + stored
+        return [real if isinstance(real, UOp) else size for real, size in zip(padded, buffer_shape, strict=True)]
+
     def strided(self, dtype: DType, devices: int) -> Strided:
         stored = tuple(self.shape[axis] // (devices if axis == self.axis else 1) for axis in self.order)
         return Strided.dense(dtype, stored).permuted(tuple(argsort(self.order)))

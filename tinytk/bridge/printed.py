@@ -8,8 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from tinygrad import UOp
 from tinygrad.helpers import CCACHE, diskcache_get, diskcache_put
 
+from ..ir.grid import Grid
 from .specialisation import Specialisation
 
 _PACKAGE, _TABLE = Path(__file__).parents[1], "tinytk_printed"
@@ -18,9 +20,10 @@ _PACKAGE, _TABLE = Path(__file__).parents[1], "tinytk_printed"
 class Printed(NamedTuple):
     name: str
     source: str
-    blocks: int
+    grid: Grid
     threads: int
-    written: tuple[bool, ...]  # for each parameter
+    written: tuple[bool, ...]  # for each buffer
+    numbers: tuple[UOp, ...]
     shared_bytes: int
     scratch_bytes: int
 
@@ -29,7 +32,7 @@ def remembered(kernel: Specialisation, make: Callable[[], Printed]) -> Printed:
     if not (CCACHE and kernel.is_shipped and _fingerprint()):
         return make()
     function, target = (kernel.function.__module__, kernel.function.__qualname__), (kernel.target, kernel.target.arch)
-    described = _fingerprint(), function, target, kernel.arguments, kernel.structures, kernel.options, kernel.sizes
+    described = _fingerprint(), function, target, kernel.arguments, kernel.structures, kernel.options, kernel.scalars
     key = hashlib.sha256(repr(described).encode()).hexdigest()
     return Printed(*(diskcache_get(_TABLE, key) or diskcache_put(_TABLE, key, tuple(make()))))
 

@@ -57,3 +57,9 @@ def check_divisible(name: str, size: int, axis: int, device: Devices) -> None:
             f"{own_name(name)} has size {size} along the sharded axis {axis}, "
             f"which does not divide among {len(device)} devices"
         )
+
+
+def check_divided(name: str, u: UOp, axis: int | None) -> None:
+    """Of a tensor that is updated in place. Copies of it on several devices would each get part of the update."""
+    if axis is not None and axis_of(u) != axis:
+        raise ValueError(f"{own_name(name)} is updated in place, so it must be sharded along axis {axis} too")

@@ -8,31 +8,17 @@ from typing import Any
 
 from ..ir.target import Target
 from .groups import Structure
+from .numbers import Argument, Number
 from .options import Options, thawed
-from .views import Strided
-
-
-@dataclass(frozen=True)
-class Argument:
-    name: str
-    view: Strided
-    written: bool = False
-    initialised: bool = True
-    lengths: tuple[int | None, ...] = ()  # for each symbolic axis, which of the kernel's run-time sizes is its length
-
-    @property
-    def bytes(self) -> int:
-        """Of its whole buffer."""
-        return self.view.size * self.view.dtype.itemsize
 
 
 @dataclass(frozen=True)
 class Specialisation:
     function: Callable[..., None]
-    arguments: tuple[Argument | None, ...]  # None where the caller passed None
+    arguments: tuple[Argument | None, ...]  # None where the caller passed no tensor
     options: Options
     target: Target
-    sizes: int = 0  # one-element tensors, passed after the arguments
+    scalars: tuple[tuple[str, Number], ...] = ()  # the numbers among the positional arguments, by path
     structures: tuple[Structure, ...] = ()  # of the positional arguments, unless each is one tensor
     revision: int = 0  # of the Python state that the function can reach
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import json
@@ -23,9 +24,10 @@ from tinygrad.uop.ops import UOp
 from ..adapter.programs import Scratch, timed_run
 from ..errors import KernelError
 from ..sim.numbers import narrow
-from .program import build, trace
-from .specialisation import Argument, Specialisation
-from .views import Devices
+from .call import Call
+from .program import Built, build, trace
+from .specialisation import Specialisation
+from .views import Strided
 
 FORMAT = 1
 _FEWEST_RUNS, _MOST_RUNS = 3, 50  # of each candidate
@@ -42,11 +44,9 @@ def first_that_fits(kernels: Sequence[Specialisation]) -> int:
     return len(kernels) - 1
 
 
-def winner(
-    kernel: Specialisation, candidates: Sequence[Mapping[str, Any]], measure: Callable[[], list[float | None]]
-) -> int:
-    """The index of the fastest candidate. `kernel` has the first one's options."""
-    problem = _problem(kernel, candidates)
+def winner(call: Call, candidates: Sequence[Mapping[str, Any]], measure: Callable[[], list[float | None]]) -> int:
+    """The index of the fastest candidate. `call` has the first one's options."""
+    problem = _problem(call, candidates)
     digest = hashlib.sha256(json.dumps(problem, sort_keys=True).encode()).hexdigest()[:24]
     path = Path(os.environ.get("TINYTK_TUNING") or Path(cache_dir, "tinytk", "tuning"), f"{digest}.json")
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # a missing or damaged one is made again
@@ -56,16 +56,18 @@ def winner(
     if DEBUG >= 1:
         for candidate, taken in zip(candidates, seconds, strict=True):
             outcome = "does not fit" if taken is None else f"{taken * 1e3:.3f} ms"
-            print(f"{kernel.function.__name__} {dict(candidate)}: {outcome}")
+            print(f"{call.kernel.function.__name__} {dict(candidate)}: {outcome}")
     _write(path, {"format": FORMAT, "problem": problem, "seconds": seconds, "winner": best})
     return best
 
 
-def _problem(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _problem(call: Call, candidates: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """What a result holds for. Stored results are found by it, so it must be the same in every release."""
 
-    def described(argument: Argument | None) -> Any:
-        return argument and [argument.view.dtype.name, argument.view.shape, argument.view.strides]
+    kernel = call.kernel
+
+    def described(view: Strided | None) -> Any:
+        return view and [view.dtype.name, view.shape, view.strides]
 
     def printed(options: Mapping[str, Any]) -> dict[str, str]:
         return {name: re.sub(r" at 0x\w+", "", repr(value)) for name, value in options.items()}
@@ -78,7 +80,7 @@ def _problem(kernel: Specialisation, candidates: Sequence[Mapping[str, Any]]) ->
         "kernel": kernel.function.__qualname__,
         "source": hashlib.sha256(source.encode()).hexdigest(),
         "target": [kernel.target.name, kernel.target.multiprocessors],
-        "arguments": list(map(described, kernel.arguments)),
+        "arguments": [described(call.views.get(name)) for name in call.given],
         "options": printed(kernel.keywords),
         "candidates": list(map(printed, candidates)),
     }
@@ -95,13 +97,11 @@ def _write(path: Path, result: dict[str, Any]) -> None:
         warnings.warn(f"the tuning result was not saved: {problem}. {advice}", stacklevel=4)
 
 
-def measure(
-    kernels: Sequence[Specialisation], inputs: Mapping[str, UOp], sizes: Sequence[UOp], devices: Devices
-) -> list[float | None]:
+def measure(kernels: Sequence[Specialisation], call: Call) -> list[float | None]:
     """Each one's shortest run in seconds, or None if it cannot be built. They run in scratch memory."""
-    device, problems = to_tuple(devices)[0], []
+    device, problems = to_tuple(call.device)[0], []
 
-    def attempt(kernel: Specialisation) -> tuple[UOp, int] | None:
+    def attempt(kernel: Specialisation) -> Built | None:
         try:
             return build(kernel, device)
         except KernelError as problem:
@@ -111,26 +111,26 @@ def measure(
     with Context(ALLOW_DEVICE_USAGE=1, CAPTURING=0):
         if not any(programs := [attempt(kernel) for kernel in kernels]):
             raise problems[0]
-        arguments = [_stand_in(argument, inputs.get(argument.name), device) for argument in kernels[0].tensors]
-        arguments += [Scratch(np.array([size.vmax], np.int32).tobytes(), device) for size in sizes]
-        return [built and _shortest_run(*built, arguments, device) for built in programs]
+        arguments = [_stand_in(view, call.bases.get(name), device) for name, view in call.views.items()]
+        return [built and _shortest_run(built, arguments, call.numbers.largest, device) for built in programs]
 
 
-def _stand_in(argument: Argument, given: UOp | None, device: str) -> Scratch:
+def _stand_in(view: Strided, given: UOp | None, device: str) -> Scratch:
     """Floats are random, so that no Tensor is computed for them. Other inputs may decide how much work there is."""
-    view = argument.view
     if given is not None and not dtypes.is_float(view.dtype):
         return Scratch(bytes(Tensor(given).to(device).flatten()[: view.size].data()), device)
     values = np.random.default_rng(0).standard_normal(min(view.size, 2**20), np.float32)
     pattern = narrow(values, view.dtype).astype(np.uint16) if view.dtype.itemsize == 2 else values
-    return Scratch(np.resize(pattern.view(np.uint8), argument.bytes).tobytes(), device)
+    return Scratch(np.resize(pattern.view(np.uint8), view.size * view.dtype.itemsize).tobytes(), device)
 
 
-def _shortest_run(program: UOp, scratch_bytes: int, arguments: list[Scratch], device: str) -> float:
-    if scratch_bytes:
-        arguments = [*arguments, Scratch(bytes(scratch_bytes), device)]
-    times = [timed_run(program, arguments, device)]
+def _shortest_run(built: Built, arguments: list[Scratch], numbers: Sequence[int], device: str) -> float:
+    if built.scratch_bytes:
+        arguments = [*arguments, Scratch(bytes(built.scratch_bytes), device)]
+    used = built.used(numbers)
+    run = functools.partial(timed_run, built.binary, arguments, used, built.blocks(used), device)
+    times = [run()]
     deadline = time.perf_counter() + _SECONDS
     while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and time.perf_counter() < deadline):
-        times.append(timed_run(program, arguments, device))
+        times.append(run())
     return min(times)

@@ -94,7 +94,7 @@ def locate(tensor: UOp, device: Devices) -> Place:
     if 0 in shape:
         return allocate((1, 1), tensor.dtype, device), Strided(tensor.dtype, 0, shape, (0,) * len(shape))
     base, view = _locate(tensor, device)
-    if not _in_memory(_storage_of(tensor)) and view.size > _WASTE * math.prod(shape):
+    if not in_memory(_storage_of(tensor)) and view.size > _WASTE * math.prod(shape):
         return _computed(tensor.clone() if view.is_unaligned_run else tensor, device)
     return base, view
 
@@ -115,7 +115,15 @@ def _storage_of(u: UOp) -> UOp:
     return u
 
 
-def _in_memory(u: UOp) -> bool:
+def memory_under(u: UOp) -> UOp:
+    """What a view, or a kernel's argument, takes its elements from."""
+    u = _storage_of(u)
+    while u.op is Ops.CONTIGUOUS and u.src[0].has_buffer_identity(after_ok=True):
+        u = u.src[0].base
+    return u
+
+
+def in_memory(u: UOp) -> bool:
     while u.op in (Ops.AFTER, Ops.RESHAPE, Ops.UNSHARD):
         u = u.src[0]
     return u.op in (Ops.BUFFER, Ops.PARAM, Ops.CONTIGUOUS)
@@ -124,12 +132,15 @@ def _in_memory(u: UOp) -> bool:
 def _computed(u: UOp, device: Devices) -> Place:
     view = Strided.dense(u.dtype, local_shape(u))
     if not all_int(u.shape):
+        if not isinstance(device, tuple):  # only the real part is computed
+            buffer = UOp.new_buffer(device, view.size, u.dtype).reshape(view.shape)
+            return buffer.after(buffer.shrink_to(u.shape).store(u)), view
         u = u.pad_to(u.max_shape)
     if u.device is None:  # a constant expression lives nowhere yet
         return u.clone(device), view
     if inside_function() and u.op in (Ops.BUFFER, Ops.UNSHARD) and u.has_buffer_identity():
         return _as_argument(u.reshape(1, 1, *u.shape)), view
-    return u if _in_memory(u) and u.op is not Ops.RESHAPE else UOp(Ops.CONTIGUOUS, src=(u,)), view
+    return u if in_memory(u) and u.op is not Ops.RESHAPE else UOp(Ops.CONTIGUOUS, src=(u,)), view
 
 
 def _symbolic_axes(shape: tuple[sint, ...], largest: tuple[int, ...]) -> list[tuple[int, sint]]:

@@ -89,9 +89,9 @@ class Printer:
                 casts = "".join(f".cast({dtype.name})" for dtype in value.casts)
                 return f"{value.tensor.name}{picked}[{', '.join(map(self._text, value.axes))}]{casts}"
             case Interval():
-                is_cut = known(value.low) != 0 or known(value.high) != value.extent
+                is_cut = known(value.low) != 0 or not known(value.high == value.extent)
                 limits = f" in {self._text(value.low)}:{self._text(value.high)}" if is_cut else ""
-                return f"{self._text(value.start)} +{value.size} by {value.stride}{limits}"
+                return f"{self._text(value.start)} +{value.size} by {self._text(value.stride)}{limits}"
             case SharedWindow():
                 return self._shared(value)
             case Function():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tinygrad import UOp
 
 from ..errors import Location
+from .grid import Grid
 
 
 @dataclass
@@ -25,12 +26,13 @@ class Step:
 class Program:
     name: str
     params: tuple[UOp, ...]
+    numbers: tuple[UOp, ...]  # those that the steps use
     written: frozenset[UOp]
     steps: list[Step]
     shared: dict[UOp, int]  # each allocation's offset in the block's shared memory
     shared_bytes: int
-    blocks: int
+    grid: Grid
     threads: int
     computing_threads: int  # the first ones; the rest load
     occupancy: int
-    scratch_bytes: int = 0  # global memory that the kernel needs for itself, passed as its last parameter
+    scratch_bytes: int = 0  # global memory that the kernel needs for itself, passed as its last buffer

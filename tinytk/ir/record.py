@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
+from tinygrad import UOp
+
+from .grid import Grid
 from .layout import Format
 from .scalar import Scalar, scalar
 from .shared import Allocation, Arrangement, SharedView
@@ -20,11 +23,12 @@ class Record:
     name: str
     target: Target
     parameters: tuple[Parameter, ...]
+    numbers: tuple[UOp, ...] = ()  # that a launch can pass
     body: list[Statement] = field(default_factory=list)
     warps: int = 1  # that compute
     occupancy: int = 1
     # The grid pass adds:
-    blocks: int = 1
+    grid: Grid = Grid()
     persistent: bool = False
     # The layout pass adds:
     formats: Mapping[Registers, Format] = field(default_factory=dict)
@@ -32,6 +36,11 @@ class Record:
     # The shared memory pass adds:
     allocations: Mapping[Hashable, Allocation] = field(default_factory=dict)
     offsets: Mapping[Allocation, int] = field(default_factory=dict)
+
+    @property
+    def blocks(self) -> int:
+        """The most that a launch has."""
+        return self.grid.blocks
 
     @property
     def shared_bytes(self) -> int:

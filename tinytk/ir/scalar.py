@@ -235,7 +235,14 @@ def _floor_divide(a: Scalar, b: Scalar) -> Scalar:
     multiple = a._multiple // divisor if divisor and divides(divisor, a) else 1
     if divisor and divisor.bit_count() == 1:
         return _int_op(Ops.SHR, a, scalar(divisor.bit_length() - 1), low, high, multiple)
-    return _int_op(Ops.CDIV, where(a < 0, a - (b - 1), a), b, low, high, multiple)
+    return _truncating(Ops.CDIV, where(a < 0, a - (b - 1), a), b, low, high, multiple)
+
+
+def _truncating(op: Ops, a: Scalar, b: Scalar, low: int, high: int, multiple: int) -> Scalar:
+    """GPUs divide by a run-time value in software, and that is shorter without signs."""
+    if a._low < 0 or known(b) is not None or _common(a, b) != dtypes.int32:
+        return _int_op(op, a, b, low, high, multiple)
+    return _bounded(_alu(op, dtypes.uint32, a, b), low, high, multiple)
 
 
 def _modulo(a: Scalar, b: Scalar) -> Scalar:
@@ -248,7 +255,7 @@ def _modulo(a: Scalar, b: Scalar) -> Scalar:
     if (divisor := known(b)) and divisor.bit_count() == 1:
         return _int_op(Ops.AND, a, b - 1, 0, divisor - multiple, multiple)
     if a._low >= 0:
-        return _int_op(Ops.CMOD, a, b, 0, b._high - multiple, multiple)
+        return _truncating(Ops.CMOD, a, b, 0, b._high - multiple, multiple)
     return assume(a - a // b * b, 0, b._high - multiple)
 
 

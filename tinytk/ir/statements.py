@@ -9,7 +9,7 @@ from typing import Literal, dataclass_transform
 from tinygrad import UOp
 
 from ..errors import Location
-from .scalar import Scalar
+from .scalar import Int, Scalar
 from .tensors import GlobalWindow
 from .tiles import Operand, Queue, Registers, SharedBuffer, SharedWindow, Storage, Window, storage_of
 from .variables import Function
@@ -83,7 +83,7 @@ class Work(Nested):
     """A loop over the product of `counts`, whose iterations the blocks divide among themselves."""
 
     indices: tuple[Scalar, ...]
-    counts: tuple[int, ...]
+    counts: tuple[Int, ...]
     costs: Literal["rising", "falling"] | None
     persistent: bool
 

@@ -17,7 +17,7 @@ class Parameter:
     name: str
     memory: UOp
     dtype: DType
-    offset: int  # of the tensor's first element
+    offset: Int  # of the tensor's first element
     written: bool
 
 
@@ -25,16 +25,29 @@ class Parameter:
 class Interval:
     """`size` indices from `start` along one axis of a tensor. Only those from `low` up to `high` exist."""
 
-    stride: int
-    extent: int  # of the whole tensor
+    stride: Int
+    extent: Int  # of the whole tensor
     size: int
     start: Scalar
     low: Scalar
     high: Scalar
+    axis: int | None = None  # of the tensor; None for one that indexing added
+    varies: bool = False  # its length is a run-time value, of which `size` is only a bound
 
     @staticmethod
-    def whole(extent: int, stride: int) -> Interval:
-        return Interval(stride if extent > 1 else 0, extent, extent, scalar(0), scalar(0), scalar(extent))
+    def whole(extent: Int, stride: Int, axis: int | None = None) -> Interval:
+        size, zero = bounds(extent)[1], scalar(0)
+        varies = isinstance(extent, Scalar)
+        return Interval(stride if size > 1 else 0, extent, size, zero, zero, scalar(extent), axis, varies)
+
+    @property
+    def is_adjacent(self) -> bool:
+        """Whether its elements are neighbours in memory. A stride of 0 or 1 is never a run-time value."""
+        return known(self.stride) == 1
+
+    @property
+    def is_broadcast(self) -> bool:
+        return known(self.stride) == 0
 
     def contains(self, index: Int) -> Scalar:
         return (self.start + index >= self.low) & (self.start + index < self.high)
@@ -50,12 +63,12 @@ class Interval:
         first, last = bounds(start)
         low = self.low if first >= 0 else maximum(self.low, self.start)
         high = self.high if last + size <= self.size else minimum(self.high, self.start + self.size)
-        return replace(self, start=self.start + start, size=size, low=low, high=high)
+        return replace(self, start=self.start + start, size=size, low=low, high=high, varies=False)
 
     def cut(self, start: Scalar, stop: Scalar) -> Interval:
         """A slice whose length is known only at run time. Its static size is the most that it can be."""
         part = self.part(start, max(min(bounds(stop - start)[1], self.size), 0))
-        return replace(part, high=minimum(part.high, self.start + stop))
+        return replace(part, high=minimum(part.high, self.start + stop), varies=self.varies)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +104,7 @@ class GlobalWindow:
     @property
     def is_by_columns(self) -> bool:
         rows, cols = self.matrix
-        return rows.stride == 1 and cols.stride != 1
+        return rows.is_adjacent and not cols.is_adjacent
 
     @property
     def T(self) -> GlobalWindow:
@@ -106,13 +119,12 @@ class GlobalWindow:
         return inside
 
     def may_overlap(self, other: GlobalWindow) -> bool:
-        """For windows on outputs, whose axes all have different strides."""
+        """For windows on outputs, in which no two elements share an address."""
         if self.tensor is not other.tensor:
             return False
-        mine, theirs = (
-            {axis.stride: axis.reach for axis in (*x.axes, *x.picked) if axis.stride} for x in (self, other)
-        )
-        return all(max(mine[axis].start, theirs[axis].start) < min(mine[axis].stop, theirs[axis].stop) for axis in mine)
+        mine, theirs = ({each.axis: each.reach for each in (*x.axes, *x.picked)} for x in (self, other))
+        pairs = ((mine[axis], theirs[axis]) for axis in mine if axis is not None)
+        return all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in pairs)
 
     def offset(self, row: Int, col: Int) -> Scalar:
         """In bytes."""
@@ -127,7 +139,7 @@ class GlobalWindow:
     def run(self) -> int:
         """How many elements of a row one access may take: adjacent, aligned, and all inside or all outside."""
         rows, cols = self.matrix
-        if cols.stride != 1:
+        if not cols.is_adjacent:
             return 1
         ends = (cols.low, 0), (cols.high, cols.size - 1)
         edges = [edge for edge, index in ends if not known(cols.contains(index))]
@@ -139,12 +151,17 @@ class GlobalWindow:
     @property
     def _corner(self) -> Scalar:
         size = self.stored.itemsize
-        starts = (axis.start * (axis.stride * size) for axis in (*self.picked, *self.matrix))
+        starts = (_scaled(axis.start, axis.stride, size) for axis in (*self.picked, *self.matrix))
         return sum(starts, scalar(self.tensor.offset * size))
 
     def _step(self, down: Int, across: Int) -> Scalar:
         (rows, cols), size = self.matrix, self.stored.itemsize
-        return scalar(down * (rows.stride * size) + across * (cols.stride * size))
+        return _scaled(down, rows.stride, size) + _scaled(across, cols.stride, size)
+
+
+def _scaled(index: Int, stride: Int, itemsize: int) -> Scalar:
+    """In this order a run-time stride takes one multiplication of two 32-bit numbers."""
+    return scalar(index * stride * itemsize if isinstance(stride, Scalar) else index * (stride * itemsize))
 
 
 _SINGLE = Interval.whole(1, 0)

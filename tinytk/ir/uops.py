@@ -66,6 +66,11 @@ def buffer(name: str, size: int, dtype: DType, space: AddrSpace) -> UOp:
     return UOp.placeholder((size,), dtype, next(_serial), space, tag=name)
 
 
+def number(name: str, slot: int, dtype: DType) -> UOp:
+    """An integer that the launch passes beside its buffers."""
+    return UOp.param(slot, dtype, (), addrspace=AddrSpace.ALU).rtag(name)
+
+
 def loop_index(count: UOp, kind: AxisType = AxisType.LOOP) -> UOp:
     """LOOP stays a loop; UNROLL is unrolled; UPCAST is unrolled, and promises that iterations are independent."""
     return UOp(Ops.RANGE, dtypes.int32, (count,), (next(_serial), kind))

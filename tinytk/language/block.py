@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -13,7 +12,7 @@ from tinygrad import dtypes
 
 from ..errors import KernelError
 from ..ir import uops
-from ..ir.scalar import INT32, Int, Scalar, bounds, integer, known, scalar, uop
+from ..ir.scalar import INT32, Int, Scalar, bounds, integer, known, maximum, scalar, uop
 from ..ir.statements import Loop, PassTurn, TakeTurn, Work
 from ..ir.target import Target
 from ..ir.variables import MOST_THREADS, index_below, variable
@@ -71,9 +70,9 @@ class Block(Scope):
         return self._warpgroup
 
     def work(
-        self, *axes: int | Blocks, costs: Literal["rising", "falling"] | None = None, persistent: bool = True
+        self, *axes: Steps, costs: Literal["rising", "falling"] | None = None, persistent: bool = True
     ) -> Iterator[Any]:
-        """Divides the product of `axes` among blocks. An int axis gives each job an index, and Blocks give a Span.
+        """Divides the product of `axes` among blocks. A count gives each job an index, and Blocks give a Span.
 
         `costs` says that jobs get dearer or cheaper along the last axis. A `persistent` block stays for many jobs, so
         its streams load the next while it finishes one; without streams, a block for each job is usually faster.
@@ -90,7 +89,7 @@ class Block(Scope):
             job = tuple(map(_item, axes, indices))
             return Work(indices, counts, costs, bool(persistent)), indices, job[0] if len(job) == 1 else job
 
-        yield from traced_loop(begin, math.prod(counts), math.prod(counts))
+        yield from traced_loop(begin, *bounds(math.prod(counts)))
 
     @repeatable
     def range(self, steps: Steps) -> Iterator[Any]:
@@ -177,15 +176,15 @@ def _step_count(steps: Steps) -> Scalar:
     return count
 
 
-def _job_counts(axes: Sequence[int | Blocks]) -> tuple[int, ...]:
-    counts = [_count(axis) for axis in axes]
-    if not axes or not all(isinstance(count, numbers.Integral) and count >= 0 for count in counts):
-        raise KernelError("work() takes sizes that are known when tracing. Skip jobs at run time with ker.when()")
-    return tuple(map(int, counts))
+def _job_counts(axes: Sequence[Steps]) -> tuple[Int, ...]:
+    counts = [+integer(_count(axis)) for axis in axes]
+    if not axes or any((known(count) or 0) < 0 for count in counts):
+        raise KernelError("work() takes at least one count or Blocks, and no negative count")
+    return tuple(maximum(count, 0) if (static := known(count)) is None else static for count in counts)
 
 
-def _job_index(count: int) -> Scalar:
-    return index_below(variable("job", dtypes.int64 if count > INT32[1] else dtypes.int32), count)
+def _job_index(count: Int) -> Scalar:
+    return index_below(variable("job", dtypes.int64 if bounds(count)[1] > INT32[1] else dtypes.int32), count)
 
 
 def _item(steps: Steps, index: Scalar) -> Any:

@@ -23,13 +23,13 @@ from .tile import check_dtype
 
 
 def whole_tensor(
-    tensor: Parameter, shape: Sequence[int] = (), strides: Sequence[int] = (), lengths: Sequence[Scalar | None] = ()
+    tensor: Parameter, shape: Sequence[Int], strides: Sequence[Int], lengths: Sequence[Scalar | None]
 ) -> Global:
-    """`lengths` has the real length of each axis that is symbolic."""
-    axes = [Interval.whole(size, stride) for size, stride in zip(shape, strides, strict=True)]
+    """`lengths` has the real length of each symbolic axis that is compiled for its largest size."""
+    axes = [Interval.whole(shape[axis], stride, axis) for axis, stride in enumerate(strides)]
     for axis, length in enumerate(lengths):
         if length is not None:
-            axes[axis] = replace(axes[axis], high=assume(length, 0, shape[axis]))
+            axes[axis] = replace(axes[axis], high=assume(length, 0, axes[axis].size))
     return Global(GlobalWindow(tensor, tuple(axes)))
 
 
@@ -44,8 +44,9 @@ class Global(MemoryTile):
         self._value: GlobalWindow = window
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(axis.size for axis in self._value.axes)
+    def shape(self) -> tuple[Any, ...]:
+        """Python ints, but a Scalar for each axis that the kernel lists in `runtime`."""
+        return tuple(self.length(i) if axis.varies else axis.size for i, axis in enumerate(self._value.axes))
 
     def length(self, axis: int) -> Int:
         """How far the window really reaches. `shape` has the most that it can, for a symbolic size or a slice."""
@@ -95,7 +96,7 @@ class Global(MemoryTile):
     def item(self) -> Scalar:
         """Reads the one element of an input, as a scalar that can bound a loop or index a tensor."""
         window = self._value
-        if math.prod(self.shape) != 1:
+        if math.prod(axis.size for axis in window.axes) != 1:
             raise KernelError(f"item() needs one element, and this window has shape {self.shape}")
         if window.tensor.written:
             raise KernelError("item() reads inputs only, since loads may run ahead of stores. Load an output as a tile")
@@ -124,9 +125,12 @@ class Global(MemoryTile):
 
     @property
     def _operand(self) -> GlobalWindow:
-        if len(self.shape) > 2:
-            raise KernelError(f"a tile has at most two axes, and {self!r} has {len(self.shape)}. Index the others")
-        if 0 in self.shape:
+        axes = self._value.axes
+        if len(axes) > 2:
+            raise KernelError(f"a tile has at most two axes, and {self!r} has {len(axes)}. Index the others")
+        if any(axis.varies for axis in axes):
+            raise KernelError(f"{self!r} has a run-time length, and a tile cannot. Index that axis with a Span")
+        if any(axis.size == 0 for axis in axes):
             raise KernelError(f"{self!r} is empty, and a tile cannot be. Index it with a Span")
         check_dtype(self._value.stored)
         return self._value
@@ -146,7 +150,7 @@ def _part(axis: Interval, key: Span | slice) -> Interval:
     if isinstance(key, Span):
         return axis.part(scalar(key.start), key.size)
     start, stop = slice_bounds(key, axis.size)
-    size = known(stop - start)
+    size = None if axis.varies and key.stop is None else known(stop - start)
     return axis.cut(start, stop) if size is None else axis.part(start, max(size, 0))
 
 

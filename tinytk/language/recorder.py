@@ -67,6 +67,7 @@ class Recorder:
         self.has_chosen = self.has_work = False
         self.visible: dict[Name, None] = dict.fromkeys(map(register_of, (ANY_WARP, ROW, COL)))
         self.visible.update(dict.fromkeys(name for each in start.parameters for name in (each, each.memory)))
+        self.visible.update(dict.fromkeys(start.numbers))
         self._start, self._find_layout = start, find_layout
         self._body: list[Statement] = []
         self._regions: list[_Region] = []

@@ -48,7 +48,7 @@ class Scope:
         if not isinstance(whole, Span | MemoryTile):
             raise KernelError(f"part() divides a Span, or a global or shared tile, not {type(whole).__name__}")
         start, size = (whole.start, whole.size) if isinstance(whole, Span) else (0, whole.shape[0])
-        if size % self.count:
+        if static_size(size, "the number of rows to divide") % self.count:
             raise KernelError(f"{size} rows do not divide among {self.count} scopes")
         mine = Span(self.index * (size // self.count) + start, size // self.count)
         return mine if isinstance(whole, Span) else whole[mine]

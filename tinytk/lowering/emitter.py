@@ -49,14 +49,17 @@ class Emitter(Builder):
         self.lower(record.body)
         self.finish()
         scratch = () if self.scratch is None else (self.scratch,)
+        steps = self.prologue + self.steps
+        used = _named_in(steps, {})
         return Program(
             record.name,
             params=(*(each.memory for each in record.parameters), *scratch),
+            numbers=tuple(number for number in record.numbers if number in used),
             written=frozenset((*(each.memory for each in record.parameters if each.written), *scratch)),
-            steps=self._with_warp_index(self.prologue + self.steps),
+            steps=self._warp_index_steps() + steps if register_of(ANY_WARP) in used else steps,
             shared={allocation.memory: offset for allocation, offset in record.offsets.items()},
             shared_bytes=record.shared_bytes,
-            blocks=record.blocks,
+            grid=record.grid,
             threads=self.threads,
             computing_threads=self.computing_threads,
             occupancy=record.occupancy,
@@ -71,13 +74,11 @@ class Emitter(Builder):
         packed = dtype in uops.HALVES and layout.cols.held % 2 == 0 and self.target.is_gpu
         return Held(self, Format(layout, packed), dtype, warps)
 
-    def _with_warp_index(self, steps: list[Step]) -> list[Step]:
-        if not _mentions(steps, register_of(ANY_WARP), {}):
-            return steps
+    def _warp_index_steps(self) -> list[Step]:
         first = Builder()
         first.where = self.where
         first.define(ANY_WARP, Scalar(self.uniform(uop(ANY_THREAD // self.target.lanes))))
-        return first.steps + steps
+        return first.steps
 
     # ---- what a family supplies ----
 
@@ -116,11 +117,11 @@ class Emitter(Builder):
         """Called when every statement has been lowered."""
 
 
-def _mentions(steps: list[Step], name: UOp, known: dict[UOp, frozenset[UOp]]) -> bool:
-    def in_step(step: Step) -> bool:
-        return any(name in uops.named_in(source, known) for source in step.uop.src)
-
-    return any(in_step(step) or _mentions(step.body, name, known) for step in steps)
+def _named_in(steps: list[Step], known: dict[UOp, frozenset[UOp]]) -> set[UOp]:
+    found: set[UOp] = set()
+    for step in steps:
+        found.update(*(uops.named_in(source, known) for source in step.uop.src), _named_in(step.body, known))
+    return found
 
 
 class Held:

@@ -7,46 +7,70 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tinygrad import UOp
+
 from ..ir import uops
+from ..ir.grid import Grid, host_can_evaluate
 from ..ir.record import Record
-from ..ir.scalar import Int, Scalar, assume, known, uop, where
-from ..ir.statements import Branch, Let, Loop, Statement, Store, Work
+from ..ir.scalar import INT32, Int, Scalar, assume, bounds, expression, known, maximum, scalar, uop, where
+from ..ir.statements import Branch, Let, Loop, Open, Statement, Store, Work, walk
 from ..ir.tensors import GlobalWindow
 from ..ir.variables import block_index, index_below
 from .hardware import Hardware
 from .jobs import Dependence, partial_sum_stores
 from .rewriter import Rewriter
 
-_GOOD_BALANCE = 0.93  # the share of the blocks' time that pairs of jobs must fill
+_GOOD_BALANCE = 93  # the percentage of the blocks' time that pairs of jobs must fill
+_MOST_JOBS = 2**30  # of a launch whose count the host works out, so that they are numbered in 32 bits
+_RESIDENT_THREADS = 2048  # of a multiprocessor
 
 
 def plan_grid(record: Record, hardware: Hardware) -> Record:
     work = next((statement for statement in record.body if isinstance(statement, Work)), None)
     if work is None:
         return record
-    blocks = max(min(math.prod(work.counts), _most_blocks(record, hardware, work.persistent)), 1)
+    grid = _grid_for(record, hardware, work)
     try:
-        in_every_block = partial_sum_stores(record.body, work) if blocks > 1 else []
+        in_every_block = partial_sum_stores(record.body, work) if grid.blocks > 1 else []
     except Dependence as dependence:
-        blocks, in_every_block = 1, []
+        grid, in_every_block = replace(grid, blocks=1, most_jobs=_MOST_JOBS), []
         advice = "so all jobs run in one block, which is slow. Jobs that share nothing run side by side"
         warnings.warn_explicit(f"{dependence}, {advice}", UserWarning, *dependence.where)
-    body = _Grid(blocks, in_every_block).rewrite(record.body)
-    return replace(record, body=body, blocks=blocks, persistent=work.persistent)
+    body = _Dealer(grid, in_every_block).rewrite(record.body)
+    return replace(record, body=body, grid=grid, persistent=work.persistent)
 
 
-def _most_blocks(record: Record, hardware: Hardware, persistent: bool) -> int:
-    if not record.target.is_gpu:
-        return 1
-    if persistent and hardware.has_loader:
-        return record.target.multiprocessors * record.occupancy
-    return 2**31 // (record.warps * record.target.lanes) - 1
+def _grid_for(record: Record, hardware: Hardware, work: Work) -> Grid:
+    target, total = record.target, scalar(math.prod(work.counts))
+    threads, is_static = record.warps * target.lanes, known(total) is not None
+    jobs = None if is_static else _for_the_host(total, record.body)
+    has_streams = any(isinstance(statement, Open) for statement in walk(record.body))
+    most_jobs = _MOST_JOBS
+    if not target.is_gpu:
+        blocks = 1
+    elif hardware.has_loader and (work.persistent or (has_streams and not is_static)):  # whose scratch is per block
+        blocks = target.multiprocessors * record.occupancy
+    elif is_static or jobs is not None:
+        blocks = most_jobs = INT32[1] // threads
+    else:  # only the device knows the count
+        blocks = target.multiprocessors * max(_RESIDENT_THREADS // threads, 1)
+    return Grid(max(min(bounds(total)[1], blocks), 1), jobs, most_jobs)
 
 
-class _Grid(Rewriter):
-    def __init__(self, blocks: int, in_every_block: Sequence[Statement]):
+def _for_the_host(value: Scalar, body: Sequence[Statement]) -> UOp | None:
+    """As an expression of the launch's numbers alone, if it is one."""
+    values: dict[UOp, UOp] = {}
+    for let in (statement for statement in body if isinstance(statement, Let)):
+        values[expression(let.variable)] = uops.substitute(uop(let.value, let.variable.dtype), values)
+    found = uops.substitute(expression(value), values)
+    return found if host_can_evaluate(found) else None
+
+
+class _Dealer(Rewriter):
+    def __init__(self, grid: Grid, in_every_block: Sequence[Statement]):
         super().__init__()
-        self._blocks, self._block, self._in_every_block = blocks, block_index(blocks), in_every_block
+        self._grid, self._in_every_block = grid, in_every_block
+        self._blocks, self._block = grid.blocks, block_index(grid.blocks)
 
     def visit(self, statement: Statement) -> None:
         match statement:
@@ -59,41 +83,46 @@ class _Grid(Rewriter):
                 super().visit(statement)
 
     def _own_jobs(self, work: Work) -> Loop:
-        total, blocks = math.prod(work.counts), self._blocks
-        if work.costs is None or blocks == 1:
-            return self._in_order(work)
-        pairs = math.prod(work.counts[:-1]) * -(-work.counts[-1] // 2)
-        balance = total / 2 / (-(-pairs // blocks) * blocks)
-        return self._in_pairs(work) if balance >= _GOOD_BALANCE and total > blocks else self._dearest_first(work)
+        return self._in_order(work) if work.costs is None or self._blocks == 1 else self._balanced(work)
 
     def _in_order(self, work: Work) -> Loop:
-        total = math.prod(work.counts)
-        loop, turn = _loop(1 if total == self._blocks else self._share_of(total))
-        job = index_below(turn * self._blocks + self._block, total)
-        return replace(loop, body=_job(work, _digits(job, work.counts)))
+        total = self._product(work.counts)
+        has_one_each = bounds(total)[1] <= self._blocks
+        loop, turn = _loop(1 if has_one_each else self._share_of(total))
+        job = turn * self._blocks + self._block
+        body = _job(work, _digits(index_below(job, total), work.counts))
+        return replace(loop, body=_only_if(job < total, body, work) if has_one_each else body)
 
-    def _in_pairs(self, work: Work) -> Loop:
-        """A dear job with a cheap one. Pairs cost alike, so they run in order, which keeps their data in the cache."""
+    def _balanced(self, work: Work) -> Loop:
+        """In pairs of a dear job and a cheap one, if those fill the blocks well. Otherwise the dearest go first.
+
+        Pairs cost alike, so they run in order, which keeps their data in the cache. Single jobs are dealt back and
+        forth, so that the block with one round's dearest job gets the next round's cheapest.
+        """
         *outer, last = work.counts
-        half = -(-last // 2)
-        pairs = math.prod(outer) * half
-        loop, turn = _loop(self._share_of(pairs) * 2)
-        *indices, rank = _digits(assume(turn // 2 * self._blocks + self._block, 0, pairs - 1), [*outer, half])
-        is_first = turn % 2 == 0
-        body = _job(work, [*indices, _by_rank(work, where(is_first, rank, last - 1 - rank))])
-        return replace(loop, body=[Branch(is_first | (rank < last // 2), body=body, where=work.where)])
+        blocks, block, half = self._blocks, self._block, (last + 1) // 2
+        total, rows, pairs = (self._product([*outer, count]) for count in (last, 1, half))
+        fills_well = total * 100 >= (pairs + (blocks - 1)) // blocks * (2 * blocks * _GOOD_BALANCE)
+        paired = (total > blocks) & fills_well
+        rounds = 1 if bounds(total)[1] <= blocks else (total + (blocks - 1)) // blocks
+        loop, turn = _loop(where(paired, self._share_of(pairs) * 2, rounds))
+        is_even = turn % 2 == 0
+        pair = turn // 2 * blocks + block
+        job = turn * blocks + where(is_even, block, blocks - 1 - block)
+        # One division serves either order.
+        number, divisor = index_below(where(paired, pair, job), total), maximum(where(paired, half, rows), 1)
+        quotient, remainder = number // divisor, number % divisor
+        row = index_below(where(paired, quotient, remainder), rows)
+        rank = where(paired, where(is_even, remainder, last - 1 - remainder), quotient)  # from the dearest
+        exists = where(paired, is_even | (remainder < last // 2), job < total)
+        body = _job(work, [*_digits(row, outer), last - 1 - rank if work.costs == "rising" else rank])
+        return replace(loop, body=_only_if(exists, body, work))
 
-    def _dearest_first(self, work: Work) -> Loop:
-        """Dealt back and forth, so that the block with one round's dearest job gets the next round's cheapest."""
-        *outer, last = work.counts
-        total, blocks = math.prod(work.counts), self._blocks
-        loop, turn = _loop(-(-total // blocks))
-        job = turn * blocks + where(turn % 2 == 0, self._block, blocks - 1 - self._block)
-        rank, *indices = _digits(assume(job, 0, total - 1), [last, *outer])
-        body = _job(work, [*indices, _by_rank(work, rank)])
-        return replace(loop, body=[Branch(job < total, body=body, where=work.where)])
+    def _product(self, counts: Sequence[Int]) -> Scalar:
+        product = scalar(math.prod(counts))
+        return product if self._grid.jobs is None else assume(product, 0, self._grid.most_jobs)
 
-    def _share_of(self, total: int) -> Scalar:
+    def _share_of(self, total: Scalar) -> Scalar:
         return (total + (self._blocks - 1) - self._block) // self._blocks
 
 
@@ -107,10 +136,16 @@ def _job(work: Work, values: Sequence[Scalar]) -> list[Statement]:
     return [*(Let(index, value, where=work.where) for index, value in pairs if known(index) is None), *work.body]
 
 
-def _by_rank(work: Work, rank: Scalar) -> Scalar:
-    """The last index of the job that is `rank` from the dearest."""
-    return work.counts[-1] - 1 - rank if work.costs == "rising" else rank
+def _only_if(condition: Scalar, body: list[Statement], work: Work) -> list[Statement]:
+    return body if known(condition) else [Branch(condition, body=body, where=work.where)]
 
 
-def _digits(number: Scalar, counts: Sequence[int]) -> list[Scalar]:
-    return [number // max(math.prod(counts[axis + 1 :]), 1) % max(count, 1) for axis, count in enumerate(counts)]
+def _digits(number: Scalar, counts: Sequence[Int]) -> list[Scalar]:
+    """Of a number below the product of `counts`. The last is the fastest."""
+    digits = []
+    for axis in reversed(range(len(counts))):
+        size = maximum(counts[axis], 1)
+        is_top = known(math.prod(counts[:axis])) == 1  # which needs no division
+        digits.append(index_below(number, size) if is_top else number % size)
+        number = scalar(0) if is_top else number // size
+    return digits[::-1]

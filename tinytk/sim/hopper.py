@@ -120,6 +120,13 @@ def tensor_map_set(strand: Strand, field: str, axis: int | None, value: int, dra
 
 
 @model
+def tensor_map_size(strand: Strand, field: str, axis: int, draft: Pointer, size: Array) -> None:
+    if strand.uniform(size) < 1:
+        raise Fault(f"the copy engine takes no {field} of {strand.uniform(size)}")
+    tensor_map_set(strand, field, axis, strand.uniform(size), draft)
+
+
+@model
 def tensor_map_address(strand: Strand, draft: Pointer, tensor: Pointer) -> None:
     _draft(strand, draft)["tensor"] = tensor
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from tinygrad.uop.ops import UOp
 
-from ..adapter.programs import host_address
+from ..adapter.programs import host_memory
 from ..errors import SimulationError
 from ..ir.program import Program
 from ..ir.target import Target
 from . import amd, hopper, nvidia, printing  # noqa: F401  (they register their instructions)
 from .memory import GlobalMemory
+from .numbers import NUMPY
 from .strand import Ready, RunningBlock, Strand
 
 _STRAND_WARPS = 4
@@ -27,17 +28,20 @@ class Simulation:
     def __init__(self, program: Program, target: Target, initialised: Sequence[bool]):
         self._program, self._lanes, self._initialised = program, target.lanes, initialised
 
-    def __call__(self, *buffers: Any, wait: bool = False, **_: Any) -> float | None:
+    def __call__(
+        self, *buffers: Any, global_size: Sequence[int], vals: Sequence[int] = (), wait: bool = False, **_: Any
+    ) -> float | None:
         started, program = time.perf_counter(), self._program
         memory = {
-            param: GlobalMemory(param.tag, host_address(buffer), param.max_numel(), param in program.written, not given)
+            param: GlobalMemory(param.tag, *host_memory(buffer), param in program.written, not given)
             for param, buffer, given in zip(program.params, buffers, self._initialised, strict=True)
         }
         if unaligned := [each.name for each in memory.values() if each.bytes.ctypes.data % 16]:
             raise SimulationError(f"misaligned: {unaligned[0]} of {program.name} is not at a multiple of 16 bytes")
-        constants: defaultdict[range, dict[UOp, Any]] = defaultdict(dict)
+        numbers = {u: np.array([value], NUMPY[u.dtype]) for u, value in zip(program.numbers, vals, strict=True)}
+        constants: defaultdict[range, dict[UOp, Any]] = defaultdict(numbers.copy)
         with np.errstate(all="ignore"):
-            for index in range(program.blocks):
+            for index in range(global_size[0]):
                 block = RunningBlock(program, index, self._lanes, memory)
                 _take_turns([Strand(block, threads, constants[threads]) for threads in self._strands()])
         return time.perf_counter() - started if wait else None

@@ -113,6 +113,12 @@ class CRenderer(Renderer):
     def signature(self) -> str:
         return f"__attribute__((no_builtin)) {compilers.CPU_SIGNATURE}"
 
+    def number_parameters(self) -> list[str]:
+        """They arrive in an array, since tinygrad passes a CPU program few arguments."""
+        for index, number in enumerate(self.program.numbers):
+            self.texts[number] = f"(({self.types.get(number.dtype, 'int')})numbers[{index}])"
+        return ["const i64* __restrict__ numbers"] if self.program.numbers else []
+
     def shared_declaration(self) -> str:
         return f"__attribute__((aligned(128))) u8 shared[{self.program.shared_bytes}];"
 

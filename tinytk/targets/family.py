@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tinygrad import UOp
-
+from ..adapter.programs import Binary
 from ..ir.record import Record
 from ..ir.statements import Product
 from ..ir.target import Target
@@ -29,10 +28,10 @@ class Compiler:
         return None, None
 
     def binary(self, source: str, target: Target, device: str) -> bytes:
-        """What the PROGRAM holds. It may stand for a compilation that `load` will wait for."""
+        """What tinygrad is handed. It may stand for a compilation that `load` will wait for."""
         return self.compile(source, target)
 
-    def load(self, built: UOp, shared_bytes: int, target: Target, device: str) -> object | None:
+    def load(self, built: Binary, shared_bytes: int, target: Target, device: str) -> object | None:
         """The loaded program, if tinygrad's own way of loading it would not do."""
         return None
 

@@ -65,8 +65,8 @@ class Renderer:
 
     def source(self) -> str:
         program = self.program
-        params = (f"{'' if p in program.written else 'const '}u8* __restrict__ {self.texts[p]}" for p in program.params)
-        header = f"{self.signature()} {program.name}({', '.join(params)}) {{"
+        params = [f"{'' if p in program.written else 'const '}u8* __restrict__ {self.texts[p]}" for p in program.params]
+        header = f"{self.signature()} {program.name}({', '.join(params + self.number_parameters())}) {{"
         body = [self.shared_declaration()] if program.shared else []
         for memory, offset in program.shared.items():
             body.append(f"u8* const {self._name(memory, memory.tag)} = shared + {offset};")
@@ -80,6 +80,9 @@ class Renderer:
 
     def shared_declaration(self) -> str:
         raise NotImplementedError
+
+    def number_parameters(self) -> list[str]:
+        return [f"{self._type(number.dtype)} {self._name(number, number.tag)}" for number in self.program.numbers]
 
     def vector_definition(self, name: str, element: str, count: int, size: int) -> str:
         return f"typedef {element} {name} __attribute__((ext_vector_type({count}), may_alias));"

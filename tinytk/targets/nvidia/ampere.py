@@ -95,7 +95,7 @@ def _fill(code: AmpereEmitter, queue: Queue) -> None:
 def _store(code: AmpereEmitter, store: Store) -> None:
     tile, target = code.tiles[store.tile], code.memory(store.target)
     if store.add and holds_whole_fragments(tile.layout) and isinstance(target, GlobalWindow):
-        tile = _by_whole_sectors(code, tile) if target.matrix[1].stride == 1 else tile
+        tile = _by_whole_sectors(code, tile) if target.matrix[1].is_adjacent else tile
     transfer.store(code, target, tile, store.add)
 
 

@@ -11,8 +11,6 @@ import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from tinygrad import UOp
-
 from ...adapter import compilers, programs
 from ...errors import TargetError
 from ...ir.target import Target
@@ -36,8 +34,8 @@ class NVRTC(Compiler):
     def binary(self, source: str, target: Target, device: str) -> bytes:
         return Compilation(source, target.arch) if device.startswith("CUDA") else self.compile(source, target)
 
-    def load(self, built: UOp, shared_bytes: int, target: Target, device: str) -> object | None:
-        if not isinstance(compilation := programs.binary_of(built), Compilation):
+    def load(self, built: programs.Binary, shared_bytes: int, target: Target, device: str) -> object | None:
+        if not isinstance(compilation := built.code, Compilation):
             return None
         return programs.LoadedOnUse(built, compilation.cubin, dynamic_shared_bytes(shared_bytes, target), device)
 

@@ -180,13 +180,16 @@ def bulk_wait(reads_only: bool) -> Instruction:
 
 
 def tensor_map_set(field: str, value: int, axis: int | None = None) -> Instruction:
-    width, position = 64 if field == "global_stride" else 32, "" if axis is None else f"{axis}, "
-    return _asm(
-        "tensor_map_set",
-        f"tensormap.replace.tile.{field}.shared::cta.b1024.b{width} [%0], {position}{value};",
-        [_shared(0)],
-        params=(field, axis, value),
-    )
+    position = "" if axis is None else f"{axis}, "
+    text = f"tensormap.replace.tile.{field}.shared::cta.b1024.b32 [%0], {position}{value};"
+    return _asm("tensor_map_set", text, [_shared(0)], params=(field, axis, value))
+
+
+def tensor_map_size(field: str, axis: int) -> Instruction:
+    """Sets an extent or a stride, which may be a run-time value."""
+    width, constraint = (64, "l") if field == "global_stride" else (32, "r")
+    text = f"tensormap.replace.tile.{field}.shared::cta.b1024.b{width} [%0], {axis}, %1;"
+    return _asm("tensor_map_size", text, [_shared(0), f'"{constraint}"($1)'], params=(field, axis))
 
 
 def tensor_load(rank: int) -> Instruction:

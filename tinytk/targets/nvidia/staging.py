@@ -10,7 +10,7 @@ from tinygrad.uop.ops import Ops
 
 from ...ir.layout import FRAGMENT, matrix_layout
 from ...ir.record import Record
-from ...ir.scalar import Scalar, expression, known, scalar
+from ...ir.scalar import Scalar, divides, expression, known, scalar
 from ...ir.shared import Arrangement, SharedView
 from ...ir.statements import Loop, Nested, Statement, Store, walk
 from ...ir.tensors import GlobalWindow, Interval, Parameter
@@ -61,7 +61,7 @@ def store_boxes(record: Record, target: GlobalWindow, tile: Registers) -> tuple[
     widths = range(FRAGMENT, WARP_BYTES // FRAGMENT // dtype.itemsize + 1, FRAGMENT)
     cols = max(width for width in widths if layout.cols.held * 4 % width == 0)
     arrangement = Arrangement.swizzled(FRAGMENT, cols, dtype)
-    if target.matrix[1].extent * dtype.itemsize % 16 or (found := boxes(target, arrangement)) is None:
+    if not divides(16, target.matrix[1].extent * dtype.itemsize) or (found := boxes(target, arrangement)) is None:
         return None
     return found, arrangement
 

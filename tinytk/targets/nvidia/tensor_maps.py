@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tinygrad import UOp, dtypes
 
 from ...ir import uops
-from ...ir.scalar import INT32, Int, Scalar, alignment, bounds, known, uop
+from ...ir.scalar import Int, Scalar, alignment, bounds, known, maximum, minimum, uop, where
 from ...ir.shared import Arrangement
 from ...ir.tensors import GlobalWindow, Interval, Parameter
 from ...ir.tiles import Shape
@@ -20,6 +20,7 @@ from . import ptx
 
 MAP_BYTES = 128
 _LARGEST_BOX, _MOST_AXES = 256, 5
+_FARTHEST = 2**31 - 1024  # of a box's corner
 _ELEMENT_CODES = {dtypes.int32: 3, dtypes.float16: 6, dtypes.float32: 7, dtypes.bfloat16: 10}
 _SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
 
@@ -28,19 +29,21 @@ _SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
 class TensorMap:
     tensor: Parameter
     swizzle: int
-    extents: tuple[int, ...]  # the fastest axis first
-    strides: tuple[int, ...]  # in bytes, of every axis but the fastest
+    extents: tuple[UOp, ...]  # the fastest axis first
+    strides: tuple[UOp, ...]  # in bytes, of every axis but the fastest
     box: tuple[int, ...]
 
     def build(self, code: Emitter, published: UOp) -> None:
         """Run by one warp, which drafts it in the shared memory reserved for that."""
         memory = code.record.allocations[self].memory
         draft = uops.pointer(memory, uop(0))
-        start = uops.const(self.tensor.offset * self.tensor.dtype.itemsize, dtypes.int64)
+        start = uop(self.tensor.offset * self.tensor.dtype.itemsize, dtypes.int64)
         code.add(uops.store(uops.pointer(memory, uop(code.lane * 4)), [uops.unsigned(0)]), ptx.SYNC_WARP())
         with code.only_if(code.lane == 0):
             code.add(ptx.TENSOR_MAP_ADDRESS(draft, uops.pointer(self.tensor.memory, start)))
             code.add(*(field(draft) for field in self._fields()))
+            for name, sizes in ("global_dim", self.extents), ("global_stride", self.strides):
+                code.add(*(ptx.tensor_map_size(name, axis)(draft, size) for axis, size in enumerate(sizes)))
         code.add(ptx.SYNC_WARP(), ptx.TENSOR_MAP_PUBLISH(published, draft), ptx.TENSOR_MAP_ACQUIRE(published))
         code.add(ptx.BULK_COMMIT(), ptx.bulk_wait(reads_only=True)())
 
@@ -50,8 +53,7 @@ class TensorMap:
         yield ptx.tensor_map_set("interleave_layout", 0)
         yield ptx.tensor_map_set("swizzle_mode", _SWIZZLE_CODES[self.swizzle])
         yield ptx.tensor_map_set("fill_mode", 0)
-        by_axis = {"box_dim": self.box, "global_dim": self.extents, "global_stride": self.strides}
-        for name, values in (*by_axis.items(), ("element_stride", (1,) * len(self.box))):
+        for name, values in ("box_dim", self.box), ("element_stride", (1,) * len(self.box)):
             yield from (ptx.tensor_map_set(name, value, axis) for axis, value in enumerate(values))
 
 
@@ -64,7 +66,7 @@ class Boxes:
     usable: Scalar  # the engine knows only the tensor's own edges, so not where the window overhangs a slice
 
     def coordinates(self, row: Int, col: Int) -> list[UOp]:
-        return [uop(axis.start + shift) for axis, shift in zip(self.axes, (col, row, 0, 0, 0), strict=False)]
+        return [_coordinate(axis, shift) for axis, shift in zip(self.axes, (col, row, 0, 0, 0), strict=False)]
 
     def corners(self, shape: Shape) -> Iterator[tuple[int, int]]:
         rows = self.map.box[1] if len(self.map.box) > 1 else 1
@@ -74,27 +76,35 @@ class Boxes:
 def boxes(window: GlobalWindow, arrangement: Arrangement) -> Boxes | None:
     """None if the engine cannot make this copy: it converts nothing and needs 16-byte strides."""
     (rows, cols), size = window.matrix, window.stored.itemsize
-    if window.casts or cols.stride != 1 or (not arrangement.swizzle and arrangement.rows > _LARGEST_BOX):
+    if window.casts or not cols.is_adjacent or (not arrangement.swizzle and arrangement.rows > _LARGEST_BOX):
         return None
-    has_rows = arrangement.rows > 1 or rows.stride > 0
-    axes = ((cols, rows) if has_rows else (cols,)) + tuple(axis for axis in window.picked if axis.stride)
-    unmapped = (() if has_rows else (rows,)) + tuple(axis for axis in window.picked if not axis.stride)
+    has_rows = arrangement.rows > 1 or not rows.is_broadcast
+    axes = ((cols, rows) if has_rows else (cols,)) + tuple(axis for axis in window.picked if not axis.is_broadcast)
+    unmapped = (() if has_rows else (rows,)) + tuple(axis for axis in window.picked if axis.is_broadcast)
     usable = functools.reduce(operator.and_, [*map(_ends_at_edges, axes), *(axis.contains(0) for axis in unmapped)])
     if len(axes) > _MOST_AXES or known(usable) == 0 or not all(map(_fits_coordinates, axes)):
         return None
-    strides = tuple(axis.stride * size if axis.extent > 1 else 16 for axis in axes[1:])
+    strides = tuple(axis.stride * size if bounds(axis.extent)[1] > 1 else 16 for axis in axes[1:])
     box_rows = arrangement.rows if arrangement.rows <= _LARGEST_BOX else math.gcd(arrangement.rows, _LARGEST_BOX)
     box = (arrangement.panel_cols, box_rows, 1, 1, 1)[: len(axes)]
     is_aligned = alignment(*strides, window.tensor.offset * size, cols.start * size, box[0] * size) % 16 == 0
-    if 0 in strides or box[0] > _LARGEST_BOX or not is_aligned:
+    if 0 in map(known, strides) or box[0] > _LARGEST_BOX or not is_aligned:
         return None
-    extents = tuple(axis.extent for axis in axes)
-    return Boxes(TensorMap(window.tensor, arrangement.swizzle, extents, strides, box), axes, usable)
+    extents = tuple(uop(maximum(axis.extent, 1)) for axis in axes)
+    in_bytes = tuple(uop(stride, dtypes.int64) for stride in strides)
+    return Boxes(TensorMap(window.tensor, arrangement.swizzle, extents, in_bytes, box), axes, usable)
 
 
 def _fits_coordinates(axis: Interval) -> bool:
-    first, last = bounds(axis.start)
-    return 0 < axis.extent <= INT32[1] and INT32[0] <= first and last + axis.size <= INT32[1]
+    return 0 < bounds(axis.extent)[1] <= _FARTHEST
+
+
+def _coordinate(axis: Interval, shift: Int) -> UOp:
+    """In 32 bits. A map cannot have an empty axis, so it then has one element, and every box lies beyond that."""
+    position = axis.start + shift
+    if position.dtype != dtypes.int32:
+        position = minimum(maximum(position, -_FARTHEST), _FARTHEST)
+    return uop(where(axis.extent == 0, 16, position))
 
 
 def _ends_at_edges(axis: Interval) -> Scalar:
