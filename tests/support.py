@@ -128,17 +128,40 @@ def check_op(op, reference, inputs, dtype=BF16, *, dtypes_of=None, limit=None, g
     return got, dict(zip(kinds, grads, strict=True))
 
 
-def traced(target_name, call):
-    """The kernels that `call()` would launch on a target. Nothing is compiled or run."""
+def launched(target_name, call):
+    """The kernel, buffers and numbers of each launch that `call()` would make on a target. Nothing is compiled or run."""
     found = []
 
-    def record(kernel, device, buffers, *_):
-        found.append(kernel)
+    def record(kernel, device, buffers, numbers, *_):
+        found.append((kernel, buffers, numbers))
         return UOp.sink().call(*buffers)
 
     with Context(DEV="NULL"), tk.use_target(target_name), mock.patch.object(program, "launch", record):
         call()
-    return list(dict.fromkeys(found))
+    return found
+
+
+def traced(target_name, call):
+    return list(dict.fromkeys(kernel for kernel, _, _ in launched(target_name, call)))
+
+
+def exactly(values):
+    """A tensor of the array's own dtype."""
+    return Tensor(np.ascontiguousarray(values)).realize()
+
+
+def computed(function, outputs, *inputs, compiles=False, **options):
+    """Runs a kernel on arrays, tensors and numbers. An output is `(shape, dtype)`, or an array to update in place.
+
+    With `compiles`, a simulated kernel must also pass its real target's compiler.
+    """
+    kernel = function if isinstance(function, tk.Kernel) else tk.kernel(function)
+    written = [tk.InPlace(exactly(x)) if isinstance(x, np.ndarray) else tk.Output(*x) for x in (outputs if isinstance(outputs, list) else [outputs])]
+    given = [x if not isinstance(x, np.ndarray) else tensor(x) if x.dtype == np.float64 else exactly(x) for x in inputs]
+    if (compiles or os.environ.get("COMPILE_ALL")) and tk.target_for(None).simulated:
+        assert kernel.resources(*written, *given, **options).registers is not None
+    results = [array(x) for x in kernel(*written, *given, **options)]
+    return results if isinstance(outputs, list) else results[0]
 
 
 def kernels_run(*tensors):

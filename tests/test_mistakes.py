@@ -11,7 +11,7 @@ from tinytk.bridge import program
 from .support import BF16, F32, randn, running_on, tensor
 
 # isort: split
-from tinygrad import TinyJit
+from tinygrad import TinyJit, dtypes
 
 
 def launch(function, dtype=BF16):
@@ -35,8 +35,8 @@ def rescaling_by_a_row(ker, out, x):
     ker.zeros(64, 64).rescale(ker.zeros(1, 64))  # here
 
 
-def float32_product(ker, out, x):
-    ker.mma(ker.zeros(64, 64), ker.zeros(64, 64))  # here
+def mixed_product(ker, out, x):
+    ker.mma(ker.zeros(64, 64), ker.load(x))  # here
 
 
 def product_of_global_memory(ker, out, x):
@@ -124,7 +124,7 @@ def outside_a_shared_tile(ker, out, x):
 
 @pytest.mark.parametrize("function, words", [
     (shapes_differ, r"\(64, 32\) and \(64, 64\) do not broadcast"), (inner_sizes_differ, "cannot multiply"),
-    (float32_product, "two float16 or two bfloat16"), (product_of_global_memory, "register or shared tiles"), (python_if, r"ker.when\(\)"),
+    (mixed_product, "two float16, two bfloat16"), (product_of_global_memory, "register or shared tiles"), (python_if, r"ker.when\(\)"),
     (python_range, r"ker.range\(\)"), (too_much_shared_memory, "shared memory to 327680 bytes"), (too_many_registers, "512 registers"),
     (rebinding, r"total.assign\(\)"), (escaping, "branch that has ended"), (breaking, "break and return"), (writing_an_input, "x is an input"),
     (mixing_scopes, "different scopes"), (late_launch, "before anything else"), (too_many_indices, "too many indices"),
@@ -134,6 +134,72 @@ def outside_a_shared_tile(ker, out, x):
 def test_mistakes_found_while_tracing(function, words):
     with running_on("sim:sm_90"), pytest.raises(tk.KernelError, match=words) as raised:
         launch(function)
+    assert_points_here(raised)
+
+
+@pytest.mark.parametrize("run", ["cpu", "sim:sm_90", "sim:gfx1100"])
+@pytest.mark.parametrize("mistake, words", [
+    (lambda ker, out, x: ker.zeros(4, 4, dtypes.float64), "not dtypes.double"),  # here
+    (lambda ker, out, x: x.cast(dtypes.fp8e4m3fnuz), "not dtypes.fp8e4m3fnuz"),  # here
+    (lambda ker, out, x: ker.zeros(32, 32, dtypes.int16) @ ker.zeros(32, 32, dtypes.int16), "two int8 tiles"),  # here
+    (lambda ker, out, x: ker.zeros(16, 16, dtypes.int8) @ ker.zeros(16, 16, dtypes.int8), "of 32 along the sum"),  # here
+    (lambda ker, out, x: ker.mma(*[ker.zeros(32, 32, dtypes.int8)] * 2, into=ker.zeros(32, 32)), "must be an int32"),  # here
+    (lambda ker, out, x: x.bitcast(F32), "two dtypes of one size"),  # here
+    (lambda ker, out, x: x << 1, "take integers"),  # here
+    (lambda ker, out, x: x.cast(dtypes.uint8) + 256, "256 does not fit in uint8"),  # here
+    (lambda ker, out, x: x.cast(dtypes.uint64) + x.cast(dtypes.int32), "uint64 and a signed"),  # here
+    (lambda ker, out, x: x.cast(dtypes.int32) // 0, "division by zero"),  # here
+    (lambda ker, out, x: x[x[0]], "holds integers"),  # here
+    (lambda ker, out, x: x[:, ::2], "slice the register tile"),  # here
+    (lambda ker, out, x: ker.load(x)[64], "outside an axis"),  # here
+    (lambda ker, out, x: ker.load(x)[4:4], "is empty"),  # here
+    (lambda ker, out, x: ker.load(x)[: x[0, 0].item().cast(dtypes.int32)], "use a Span"),  # here
+    (lambda ker, out, x: ker.load(x)[0].assign(1), "is a copy"),  # here
+    (lambda ker, out, x: ker.load(x).item(), "needs one element"),  # here
+    (lambda ker, out, x: tk.concatenate([x, x[:, :3]]), "do not join"),  # here
+    (lambda ker, out, x: tk.topk(x, 65), "no 65 largest"),  # here
+    (lambda ker, out, x: ker.break_(), "belong inside"),  # here
+    (lambda ker, out, x: [ker.break_() for _ in ker.work(4)], "cannot end the rest"),  # here
+    (lambda ker, out, x: ker.while_(ker.variable(0) < 3), "takes a function"),  # here
+    (lambda ker, out, x: ker.variable(0).__iadd__(0.5), "float result"),  # here
+    (lambda ker, out, x: (at := ker.variable(0), ker.stream(2, lambda step: x[at + step])), "cannot read a variable"),  # here
+], ids=lambda x: x if isinstance(x, str) else "")
+def test_what_no_target_can_do(run, mistake, words):
+    def kernel(ker, out, x):
+        mistake(ker, out, x)
+
+    with running_on(run), pytest.raises(tk.KernelError, match=words) as raised:
+        launch(kernel)
+    assert_points_here(raised)
+
+
+def rebinding_what_while_reads(ker, out, x):
+    left = ker.variable(3)
+    for turn in ker.while_(lambda: left > 0):  # here
+        left = turn - 1
+
+
+def changing_python_after_an_exit(ker, out, x):
+    factor = 1.0
+    for _ in ker.range(1):  # here
+        ker.break_(x[0, 0].item() > 0)
+        factor = 2.0
+    out[:] = x * factor
+
+
+@pytest.mark.parametrize("function, words", [(rebinding_what_while_reads, "left"), (changing_python_after_an_exit, "rebinds factor")])
+def test_mistakes_with_exits(cpu, function, words):
+    with pytest.raises(tk.KernelError, match=words) as raised:
+        launch(function)
+    assert_points_here(raised)
+
+
+def test_atomics_of_narrow_dtypes_are_refused(cpu):
+    def narrow(ker, out, x):
+        out.atomic_max(x)  # here
+
+    with pytest.raises(tk.KernelError, match="32- or 64-bit") as raised:
+        tk.kernel(narrow)(tk.Output((4, 4), BF16), tensor(randn(4, 4)))
     assert_points_here(raised)
 
 

@@ -172,7 +172,7 @@ def test_wrong_ops(cpu):
     with pytest.raises(TypeError, match="must be hashable"):
         tk.op(lambda x: (x * 2, {1, 2}))(a)
     with pytest.raises(TypeError, match="factors must be a Tensor"):
-        multiply(Pair(tk.Output((1, 4, 4), F32), None), Pair(a, 2))
+        multiply(Pair(tk.Output((1, 4, 4), F32), None), Pair(a, "2"))
     double = tk.op(lambda x: (x * 2, None))
     with pytest.raises(RuntimeError, match="has no gradient"):
         double(a).sum().gradient(a)

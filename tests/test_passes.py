@@ -46,7 +46,7 @@ def test_the_record_is_the_same_for_any_gpu():
             return tk.kernel(square).passes(*arguments())
 
     hopper, radeon = recorded("sm_90"), recorded("gfx1100")
-    assert list(hopper) == ["record", "grid", "layouts", "shared memory", "waits", "roles"]
+    assert list(hopper) == ["record", "exits", "grid", "layouts", "shared memory", "waits", "roles"]
     assert hopper["record"] == radeon["record"] and len(set(hopper.values())) == 6 and radeon["roles"] == radeon["shared memory"]
     assert re.search(rf"Product\(r0, s0, s0, accumulate=False\)  # test_passes.py:{square.__code__.co_firstlineno + 3}", hopper["record"])
 

@@ -5,7 +5,7 @@ from tinytk.bridge import program
 from tinytk.kernels import flash_attention
 from tinytk.kernels.path import path_attention, path_attention_step, reference
 
-from .support import BF16, F16, F32, GPU, array, check_op, error, randn, rounded, running_on, tensor, traced
+from .support import BF16, F16, F32, GPU, array, check_op, error, launched, randn, rounded, running_on, tensor, traced
 
 # isort: split
 from tinygrad import GlobalCounters, Tensor, TinyJit, Variable
@@ -156,7 +156,7 @@ def test_memory_grows_as_t_log_t():
         def call():
             q = Tensor.empty(1, 16, length, 64, dtype=BF16)
             path_attention(q, q, q, q, q[..., 0])[0].gradient(q, gradient=q)
-        return sum(np.prod(x.shape) * x.dtype.itemsize for kernel in traced("sim:sm_90", call) for x in kernel.tensors if x.written)
+        return sum(buffer.nbytes() for kernel, buffers, _ in launched("sim:sm_90", call) for x, buffer in zip(kernel.tensors, buffers, strict=True) if x.written)
 
     short, middle, long = (written(2**power) / 2**power for power in (12, 14, 16))
     assert 0 < long - middle <= middle - short  # a token's bytes are linear in log T

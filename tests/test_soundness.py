@@ -401,7 +401,7 @@ def adding_a_float_to_integers(ker, out, x):
     count += 0.5  # here
 
 
-@refused("does not fit in an int32")
+@refused("does not fit in int32")
 def a_constant_that_is_too_large(ker, out, x):
     out[0] = ker.zeros(16, 16, I32) + 2**40  # here
 

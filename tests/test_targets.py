@@ -76,7 +76,7 @@ def nvidia_product(a, b):
 
 
 @pytest.mark.parametrize("arch, depth, ours", [
-    ("sm_80", 16, nvidia_product), *((arch, 16, lambda a, b, name=name: amd.product(a + b, F16, *amd.LAYOUTS[name]))
+    ("sm_80", 16, nvidia_product), *((arch, 16, lambda a, b, name=name: amd.product(a + b, (F16, F16), *amd.LAYOUTS[name]))
                                      for arch, name in (("gfx1100", "wmma_rdna3"), ("gfx1201", "wmma_rdna4"), ("gfx950", "mfma")))])
 def test_matrix_instructions_agree_with_tinygrads_models(monkeypatch, arch, depth, ours):
     """tinygrad's emulator runs a product of its own. Each matrix instruction's registers are then put through our model too."""

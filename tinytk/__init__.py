@@ -11,27 +11,37 @@ from .ir.scalar import Int, Scalar
 from .ir.target import Target
 from .language.block import Block
 from .language.functions import (
+    abs,
     apply,
+    cos,
+    erf,
     exp,
     exp2,
     floor,
+    fmod,
     log,
     log2,
     maximum,
     minimum,
+    reduce,
+    rsqrt,
     scan,
     sigmoid,
+    sin,
     sqrt,
     tanh,
-    uniform,
+    trunc,
     where,
 )
 from .language.global_memory import Global
+from .language.random_numbers import threefry, uniform
 from .language.scope import Scope
+from .language.selection import concatenate, topk
 from .language.shared_memory import SharedTile
 from .language.spans import Blocks, Span, blocks
 from .language.streams import Stream
 from .language.tile import RegisterTile, Tile
+from .language.variable import Variable
 from .targets import toolchain as _toolchain
 from .targets.choose import target_for, use_target
 
@@ -40,6 +50,7 @@ _toolchain.offer_wheels()
 __all__ = [
     "Block", "Blocks", "Global", "InPlace", "Int", "Kernel", "KernelError", "Op", "Output", "Placement", "RegisterTile",
     "Resources", "Scalar", "Scope", "SharedTile", "SimulationError", "Span", "Stream", "Target", "TargetError", "Tile",
-    "apply", "blocks", "exp", "exp2", "floor", "kernel", "log", "log2", "maximum", "minimum", "op", "placement", "scan",
-    "sigmoid", "sqrt", "tanh", "target_for", "uniform", "use_target", "where",
+    "Variable", "abs", "apply", "blocks", "concatenate", "cos", "erf", "exp", "exp2", "floor", "fmod", "kernel", "log",
+    "log2", "maximum", "minimum", "op", "placement", "reduce", "rsqrt", "scan", "sigmoid", "sin", "sqrt", "tanh",
+    "target_for", "threefry", "topk", "trunc", "uniform", "use_target", "where",
 ]  # fmt: skip

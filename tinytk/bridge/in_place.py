@@ -10,6 +10,7 @@ from typing import NoReturn
 import numpy as np
 from tinygrad import Tensor, UOp
 from tinygrad.dtype import strong_dtype
+from tinygrad.uop.ops import GroupOp, Ops
 
 from ..adapter.aliases import replace_under_views
 from ..adapter.marks import unmarked
@@ -57,6 +58,13 @@ def check_apart(updated: set[str], places: Mapping[str, Place]) -> None:
                 f"{own_name(name)} and {own_name(other)} overlap in memory, and one is updated in place. "
                 "Pass it once, or pass a clone()"
             )
+
+
+def seen_by_gradients(tensor: UOp, base: UOp) -> UOp:
+    """A weight is a reshaped buffer. A launch that took the bare buffer would silently give it a gradient of zero."""
+    while tensor.op in GroupOp.Movement and tensor.src[0] is not base:
+        tensor = tensor.src[0]
+    return UOp(Ops.CONTIGUOUS, src=(tensor,)) if tensor.op is Ops.RESHAPE and base.op is Ops.BUFFER else base
 
 
 def refuse_gradient(*_: object, **__: object) -> NoReturn:

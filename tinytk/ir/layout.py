@@ -60,6 +60,25 @@ class Axis:
             left.append(Digit(size, stride))
         return Axis.of(*left)
 
+    def repeated_to(self, size: int) -> Axis | None:
+        return Axis() if size == 1 else None if size % self.size else Axis.of(*self.digits, Digit(size // self.size))
+
+    def sliced(self, start: int, step: int, size: int) -> tuple[Axis, int] | None:
+        """The axis of a slice that leaves each element in its thread, and the first of the registers that it takes."""
+        if start < 0 or not 0 <= start + (size - 1) * step < self.size or start >= self.size:
+            return None
+        if not self.across_threads.digits:
+            return Axis.of(Digit(size)), start
+        if step < 0 or self.run % step:
+            return None
+        first, *higher = self.digits
+        thinned = Axis.of(Digit(first.size // step, first.stride), *higher).digits
+        unit = Axis(thinned if thinned[-1].stride else thinned[:-1])  # the shortest run that has every thread
+        if start // step % unit.size or size % unit.size:
+            return None
+        skipped = start // step // unit.size * unit.held
+        return Axis.of(*unit.digits, Digit(size // unit.size)), skipped * step + start % step
+
     def position(self, thread: Int, register: Int) -> Scalar:
         of_thread = of_register = scalar(0)
         weight = below = 1

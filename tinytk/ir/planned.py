@@ -8,7 +8,7 @@ from .layout import Digit
 from .scalar import Scalar
 from .shared import Allocation
 from .statements import Monoid, Nested, Statement
-from .tiles import Queue, Registers, SharedWindow
+from .tiles import Cut, Queue, Registers, SharedWindow
 from .variables import Function
 
 # ---- layouts ----
@@ -51,6 +51,15 @@ class ScanCarry(Statement, reads="tiles groups", writes="tiles"):
     groups: tuple[Registers, ...]
     digit: Digit
     monoid: Monoid
+
+
+class Pick(Statement, reads="source", writes="result"):
+    """A Slice, or if `inserts` an Insert. From registers, `cuts` count a thread's own elements and not the tile's."""
+
+    result: Registers
+    source: Registers | SharedWindow
+    cuts: tuple[Cut, Cut]
+    inserts: bool
 
 
 # ---- shared memory ----
@@ -106,6 +115,10 @@ class Loading(Nested):
 
 class Computing(Nested):
     """What the other warps run."""
+
+
+class Meet(Statement):
+    """A barrier for the computing and the loading warps together."""
 
 
 class Fill(Statement, writes="queue"):

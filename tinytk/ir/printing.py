@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from tinygrad import UOp
-from tinygrad.dtype import DType
+from tinygrad.dtype import AddrSpace, DType
 from tinygrad.uop.ops import Ops
 
 from .planned import Reserve
@@ -91,7 +91,8 @@ class Printer:
             case Interval():
                 is_cut = known(value.low) != 0 or not known(value.high == value.extent)
                 limits = f" in {self._text(value.low)}:{self._text(value.high)}" if is_cut else ""
-                return f"{self._text(value.start)} +{value.size} by {self._text(value.stride)}{limits}"
+                along = self._text(value.stride if value.position is None else value.position)
+                return f"{self._text(value.start)} +{value.size} by {along}{limits}"
             case SharedWindow():
                 return self._shared(value)
             case Function():
@@ -128,7 +129,9 @@ class Printer:
             return str(u.tag or "block")
         if u.op is Ops.RANGE:
             return f"{self._name(u, 'i')} < {self._expression(u.src[0])}"
-        if u.op is Ops.LOAD and (register := u.src[0].src[0]).op is Ops.BUFFER:
+        if u.op is Ops.BUFFER:
+            return self._name(u, u.tag)
+        if u.op is Ops.LOAD and (register := u.src[0].src[0]).arg.addrspace is AddrSpace.REG:
             return self._names.get(register) or self._name(register, register.tag)
         operands = [self._expression(source) for source in u.src]
         if u.op in _SYMBOLS:

@@ -20,6 +20,7 @@ class Step:
     uop: UOp
     where: Location
     body: list[Step] = field(default_factory=list)  # under a RANGE or an IF
+    going: UOp | None = None  # a register that must be true for a RANGE to take another turn
 
 
 @dataclass(frozen=True)
@@ -35,4 +36,5 @@ class Program:
     threads: int
     computing_threads: int  # the first ones; the rest load
     occupancy: int
+    shared_itemsize: int  # of the smallest element in shared memory
     scratch_bytes: int = 0  # global memory that the kernel needs for itself, passed as its last buffer

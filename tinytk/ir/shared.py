@@ -73,10 +73,11 @@ class Allocation:
     copies: int = 1  # of the tile that it holds, for each group of warps
     # Every write to it follows a barrier of the whole block, so others may use its bytes outside its lifetime.
     reusable: bool = False
+    named: UOp | None = None  # its memory, if expressions already read that
 
     @functools.cached_property
     def memory(self) -> UOp:
-        return uops.buffer("shared", self.size, dtypes.uint8, AddrSpace.LOCAL)
+        return uops.buffer("shared", self.size, dtypes.uint8, AddrSpace.LOCAL) if self.named is None else self.named
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +110,14 @@ class SharedView:
     def part(self, row: Int, col: Int, shape: Shape) -> SharedView:
         size = (shape[1], shape[0]) if self.transposed else shape
         return replace(self, corner=self._stored_at(row, col), size=size)
+
+    def in_halves(self) -> SharedView:
+        """The same bytes as 16-bit elements, which is how products load operands of any size."""
+        if (size := self.dtype.itemsize) == 2:
+            return self
+        arrangement = replace(self.arrangement, cols=self.arrangement.cols * size // 2, dtype=dtypes.float16)
+        corner, extent = (self.corner[0], self.corner[1] * size // 2), (self.size[0], self.size[1] * size // 2)
+        return replace(self, arrangement=arrangement, corner=corner, size=extent)
 
     def contains(self, row: Int, col: Int) -> Scalar:
         return scalar(True)

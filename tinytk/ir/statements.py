@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, dataclass_transform
+from typing import Literal, TypeAlias, dataclass_transform
 
 from tinygrad import UOp
 
 from ..errors import Location
 from .scalar import Int, Scalar
 from .tensors import GlobalWindow
-from .tiles import Operand, Queue, Registers, SharedBuffer, SharedWindow, Storage, Window, storage_of
+from .tiles import Cut, Operand, Queue, Registers, SharedBuffer, SharedWindow, Storage, Window, storage_of
 from .variables import Function
 
 NOWHERE = Location("", 0)
+Atomic: TypeAlias = Literal["add", "max", "min"]
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
@@ -71,8 +72,29 @@ class Let(Statement):
     value: Scalar
 
 
+class Assign(Statement):
+    """Gives a new value to a variable that a Let made."""
+
+    variable: Scalar
+    value: Scalar
+
+
 class Loop(Nested):
     index: UOp  # a RANGE, which holds the count
+    is_pipeline: bool = False  # its body then starts with a Take and ends with a Release
+    going: Scalar | None = None  # a variable that ends the loop by becoming false
+
+
+class Exit(Statement):
+    """Skips the rest of the innermost loop's iteration and, if `for_good`, the later ones."""
+
+    for_good: bool
+
+
+def exits_of(body: Sequence[Statement]) -> list[Exit]:
+    """Those that leave the loop whose body this is."""
+    inside = (found for statement in body if isinstance(statement, Branch) for found in exits_of(statement.body))
+    return [*(statement for statement in body if isinstance(statement, Exit)), *inside]
 
 
 class Branch(Nested):
@@ -92,7 +114,7 @@ class Work(Nested):
 
 
 class Declare(Statement):
-    """With the layout of `like`; or for memory, in runs of `wide` columns; or with neither, for products."""
+    """Laid out as `like` is, repeated to fit; or for memory, in runs of `wide` columns; or else for products."""
 
     tile: Registers
     like: Registers | None = None
@@ -119,6 +141,22 @@ class Update(Statement, reads="result column", writes="result"):
 class Transpose(Statement, reads="tile", writes="result"):
     result: Registers
     tile: Registers
+
+
+class Slice(Statement, reads="tile", writes="result"):
+    """result = tile[cuts], with zeros where those overhang."""
+
+    result: Registers
+    tile: Registers
+    cuts: tuple[Cut, Cut]
+
+
+class Insert(Statement, reads="result tile", writes="result"):
+    """result[cuts] = tile"""
+
+    result: Registers
+    tile: Registers
+    cuts: tuple[Cut, Cut]
 
 
 class Reduce(Statement, reads="tile", writes="result"):
@@ -174,7 +212,7 @@ class Load(Statement, reads="source", writes="result"):
 class Store(Statement, reads="tile", writes="target"):
     target: Window
     tile: Registers
-    add: bool = False
+    atomic: Atomic | None = None
 
 
 class Copy(Statement, reads="source", writes="target"):
@@ -186,6 +224,13 @@ class Share(Statement, reads="tile", writes="target"):
     """Allocates `target` and stores `tile` there, with the barriers that needs. It sets the variable `target.copy`."""
 
     target: SharedWindow
+    tile: Registers
+
+
+class Publish(Statement, reads="tile", writes="board"):
+    """Stores `tile` in plain shared memory of its own, between barriers, so that scalars can read its elements."""
+
+    board: GlobalWindow
     tile: Registers
 
 

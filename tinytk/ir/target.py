@@ -25,6 +25,8 @@ class Target:
     loads_ahead: bool = field(default=False, repr=False)
     # The axis of a product's result that should be adjacent in memory, for the fastest `atomic_add`.
     atomic_axis: int = field(default=1, repr=False)
+    # Besides the 16-bit floats, the dtypes that `mma` multiplies without converting them.
+    native_operands: tuple[DType, ...] = field(default=(), repr=False)
 
     @property
     def is_gpu(self) -> bool:

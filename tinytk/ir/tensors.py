@@ -4,15 +4,31 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tinygrad import UOp
+from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
 
-from .scalar import Int, Scalar, alignment, bounds, known, maximum, minimum, scalar, split_constant
+from . import floats, uops
+from .scalar import (
+    Int,
+    Scalar,
+    alignment,
+    bounds,
+    element,
+    expression,
+    known,
+    maximum,
+    minimum,
+    scalar,
+    split_constant,
+    uop,
+    where,
+    with_facts_of,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Parameter:
-    """A buffer that the kernel is launched with."""
+    """A buffer that the kernel is launched with, or the board of a Publish."""
 
     name: str
     memory: UOp
@@ -33,6 +49,8 @@ class Interval:
     high: Scalar
     axis: int | None = None  # of the tensor; None for one that indexing added
     varies: bool = False  # its length is a run-time value, of which `size` is only a bound
+    # Of a gather's axis: a variable for the position along it, which the starts of the picked axes read.
+    position: Scalar | None = None
 
     @staticmethod
     def whole(extent: Int, stride: Int, axis: int | None = None) -> Interval:
@@ -114,9 +132,23 @@ class GlobalWindow:
     def contains(self, row: Int, col: Int) -> Scalar:
         rows, cols = self.matrix
         inside = rows.contains(row) & cols.contains(col)
-        for axis in self.picked:
+        for axis in self._picked_at(row, col):
             inside &= axis.contains(0)
         return inside
+
+    @property
+    def is_gathered(self) -> bool:
+        return any(axis.position is not None for axis in self.axes)
+
+    def element(self, row: Int, col: Int) -> Scalar:
+        """As an expression. Outside, it reads the buffer's first element and drops that, so it needs no branch."""
+        inside = self.contains(row, col)
+        offset = where(inside, self.offset(row, col), 0)
+        value = element(floats.read_element(uops.pointer(self.memory, expression(offset)), self.stored))
+        value = where(inside, value, False if self.stored == dtypes.bool else 0)
+        for dtype in self.casts:
+            value = value.cast(dtype)
+        return value
 
     def may_overlap(self, other: GlobalWindow) -> bool:
         """For windows on outputs, in which no two elements share an address."""
@@ -128,12 +160,12 @@ class GlobalWindow:
 
     def offset(self, row: Int, col: Int) -> Scalar:
         """In bytes."""
-        return self._corner + self._step(row, col)
+        return self._corner(row, col) + self._step(row, col)
 
     def split_offset(self, row: Int, col: Int) -> tuple[Scalar, Scalar]:
         """The same, as a run-time term that many accesses have in common, and a constant."""
         common, constant = map(self._step, split_constant(row), split_constant(col))
-        return self._corner + common, constant
+        return self._corner(row, col) + common, constant
 
     @property
     def run(self) -> int:
@@ -148,15 +180,26 @@ class GlobalWindow:
         widest = 16 // self.stored.itemsize
         return alignment(widest, self.tensor.offset, row_stride, cols.start, cols.size, *starts, *edges)
 
-    @property
-    def _corner(self) -> Scalar:
+    def _picked_at(self, row: Int, col: Int) -> tuple[Interval, ...]:
+        rows, cols = self.matrix
+        return at_position(at_position(self.picked, rows, row), cols, col)
+
+    def _corner(self, row: Int, col: Int) -> Scalar:
         size = self.stored.itemsize
-        starts = (_scaled(axis.start, axis.stride, size) for axis in (*self.picked, *self.matrix))
+        starts = (_scaled(axis.start, axis.stride, size) for axis in (*self._picked_at(row, col), *self.matrix))
         return sum(starts, scalar(self.tensor.offset * size))
 
     def _step(self, down: Int, across: Int) -> Scalar:
         (rows, cols), size = self.matrix, self.stored.itemsize
         return _scaled(down, rows.stride, size) + _scaled(across, cols.stride, size)
+
+
+def at_position(picked: tuple[Interval, ...], axis: Interval, index: Int) -> tuple[Interval, ...]:
+    """The axes that a gather picks, at one index along its own `axis`."""
+    if axis.position is None:
+        return picked
+    done = {expression(axis.position): uop(where(axis.contains(index), axis.start + index, 0))}
+    return tuple(replace(x, start=with_facts_of(x.start, uops.rewrite(expression(x.start), done))) for x in picked)
 
 
 def _scaled(index: Int, stride: Int, itemsize: int) -> Scalar:

@@ -56,6 +56,15 @@ class SharedWindow:
 
 
 @dataclass(frozen=True, eq=False)
+class Cut:
+    """`size` positions along one axis of a register tile, `step` apart."""
+
+    start: Scalar
+    step: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
 class Queue:
     """A stream: `count` steps, each of which brings `sources` into one of the `stages` copies of `slots`."""
 

@@ -10,12 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from tinygrad import UOp, dtypes
-from tinygrad.dtype import AddrSpace, DType
+from tinygrad.dtype import AddrSpace, DType, truncate
 from tinygrad.uop.ops import AxisType, Ops
 
 HALVES = (dtypes.float16, dtypes.bfloat16)
+FP8 = (dtypes.fp8e4m3, dtypes.fp8e5m2)
+TF32_BITS = 0xFFFFE000  # those of a float32 that a GPU's product reads
 NAMED = (Ops.PARAM, Ops.BUFFER, Ops.RANGE)  # what a statement declares, and expressions then refer to
 
+# In C a float outside an integer's range has no defined value. By way of a wider one it wraps, on every target.
+_CAST_THROUGH = {
+    **dict.fromkeys((dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16), dtypes.int32),
+    dtypes.uint32: dtypes.int64,
+}
 _serial = itertools.count()  # equal UOps are one object, so each buffer and loop needs a number of its own
 
 
@@ -49,7 +56,9 @@ def cast(value: UOp, dtype: DType) -> UOp:
     if value.dtype == dtype:
         return value
     if value.op is Ops.CONST and math.isfinite(value.val):
-        return const(value.val, dtype)
+        return const(truncate[dtype](int(value.val)) if dtypes.is_int(dtype) else value.val, dtype)
+    if dtypes.is_float(value.dtype) and dtype in _CAST_THROUGH:
+        value = cast(value, _CAST_THROUGH[dtype])
     return UOp(Ops.CAST, dtype, (value,), dtype)
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import AddrSpace, DType
 
-from . import uops
-from .scalar import Scalar, assume, bounds, expression, scalar, with_facts_of
+from . import floats, uops
+from .scalar import Scalar, assume, bounds, element, expression, scalar, with_facts_of
 
 MOST_THREADS = 1024
 
@@ -18,6 +18,11 @@ def variable(name: str, dtype: DType = dtypes.int32) -> Scalar:
     """A register of its own, read wherever the result is used."""
     register = uops.buffer(name, 1, dtype, AddrSpace.REG)
     return Scalar(uops.load(uops.pointer(register, uops.const(0)), dtype)[0])
+
+
+def element_variable(name: str, dtype: DType) -> Scalar:
+    """One that stands for an element of a tile of `dtype`."""
+    return element(expression(variable(name, floats.held_as(dtype))))
 
 
 def variable_like(name: str, value: Scalar) -> Scalar:

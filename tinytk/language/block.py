@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 from tinygrad import dtypes
+from tinygrad.dtype import DType
 
 from ..errors import KernelError
 from ..ir import uops
-from ..ir.scalar import INT32, Int, Scalar, bounds, integer, known, maximum, scalar, uop
-from ..ir.statements import Loop, PassTurn, TakeTurn, Work
+from ..ir.scalar import INT32, Int, Scalar, assume, bounds, dtype_of, integer, known, maximum, minimum, scalar, uop
+from ..ir.statements import Loop, PassTurn, Release, TakeTurn, Work
 from ..ir.target import Target
 from ..ir.variables import MOST_THREADS, index_below, variable
 from .global_memory import Global
@@ -22,9 +23,11 @@ from .regions import TracedBranch, repeatable, traced_function, traced_loop
 from .scope import Scope
 from .spans import Blocks, static_size
 from .streams import Stream
+from .variable import Variable
 
 Choice = TypeVar("Choice")
 Steps: TypeAlias = int | Scalar | Blocks
+Condition: TypeAlias = bool | Scalar | Variable
 Source: TypeAlias = Global | Callable[[Any], Global | tuple[Global, ...]]
 
 
@@ -91,25 +94,36 @@ class Block(Scope):
 
         yield from traced_loop(begin, *bounds(math.prod(counts)))
 
-    @repeatable
-    def range(self, steps: Steps) -> Iterator[Any]:
-        """A loop over a count or over Blocks. Its length may be a run-time value."""
-        count = self.let(_step_count(steps))
+    def range(self, steps: Steps, stop: Int | None = None, step: Int = 1) -> Iterable[Any]:
+        """A loop over Blocks, or over what Python's range would give. The numbers may be run-time values."""
+        if stop is None and known(step) == 1:
+            return _loop(_fixed(steps))
+        first, last = (scalar(0), integer(steps)) if stop is None else (integer(steps), integer(stop))
+        return _progression(first, last, integer(step))
 
-        def begin() -> tuple[Loop, Sequence[object], object]:
-            index = uops.loop_index(uop(count))
-            return Loop(index), [index], _item(steps, index_below(Scalar(index), count))
+    def while_(self, condition: Callable[[], Condition]) -> Iterable[Scalar]:
+        """`for turn in ker.while_(lambda: i < n):` asks before each turn, and counts the turns from 0."""
+        if not callable(condition):
+            raise KernelError("while_() takes a function, such as `lambda: i < n`, so that it can ask again")
+        return _while(condition)
 
-        current().check_visible(count)
-        yield from traced_loop(begin, *bounds(count))
+    def break_(self, condition: Condition = True) -> None:
+        """Ends the innermost traced loop, if a scalar condition holds."""
+        current().add_exit(_condition(condition, "break_"), for_good=True)
 
-    def when(self, condition: Scalar | bool) -> contextlib.AbstractContextManager[None]:
+    def continue_(self, condition: Condition = True) -> None:
+        """Ends that loop's iteration, or the job, if a scalar condition holds."""
+        current().add_exit(_condition(condition, "continue_"), for_good=False)
+
+    def when(self, condition: Condition) -> contextlib.AbstractContextManager[None]:
         """`with ker.when(condition):` runs its body only if a scalar condition holds."""
-        if not isinstance(condition, Scalar | bool | np.bool_) or scalar(condition).dtype != dtypes.bool:
-            raise KernelError(
-                f"when() takes a scalar bool, not {condition!r}. To choose element by element, use tinytk.where()"
-            )
-        return TracedBranch(scalar(condition))
+        return TracedBranch(_condition(condition, "when"))
+
+    def variable(self, value: float | Scalar | Variable, dtype: DType | None = None) -> Variable:
+        """A scalar that `assign` and the in-place operators change. It has `value`'s dtype unless given another."""
+        first = scalar(value)
+        is_wide = known(first) is not None and first.dtype == dtypes.int64
+        return Variable(first, dtype or (dtypes.int64 if is_wide else dtype_of(first)))
 
     def let(self, value: float | Scalar) -> Scalar:
         """Computes a scalar here, once, rather than at each use."""
@@ -119,25 +133,16 @@ class Block(Scope):
         """Loads `source[step]` or `source(step)` for each step, with room for `stages`. Every step must be taken."""
         return _stream(steps, _reader(source), stages)
 
-    @repeatable
-    def pipeline(self, steps: Steps, *sources: Source, stages: int = 2) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    def pipeline(self, steps: Steps, *sources: Source, stages: int = 2) -> Iterable[tuple[Any, tuple[Any, ...]]]:
         """A loop that gives each step with its tiles of `sources`, while later steps load."""
-
-        def windows(step: object) -> tuple[object, ...]:
-            found = [_reader(source)(step) for source in sources]
-            return tuple(window for group in found for window in (group if isinstance(group, tuple) else (group,)))
-
-        stream = _stream(steps, windows, stages)
-        for step in self.range(steps):
-            yield step, stream.take()
-            stream.release()
+        return _pipeline(_fixed(steps), sources, stages)
 
     @contextlib.contextmanager
     def fetch(self, *sources: Global, stages: int = 1) -> Iterator[Any]:
         """`with ker.fetch(window) as tile:` holds it in shared memory. With two stages, the next job's loads early."""
         stream = _stream(1, lambda _: sources[0] if len(sources) == 1 else sources, stages)
-        yield stream.take()
-        stream.release()
+        with current().closing(lambda: Release(stream._value)):
+            yield stream.take()
         if current().is_nested:  # a later iteration's tile may already be arriving
             current().end(stream._value.slots)
 
@@ -149,8 +154,62 @@ class Block(Scope):
         the background.
         """
         current().add(TakeTurn())
-        yield
-        current().add(PassTurn())
+        with current().closing(PassTurn):
+            yield
+
+
+@repeatable
+def _loop(steps: Steps, *, is_pipeline: bool = False, called: object = None) -> Iterator[Any]:
+    count = current().let(_step_count(steps), "value")
+
+    def begin() -> tuple[Loop, Sequence[object], object]:
+        index = uops.loop_index(uop(count))
+        return Loop(index, is_pipeline), [index], _item(steps, index_below(Scalar(index), count))
+
+    current().check_visible(count)
+    yield from traced_loop(begin, *bounds(count), called)
+
+
+@repeatable
+def _progression(start: Scalar, stop: Scalar, step: Scalar) -> Iterator[Scalar]:
+    if known(step) == 0:
+        raise KernelError("range() takes no step of 0")
+    count = -((start - stop) // step)
+    for turn in _loop(count if known(count) is not None else minimum(maximum(count, 0), INT32[1])):
+        yield assume(start + turn * step, min(*bounds(start), *bounds(stop)), max(*bounds(start), *bounds(stop)))
+
+
+@repeatable
+def _while(condition: Callable[[], Condition]) -> Iterator[Scalar]:
+    for turn in _loop(INT32[1], called=condition):
+        current().add_exit(~_condition(condition(), "while_"), for_good=True)
+        yield turn
+
+
+@repeatable
+def _pipeline(steps: Steps, sources: Sequence[Source], stages: int) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    def windows(step: object) -> tuple[object, ...]:
+        found = [_reader(source)(step) for source in sources]
+        return tuple(window for group in found for window in (group if isinstance(group, tuple) else (group,)))
+
+    stream = _stream(steps, windows, stages)
+    for step in _loop(steps, is_pipeline=True):
+        yield step, stream.take()
+        stream.release()
+
+
+def _condition(condition: object, taker: str) -> Scalar:
+    if isinstance(condition, Scalar | Variable | bool | np.bool_) and (found := scalar(condition)).dtype == dtypes.bool:
+        return found
+    raise KernelError(
+        f"{taker}() takes a scalar bool, not {condition!r}. Read a tile's one element with item(), or choose element "
+        "by element with tinytk.where()"
+    )
+
+
+def _fixed(steps: Steps) -> Steps:
+    """A variable is read now, though the loop may start later."""
+    return steps if isinstance(steps, Blocks) else integer(steps)
 
 
 def _stream(steps: Steps, read: Callable[[Any], object], stages: int) -> Stream:

@@ -19,19 +19,19 @@ _PASS_ITEMS_ON = (types.GeneratorType, filter, itertools.starmap, itertools.chai
 
 
 class Frames:
-    """From the caller's frame out to `outermost`."""
+    """From the caller's frame out to `outermost`. `called` is a function of the author's that the body also calls."""
 
-    def __init__(self, outermost: FrameType):
-        self._outermost = outermost
+    def __init__(self, outermost: FrameType, called: object = None):
+        self._outermost, self._called = outermost, ("", called)
         self._entered = {frame: _position(frame) for frame in _stack(outermost) if _is_authors(frame)}
         self._variables = {frame: dict(frame.f_locals) for frame in self._entered}
         roots = [root for variables in self._variables.values() for root in variables.items()]
-        self._snapshot = Snapshot(roots + [root for frame in self._entered for root in _code(frame)])
+        self._snapshot = Snapshot([*roots, self._called, *(root for frame in self._entered for root in _code(frame))])
 
     def changes(self) -> list[Change]:
         """To whatever the kernel may still read. A variable's change has its frame as the owner."""
         found: list[Change] = []
-        live: list[tuple[str, object]] = []
+        live: list[tuple[str, object]] = [self._called]
         for frame in filter(self._entered.__contains__, _stack(self._outermost)):
             before, now = self._variables[frame], frame.f_locals
             names, appended_to = _bytecode(frame).live_after(_position(frame)), _bytecode(frame).appended_to
@@ -64,7 +64,7 @@ class Frames:
             if now != entered and not bytecode.leaves_normally(entered, now):
                 raise KernelError(
                     "continue, break and return cannot leave a traced branch: they would act whether or not it is "
-                    "taken. Put what should be skipped under ker.when() with the opposite condition",
+                    "taken. Use ker.continue_() or ker.break_(), or ker.when() with the opposite condition",
                     where,
                 )
             if now == entered and not bytecode.is_plain_loop(now):

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tinygrad import UOp, dtypes
+from tinygrad import dtypes
 from tinygrad.uop.ops import Ops
 
 from ..errors import KernelError
 from ..ir import scalar as scalars
-from ..ir import uops
 from ..ir.scalar import Scalar, float_op, uop
-from ..ir.uops import unsigned
+from . import elementary
 from .regions import traced_function
-from .tile import RegisterTile, Tile, elementwise, scan_tiles
+from .tile import RegisterTile, Tile, elementwise, in_registers, scan_tiles, scope_of
 
 LOG2_E = math.log2(math.e)
 
@@ -52,6 +52,41 @@ def sqrt(x: Any) -> Any:
     return elementwise(lambda x: float_op(Ops.SQRT, x), x)
 
 
+def rsqrt(x: Any) -> Any:
+    return elementwise(lambda x: float_op(Ops.RECIPROCAL, sqrt(x)), x)
+
+
+def abs(x: Any) -> Any:
+    return elementwise(operator.abs, x)
+
+
+def sin(x: Any) -> Any:
+    return elementwise(elementary.sin, x)
+
+
+def cos(x: Any) -> Any:
+    return elementwise(elementary.cos, x)
+
+
+def erf(x: Any) -> Any:
+    return elementwise(elementary.erf, x)
+
+
+def fmod(a: Any, b: Any) -> Any:
+    """The remainder of integers that has the sign of `a`, as C's % does."""
+
+    def of_scalars(a: Scalar, b: Scalar) -> Scalar:
+        rest = a % b
+        return scalars.where((rest != 0) & ((a < 0) ^ (b < 0)), rest - b, rest)
+
+    return elementwise(of_scalars, a, b)
+
+
+def trunc(x: Any) -> Any:
+    """Rounds towards zero. A float stays a float, and an integer is returned as it is."""
+    return elementwise(lambda x: float_op(Ops.TRUNC, x) if scalars.is_float(x) else x, x)
+
+
 def floor(x: Any) -> Any:
     """Rounds down. A float stays a float, and an integer is returned as it is."""
 
@@ -85,31 +120,19 @@ def tanh(x: Any) -> Any:
     return elementwise(of_scalar, x)
 
 
-def uniform(seed: Any, row: Any, col: Any) -> Any:
-    """A random number in [0, 1) that depends only on `seed` and two integers, so that it can be drawn again."""
+def reduce(combine: Callable[[Any, Any], Any], tiles: Tile | Sequence[Tile], identity: Any, axis: int) -> Any:
+    """All the elements along `axis` combined, which keeps size 1. The arguments are `scan`'s.
 
-    def of_scalars(seed: Scalar, row: Scalar, col: Scalar) -> Scalar:
-        of_row = _mixed(_seed_bits(seed) ^ uop(scalars.integer(row), dtypes.uint32))
-        bits = _mixed(of_row + uop(scalars.integer(col), dtypes.uint32) * unsigned(0x61C88647))
-        return Scalar(uops.bitcast(bits >> unsigned(9) | unsigned(0x3F800000), dtypes.float32)) - 1
-
-    return elementwise(of_scalars, seed, row, col)
-
-
-def _mixed(bits: UOp) -> UOp:
-    for shift, factor in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
-        bits = (bits ^ bits >> unsigned(shift)) * unsigned(factor)
-    return bits
-
-
-def _seed_bits(seed: Scalar) -> UOp:
-    """An integer seed acts as the float of the same value. One too large for that is mixed from its own bits."""
-    bits = _mixed(uops.bitcast(uop(seed, dtypes.float32), dtypes.uint32))
-    if scalars.is_float(seed):
-        return bits
-    whole = Scalar(uop(seed, dtypes.int64))
-    low, high = (uop(part, dtypes.uint32) for part in (whole, whole // 2**32))
-    return uops.select(uop(abs(seed) <= 2**24, dtypes.bool), bits, _mixed(_mixed(_mixed(high) + unsigned(1)) ^ low))
+    One tile may stand alone, and then so do its identity, `combine`'s numbers and the result.
+    """
+    if isinstance(tiles, Tile):
+        checked = traced_function(combine, "reduce's combine")
+        _, (total,) = scan_tiles(
+            lambda a, b: (checked(a[0], b[0]),), [in_registers(tiles)], [identity], axis, False, False
+        )
+        return total
+    held = [in_registers(tile, scope_of(*tiles)) if isinstance(tile, Tile) else tile for tile in tiles]
+    return scan(combine, held, identity, axis)[1]
 
 
 def scan(

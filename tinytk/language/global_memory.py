@@ -12,14 +12,17 @@ from tinygrad import dtypes
 from tinygrad.dtype import DType
 
 from ..errors import KernelError
-from ..ir import halves, uops
-from ..ir.scalar import Int, Scalar, assume, expression, integer, known, maximum, minimum, scalar, where
-from ..ir.statements import Store
-from ..ir.tensors import GlobalWindow, Interval, Parameter
+from ..ir import uops
+from ..ir.scalar import Int, Scalar, assume, check_dtype, integer, known, maximum, minimum, scalar
+from ..ir.statements import Atomic, Store
+from ..ir.tensors import GlobalWindow, Interval, Parameter, at_position
+from .gather import Gather
 from .memory import MemoryTile, slice_bounds
 from .recorder import current
 from .spans import Span
-from .tile import check_dtype
+from .tile import Tile
+
+_WHOLE = object()  # the index of an axis that a key leaves out
 
 
 def whole_tensor(
@@ -36,8 +39,8 @@ def whole_tensor(
 class Global(MemoryTile):
     """A tensor in global memory, or a window on one. What overhangs the tensor loads as zero and is not stored.
 
-    An integer index picks one position and drops the axis; a Span or a slice keeps it; None adds one. With two axes
-    left it is a tile, with one a column vector, and with none a number that `item()` reads.
+    An integer index picks one position and drops the axis; a Span or a slice keeps it; None adds one; a tile of
+    integers gathers. With two axes left it is a tile, with one a column, and with none a number that `item()` reads.
     """
 
     def __init__(self, window: GlobalWindow):
@@ -74,51 +77,54 @@ class Global(MemoryTile):
         return Global(replace(window, casts=casts if (window.stored, *casts)[-1] == dtype else (*casts, dtype)))
 
     def __getitem__(self, key: Any) -> Global:
-        keys = key if isinstance(key, tuple) else (key,)
-        remaining, picked = list(self._value.axes), list(self._value.picked)
-        kept: list[Interval] = []
-        if (spare := len(remaining) - sum(k is not None and k is not ... for k in keys)) < 0:
+        window, keys = self._value, list(key) if isinstance(key, tuple) else [key]
+        if (spare := len(window.axes) - sum(k is not None and k is not ... for k in keys)) < 0:
             raise KernelError(f"too many indices for {self!r}")
+        rest = next((place for place, k in enumerate(keys) if k is ...), len(keys))
+        keys = [*keys[:rest], *[_WHOLE] * spare, *(k for k in keys[rest:] if k is not ...)]
+        alone = not any(k is None or k is _WHOLE or isinstance(k, Span | slice) for k in keys)
+        gather = Gather([k for k in keys if isinstance(k, Tile)], alone)
+        remaining, picked = iter(window.axes), window.picked
+        kept: list[Interval] = []
         for k in keys:
             if k is None:
                 kept.append(Interval.whole(1, 0))
-            elif k is ...:
-                kept += remaining[:spare]
-                remaining, spare = remaining[spare:], 0
+            elif k is _WHOLE:
+                kept.append(next(remaining))
             elif isinstance(k, Span | slice):
-                kept.append(_part(remaining.pop(0), k))
+                kept.append(_part(next(remaining), k))
             else:
-                picked.append(_position(remaining.pop(0), k))
-        result = Global(replace(self._value, axes=(*kept, *remaining), picked=tuple(picked)))
+                axis = next(remaining)
+                kept += gather.new_axes() if isinstance(k, Tile) else ()
+                dropped = axis.part(gather.index(k, axis.size), 1) if isinstance(k, Tile) else _position(axis, k)
+                picked = (*at_position(picked, dropped, 0), replace(dropped, position=None))
+        result = Global(replace(window, axes=tuple(kept), picked=picked))
         result._origin = self, key
         return result
 
     def item(self) -> Scalar:
-        """Reads the one element of an input, as a scalar that can bound a loop or index a tensor."""
+        """The one element, as a scalar that can bound a loop, index a tensor or decide a branch."""
         window = self._value
         if math.prod(axis.size for axis in window.axes) != 1:
             raise KernelError(f"item() needs one element, and this window has shape {self.shape}")
-        if window.tensor.written:
-            raise KernelError("item() reads inputs only, since loads may run ahead of stores. Load an output as a tile")
-        element = replace(window, axes=(), picked=window.picked + window.axes)
-        inside = element.contains(0, 0)
-        # Outside, it reads the buffer's first element and drops that, so it needs no branch.
-        offset = where(inside, element.offset(0, 0), 0)
-        value = halves.read_element(uops.pointer(window.memory, expression(offset)), check_dtype(window.stored))
-        value = where(inside, value, False if window.stored == dtypes.bool else 0)
-        for dtype in window.casts:
-            value = halves.converted(value, dtype)
-        return current().let(value, "item")
+        if window.tensor.written:  # loading warps run ahead of the stores, so they must be handed it
+            return super().item()
+        check_dtype(window.stored)
+        return current().let(self[(0,) * len(window.axes)]._value.element(0, 0), "item")
 
     def store(self, value: Any) -> None:
         """Writes a tile or a number here, converting it. `tensor[key] = value` does the same."""
-        self._write(value, add=False)
+        self._write(value, None)
 
     def atomic_add(self, value: Any) -> None:
-        """Adds a tile into float32 memory. Blocks may add to the same place, in no fixed order."""
-        if self._value.stored != dtypes.float32:
-            raise KernelError(f"atomic_add needs a float32 tensor, and this one is {self._value.stored}")
-        self._write(value, add=True)
+        """Adds a tile into memory of 32 or 64 bits. Blocks may add to the same place, in no fixed order."""
+        self._write(value, "add")
+
+    def atomic_max(self, value: Any) -> None:
+        self._write(value, "max")
+
+    def atomic_min(self, value: Any) -> None:
+        self._write(value, "min")
 
     def __repr__(self) -> str:
         return f"{self._value.tensor.name}{list(self.shape)}"
@@ -139,11 +145,15 @@ class Global(MemoryTile):
     def _writable(self) -> bool:
         return self._value.tensor.written and not self._value.casts
 
-    def _write(self, value: object, add: bool) -> None:
+    def _write(self, value: object, atomic: Atomic | None) -> None:
         if not (tensor := self._value.tensor).written:
-            raise KernelError(f"{tensor.name} is an input, and a kernel writes only to a tinytk.Output")
+            raise KernelError(f"{tensor.name} is an input, and a kernel writes only to an Output or an InPlace")
+        if atomic and tensor.dtype.itemsize < 4:
+            raise KernelError(
+                f"atomic_{atomic} needs a float32 tensor or one of 32- or 64-bit integers, not {tensor.dtype}"
+            )
         tile = self._to_store(value)
-        current().add(Store(replace(self._operand, casts=()), tile, add))
+        current().add(Store(replace(self._operand, casts=()), tile, atomic))
 
 
 def _part(axis: Interval, key: Span | slice) -> Interval:

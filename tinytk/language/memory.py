@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from tinygrad import dtypes
-from tinygrad.dtype import DType
 
 from ..errors import KernelError
-from ..ir.scalar import Scalar, integer, known, scalar
+from ..ir.floats import held_as
+from ..ir.operators import InPlaceOperators
+from ..ir.scalar import Scalar, check_fits, integer, known, scalar
 from ..ir.statements import Sync
 from ..ir.tiles import Registers, storage_of
 from .recorder import ScopeSize, current
 from .tile import Formula, RegisterTile, Tile, broadcast_shape, check_same_kind, in_registers
 
 
-class MemoryTile(Tile):
+class MemoryTile(Tile, InPlaceOperators):
     """A window on memory. Making one moves no data."""
 
     _origin: tuple[MemoryTile, object] | None = None  # the window and the key that this was indexed from
-
-    @property
-    def dtype(self) -> DType:
-        raise NotImplementedError
 
     def __getitem__(self, key: Any) -> MemoryTile:
         raise NotImplementedError
@@ -38,27 +34,14 @@ class MemoryTile(Tile):
         if origin is None or origin[0] is not self or origin[1] is not key or not self._writable:
             self[key].store(value)
 
-    # fmt: off
-    def __iadd__(self, other: Any) -> Any: return self._update(operator.add, other)
-    def __isub__(self, other: Any) -> Any: return self._update(operator.sub, other)
-    def __imul__(self, other: Any) -> Any: return self._update(operator.mul, other)
-    def __itruediv__(self, other: Any) -> Any: return self._update(operator.truediv, other)
-    def __ifloordiv__(self, other: Any) -> Any: return self._update(operator.floordiv, other)
-    def __imod__(self, other: Any) -> Any: return self._update(operator.mod, other)
-    def __iand__(self, other: Any) -> Any: return self._update(operator.and_, other)
-    def __ior__(self, other: Any) -> Any: return self._update(operator.or_, other)
-    def __ixor__(self, other: Any) -> Any: return self._update(operator.xor, other)
-    def __ipow__(self, other: int) -> Any: return self._update(operator.pow, other)
-    # fmt: on
-
     @property
     def _writable(self) -> bool:
         """Whether the memory is the author's to change: an output, or a tile from `shared`."""
         raise NotImplementedError
 
-    def _update(self, function: Callable[[Any, Any], RegisterTile], other: object) -> Tile:
+    def _update(self, function: Callable[..., RegisterTile], *others: object) -> Any:
         """As with Python's own immutable values, a window that cannot be written gives a new tile."""
-        result = function(self, other)
+        result = function(self, *others)
         if not self._writable:
             return result
         check_same_kind(result.dtype, self.dtype)
@@ -71,10 +54,11 @@ class MemoryTile(Tile):
         shape = self._shape2d
         if isinstance(value, Tile) and broadcast_shape(value, self) != shape:
             raise KernelError(f"a {value.shape} tile does not fit in {self!r}")
-        if dtypes.is_float(self.dtype) and (isinstance(value, Formula) or not isinstance(value, Tile)):
+        if isinstance(value, Formula) or not isinstance(value, Tile):
             element = value._value if isinstance(value, Formula) else scalar(value)
-            if element.dtype == dtypes.int64:  # which no tile can hold
-                value = Formula(shape, element * 1.0)
+            check_fits(self.dtype, element)
+            # An index may have 64 bits, and would otherwise pass through an int32 tile.
+            value = Formula(shape, element.cast(held_as(self.dtype)) if element.dtype == dtypes.int64 else element)
         held = in_registers(value, scope, shape)._value
         if isinstance(value, MemoryTile) and storage_of(value._operand) is storage_of(self._operand):
             _wait_for_reads(held)
@@ -88,7 +72,7 @@ def _wait_for_reads(tile: Registers) -> None:
 
 def slice_bounds(key: slice, size: int) -> tuple[Scalar, Scalar]:
     if key.step is not None:
-        raise KernelError("a slice of a tile takes no step")
+        raise KernelError("a slice of memory takes no step. Load it, and slice the register tile")
     start = integer(0 if key.start is None else key.start)
     stop = integer(size if key.stop is None else key.stop)
     if any((known(bound) or 0) < 0 for bound in (start, stop)):

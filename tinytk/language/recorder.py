@@ -16,9 +16,9 @@ from ..ir import uops
 from ..ir.layout import Layout
 from ..ir.record import Record
 from ..ir.scalar import Number, Scalar, expression, known, scalar
-from ..ir.statements import Let, Nested, Statement
+from ..ir.statements import Branch, Exit, Let, Nested, Statement, Work
 from ..ir.target import Target
-from ..ir.tensors import Parameter
+from ..ir.tensors import GlobalWindow, Parameter
 from ..ir.tiles import Queue, Registers, SharedBuffer
 from ..ir.variables import ANY_WARP, COL, ROW, Function, register_of, variable_like
 
@@ -72,6 +72,7 @@ class Recorder:
         self._body: list[Statement] = []
         self._regions: list[_Region] = []
         self._function: str | None = None
+        self._owed: list[tuple[int, Callable[[], Statement]]] = []  # each with the depth of its region
         self._named: dict[UOp, frozenset[UOp]] = {}
 
     @contextlib.contextmanager
@@ -104,8 +105,7 @@ class Recorder:
 
     def add(self, statement: Statement, makes: Iterable[object] = (), *, lasting: bool = False) -> None:
         """What it `makes` may be used until the loop or branch around it ends; if `lasting`, until the kernel does."""
-        if self._function is not None:
-            raise KernelError(f"{self._function} may work only on scalars and windows, and may not loop or branch")
+        self.check_outside_function("may work only on scalars and windows, and may not loop or branch")
         made = self.names_in(tuple(makes))
         self.check_visible(statement, made)
         self.visible.update(dict.fromkeys(made))
@@ -131,6 +131,33 @@ class Recorder:
             yield
         finally:
             self._function = outer
+
+    def check_outside_function(self, complaint: str) -> None:
+        if self._function is not None:
+            raise KernelError(f"{self._function} {complaint}")
+
+    @contextlib.contextmanager
+    def closing(self, statement: Callable[[], Statement]) -> Iterator[None]:
+        """Adds `statement()` at the end, and before any exit that would skip the end."""
+        self._owed.append((len(self._regions), statement))
+        try:
+            yield
+        finally:
+            self._owed.pop()
+        self.add(statement())
+
+    def add_exit(self, condition: Scalar, for_good: bool) -> None:
+        loops = [depth for depth, region in enumerate(self._regions) if not isinstance(region.statement, Branch)]
+        if not loops:
+            raise KernelError("break_() and continue_() belong inside ker.range(), while_(), pipeline() or work()")
+        if for_good and isinstance(self._regions[loops[-1]].statement, Work):
+            raise KernelError("jobs run in no fixed order, so one cannot end the rest. continue_() ends this job")
+        self.enter(branch := Branch(condition))
+        for depth, statement in reversed(self._owed):
+            if depth > loops[-1]:
+                self.add(statement())
+        self.add(Exit(for_good))
+        self.leave(branch)
 
     def enter(self, statement: Nested, makes: Iterable[object] = (), complaint: KernelError | None = None) -> None:
         made = self.names_in(tuple(makes))
@@ -166,6 +193,9 @@ class Recorder:
             return {value}
         if isinstance(value, Function):
             return self.names_in(value.results) - self.names_in(value.parameters)
+        if isinstance(value, GlobalWindow) and value.is_gathered:
+            positions = tuple(axis.position for axis in value.axes)
+            return self.names_in(tuple(vars(value).values())) - self.names_in(positions)
         if isinstance(value, tuple) and not isinstance(value, Location):
             return set().union(*map(self.names_in, value))
         if type(value).__module__.startswith("tinytk.ir.") and dataclasses.is_dataclass(value):
@@ -180,6 +210,6 @@ class Recorder:
         if self._regions and (abandoned := self._regions[-1].statement) is not expected:
             raise KernelError(
                 "break and return cannot leave a traced loop or branch, and nor can an exception: "
-                "its body is traced once. Put what should be skipped under ker.when()",
+                "its body is traced once. Use ker.break_(), ker.continue_() or ker.when()",
                 abandoned.where,
             )

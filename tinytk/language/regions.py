@@ -16,7 +16,7 @@ from typing import Generic, ParamSpec, TypeVar
 from ..errors import KernelError
 from ..ir.printing import Printer
 from ..ir.scalar import Scalar, known
-from ..ir.statements import Branch, Nested
+from ..ir.statements import Branch, Nested, exits_of
 from .contents import ABSENT
 from .frames import Frames
 from .recorder import Name, current
@@ -27,19 +27,23 @@ Arguments = ParamSpec("Arguments")
 Item = TypeVar("Item")
 
 _ADVICE = (
-    "Keep it in a tile made before, and use {name}.assign() or +=; "
+    "Keep it in a tile or a ker.variable() made before, and use {name}.assign() or +=; "
     "or compute it from the loop's index, or with tinytk.where()"
 )
 
 
-def traced_loop(begin: Callable[[], tuple[Nested, Sequence[object], Item]], fewest: int, most: int) -> Iterator[Item]:
+def traced_loop(
+    begin: Callable[[], tuple[Nested, Sequence[object], Item]], fewest: int, most: int, called: object = None
+) -> Iterator[Item]:
     """`begin` gives the loop's statement, its indices, and the author's item. It runs `fewest` to `most` times."""
     recorder = current()
-    frames, outer = Frames(recorder.outermost), list(recorder.visible)
+    frames, outer = Frames(recorder.outermost, called), list(recorder.visible)
     first, indices, item = begin()
     recorder.enter(first, indices)
     yield item
     recorder.leave(first)
+    if exits_of(first.body):
+        fewest = 0
     if fewest == most == 1:
         return
     frames.check_control_flow()
@@ -51,7 +55,7 @@ def traced_loop(begin: Callable[[], tuple[Nested, Sequence[object], Item]], fewe
             + _ADVICE.format(name=name)
         )
         recorder.retract(first)
-        after_first = Frames(recorder.outermost)
+        after_first = Frames(recorder.outermost, called)
         second, indices, item = begin()
         recorder.enter(second, indices, complaint)
         yield item

@@ -8,18 +8,16 @@ from tinygrad import dtypes
 from tinygrad.dtype import DType
 
 from ..errors import KernelError
-from ..ir.layout import FRAGMENT
 from ..ir.record import group_index
 from ..ir.scalar import Scalar
-from ..ir.statements import Allocate, Load, Print, Product, Share, Sync
+from ..ir.statements import Allocate, Load, Print, Share, Sync
 from ..ir.tiles import Shape
-from ..ir.uops import HALVES
 from ..ir.variables import index_below, variable
 from .memory import MemoryTile
 from .recorder import ScopeSize, current
 from .shared_memory import SharedTile, shared_buffer
 from .spans import Span, static_size
-from .tile import RegisterTile, Tile, check_same_scope, declare, in_registers
+from .tile import RegisterTile, Tile, check_same_scope, declare, in_registers, product
 
 _WIDE_RUN = 8
 
@@ -100,49 +98,17 @@ class Scope:
         current().add(Sync(current().warps_of(self._scope)))
 
     def mma(self, a: Tile, b: Tile, *, into: RegisterTile | None = None) -> RegisterTile:
-        """a @ b in float32, or `into += a @ b`. Operands are register or shared tiles of one 16-bit dtype.
+        """a @ b, or `into += a @ b`, of register or shared tiles. The sums are float32, or int32 for int8 operands.
 
         Where the hardware allows, it runs in the background until its result or an operand's memory is next needed.
         """
-        if not (isinstance(a, RegisterTile | SharedTile) and isinstance(b, RegisterTile | SharedTile)):
-            raise KernelError(
-                "mma takes register or shared tiles. Bring global memory in with load(), fetch() or pipeline()"
-            )
-        _check_operands(a, b)
-        shape = a.shape[0], b.shape[1]
-        if into is not None and not (isinstance(into, RegisterTile) and into.shape == shape and _is_float32(into)):
-            raise KernelError(f"into must be a float32 register tile of shape {shape}, got {into!r}")
-        for tile in (a, b, into):
-            if isinstance(tile, RegisterTile):
-                check_same_scope(tile, self._scope)
-        result = declare(shape, dtypes.float32, self._scope) if into is None else into
-        current().add(Product(result._value, a._value, b._value, accumulate=into is not None))
-        return result
+        return product(a, b, into, self._scope)
 
     def print(self, value: Tile | Scalar | float, label: str = "") -> None:
         """In the simulator, prints a tile or a number each time a block gets here. Elsewhere it does nothing."""
         if current().target.simulated:
             tile = in_registers(value, self._scope, None if isinstance(value, Tile) else (1, 1))
             current().add(Print(tile._value, str(label)))
-
-
-def _is_float32(tile: RegisterTile) -> bool:
-    return tile.dtype == dtypes.float32
-
-
-def _check_operands(a: RegisterTile | SharedTile, b: RegisterTile | SharedTile) -> None:
-    if a.shape[1] != b.shape[0]:
-        raise KernelError(f"cannot multiply a {a.shape} tile by a {b.shape} tile")
-    if any(size % FRAGMENT for size in a.shape + b.shape):
-        raise KernelError(
-            f"mma needs sizes that are multiples of {FRAGMENT}, got {a.shape} and {b.shape}. "
-            "A Span may overhang its tensor"
-        )
-    if a.dtype != b.dtype or a.dtype not in (*HALVES, current().target.operand_dtype(a.dtype)):
-        raise KernelError(
-            f"mma needs two float16 or two bfloat16 tiles, got {a.dtype} and {b.dtype}. "
-            "Cast both to target.operand_dtype()"
-        )
 
 
 def _run(wide: bool | int) -> int:

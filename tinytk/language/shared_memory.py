@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
+import numbers
 from dataclasses import replace
 from typing import Any
 
-from tinygrad import dtypes
 from tinygrad.dtype import DType
 
 from ..errors import KernelError
-from ..ir.scalar import known, scalar
+from ..ir.scalar import Changing, Scalar, check_dtype, index, known, scalar
 from ..ir.statements import Copy, Store
 from ..ir.tiles import Shape, SharedBuffer, SharedWindow
 from .global_memory import Global
 from .memory import MemoryTile, slice_bounds
 from .recorder import ScopeSize, current
 from .spans import Span
-from .tile import check_dtype
 
 
 def shared_buffer(shape: Shape, dtype: DType, scope: ScopeSize) -> SharedBuffer:
-    if check_dtype(dtype) == dtypes.bool:
-        raise KernelError("a shared tile cannot be bool. Cast it to int32")
-    return SharedBuffer(shape, dtype, current().warps_of(scope))
+    return SharedBuffer(shape, check_dtype(dtype), current().warps_of(scope))
 
 
 class SharedTile(MemoryTile):
@@ -94,8 +91,10 @@ class SharedTile(MemoryTile):
             start, stop = slice_bounds(key, size)
             if (length := known(stop - start)) is not None:
                 key = Span(start, length)
+        if isinstance(key, numbers.Integral | Scalar | Changing):
+            key = Span(index(key), 1)
         if not isinstance(key, Span):
-            raise KernelError(f"a shared tile is indexed by spans, or slices of a static length, not {key!r}")
+            raise KernelError(f"a shared tile is indexed by integers, spans, or slices of a static length, not {key!r}")
         if known((scalar(key.start) < 0) | (key.stop > size)):
             raise KernelError(f"this part lies outside {self!r}")
         return key

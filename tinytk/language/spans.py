@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from ..errors import KernelError
-from ..ir.scalar import Int, Scalar, assume, integer, maximum
-from ..ir.variables import ROW
-from .tile import Formula, Tile
+from ..ir.scalar import Int, Scalar, index, maximum
+from .slices import Run
+from .tile import Tile, positions
 
 
 def static_size(size: object, what: str) -> int:
@@ -19,14 +19,14 @@ def static_size(size: object, what: str) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class Span(Run):
     """`size` consecutive indices from `start`. It may overhang the tensor that it indexes."""
 
     start: Int
     size: int
 
     def __post_init__(self) -> None:
-        integer(self.start)
+        object.__setattr__(self, "start", index(self.start))
         object.__setattr__(self, "size", static_size(self.size, "a span's size"))
 
     @property
@@ -36,7 +36,7 @@ class Span:
     @property
     def indices(self) -> Tile:
         """The indices as a [size, 1] tile, which takes no registers."""
-        return Formula((self.size, 1), assume(ROW, 0, self.size - 1) + self.start)
+        return positions(self.size, self.start)
 
     def __eq__(self, other: object) -> Any:
         """A Scalar, if either start is one."""
@@ -61,7 +61,7 @@ class Blocks:
     def __getitem__(self, position: Int) -> Span:
         if isinstance(position, numbers.Integral) and position < 0:
             raise KernelError("a negative index does not count from the end here. Use reversed(), or count - 1")
-        return Span(self._start_of(position), self.size)
+        return Span(self._start_of(index(position)), self.size)
 
     def __iter__(self) -> NoReturn:
         raise KernelError("loop over blocks with ker.range(), ker.work() or ker.pipeline()")
@@ -84,5 +84,5 @@ def _not_negative(value: Int) -> Int:
 def blocks(stop: Int, size: int, start: Int = 0) -> Blocks:
     """Spans of `size` that cover `start` to `stop`; the last may overhang. Both bounds may be run-time values."""
     size = static_size(size, "a block's size")
-    integer(stop - start)
+    start, stop = index(start), index(stop)
     return Blocks(size, _not_negative((stop - start + (size - 1)) // size), start, size)

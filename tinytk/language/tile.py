@@ -4,43 +4,71 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self, cast
 
 from tinygrad import dtypes
 from tinygrad.dtype import DType
 
 from ..errors import KernelError
-from ..ir import uops
-from ..ir.halves import held_as
-from ..ir.operators import Operators
-from ..ir.scalar import INT32, Scalar, expression, is_float, known, maximum, minimum, scalar, with_facts_of
-from ..ir.statements import Declare, Map, Update
-from ..ir.tiles import Operand, Registers, Shape
-from ..ir.variables import COL, ROW, Function, variable
-from . import collectives
+from ..ir import floats, uops
+from ..ir.operators import InPlaceOperators, Operators
+from ..ir.scalar import (
+    Int,
+    Scalar,
+    assume,
+    check_dtype,
+    check_fits,
+    dtype_of,
+    expression,
+    maximum,
+    minimum,
+    reinterpreted,
+    scalar,
+    where,
+    with_facts_of,
+    with_type,
+)
+from ..ir.statements import Declare, Insert, Map, Update
+from ..ir.tiles import Operand, Registers, Shape, SharedWindow
+from ..ir.variables import COL, ROW, Function, element_variable
+from . import boards, collectives, products, slices
 from .pictures import picture
 from .recorder import ScopeSize, current
 from .traced import Traced
 
-TILE_DTYPES = (dtypes.float32, *uops.HALVES, dtypes.int32, dtypes.bool)
-
-
-def check_dtype(dtype: DType) -> DType:
-    if dtype not in TILE_DTYPES:
-        raise KernelError(f"a tile is float32, float16, bfloat16, int32 or bool, not {dtype}")
-    return dtype
+_SHORT_INTEGERS = (dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16)
 
 
 class Tile(Operators["RegisterTile"], Traced):
     """A matrix of static shape. A vector is a tile of one row or one column."""
+
+    _scope: ScopeSize = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         raise NotImplementedError
 
     @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    @property
     def T(self) -> Tile:
         raise NotImplementedError
+
+    def cast(self, dtype: DType) -> Tile:
+        """A copy, rounded to `dtype`."""
+        return in_registers(self).cast(dtype)
+
+    def bitcast(self, dtype: DType) -> RegisterTile:
+        """The same bits, read as another dtype of the same size."""
+        return _mapped(lambda x: reinterpreted(x, self.dtype, dtype), [self], self._shape2d, scope_of(self), dtype)
+
+    def item(self) -> Scalar:
+        """The one element, as a scalar that can bound a loop, index a tensor or decide a branch."""
+        if self._shape2d != (1, 1):
+            raise KernelError(f"item() needs one element, and this tile has shape {self.shape}")
+        return current().let(boards.publish(in_registers(self)._value).element(0, 0), "item")
 
     def sum(self, axis: int, *, partial: bool = False) -> RegisterTile:
         """Sums along `axis`, which keeps size 1. With `partial` no threads talk, and a few terms remain to sum."""
@@ -51,6 +79,19 @@ class Tile(Operators["RegisterTile"], Traced):
 
     def min(self, axis: int) -> RegisterTile:
         return self._reduce(axis, minimum)
+
+    def argmax(self, axis: int) -> RegisterTile:
+        """The position of the first largest element along `axis`, which keeps size 1."""
+        tile = in_registers(self)
+        return _first_equal(tile, tile.max(axis), axis)
+
+    def argmin(self, axis: int) -> RegisterTile:
+        tile = in_registers(self)
+        return _first_equal(tile, tile.min(axis), axis)
+
+    def __matmul__(self, other: Tile) -> RegisterTile:
+        """`mma` in the scope that holds an operand, or else in the whole block."""
+        return product(self, other, None, scope_of(self, other))
 
     def __iter__(self) -> NoReturn:
         raise KernelError("a tile is not iterable. Index it inside ker.range()")
@@ -85,6 +126,16 @@ class Formula(Tile):
         return self._shape
 
     @property
+    def dtype(self) -> DType:
+        return dtype_of(self._value)
+
+    def cast(self, dtype: DType) -> Tile:
+        return super().cast(dtype) if dtype in floats.NARROW else Formula(self._shape, self._value.cast(dtype))
+
+    def __getitem__(self, key: Any) -> RegisterTile:
+        return in_registers(self)[key]
+
+    @property
     def T(self) -> Formula:
         row, col = expression(ROW), expression(COL)
         swapped = uops.substitute(expression(self._value), {row: col, col: row})
@@ -95,12 +146,17 @@ class Formula(Tile):
         return self._shape
 
 
-class RegisterTile(Tile):
+def positions(size: int, start: Int = 0, axis: int = 0) -> Formula:
+    along = with_type(assume(COL if axis else ROW, 0, size - 1) + start, dtypes.int32)
+    return Formula((1, size) if axis else (size, 1), along)
+
+
+class RegisterTile(Tile, InPlaceOperators):
     """A tile spread over the registers of a scope's threads. Arithmetic on floats is float32, whatever its dtype."""
 
-    def __init__(self, value: Registers, scope: ScopeSize):
+    def __init__(self, value: Registers, scope: ScopeSize, *, writable: bool = True):
         self._value: Registers = value
-        self._scope = scope
+        self._scope, self._writable = scope, writable
 
     @property
     def shape(self) -> Shape:
@@ -128,18 +184,19 @@ class RegisterTile(Tile):
         self._check_fits(value)
         return _write(self, *_traced(lambda x: x, [value], self._scope))
 
-    # fmt: off
-    def __iadd__(self, other: Any) -> RegisterTile: return self._update(operator.add, other)
-    def __isub__(self, other: Any) -> RegisterTile: return self._update(operator.sub, other)
-    def __imul__(self, other: Any) -> RegisterTile: return self._update(operator.mul, other)
-    def __itruediv__(self, other: Any) -> RegisterTile: return self._update(operator.truediv, other)
-    def __ifloordiv__(self, other: Any) -> RegisterTile: return self._update(operator.floordiv, other)
-    def __imod__(self, other: Any) -> RegisterTile: return self._update(operator.mod, other)
-    def __iand__(self, other: Any) -> RegisterTile: return self._update(operator.and_, other)
-    def __ior__(self, other: Any) -> RegisterTile: return self._update(operator.or_, other)
-    def __ixor__(self, other: Any) -> RegisterTile: return self._update(operator.xor, other)
-    def __ipow__(self, exponent: int) -> RegisterTile: return self._update(lambda x: x**exponent)
-    # fmt: on
+    def __getitem__(self, key: Any) -> RegisterTile:
+        """A copy of a part. An integer keeps its axis, with size 1."""
+        part = slices.take(self._value, slices.cuts_of(key, self.shape))
+        return RegisterTile(part, self._scope, writable=False)
+
+    def __setitem__(self, key: Any, value: Tile | Scalar | float) -> None:
+        cuts = slices.cuts_of(key, self.shape)
+        shape = cuts[0].size, cuts[1].size
+        if not (isinstance(value, RegisterTile) and (value.shape, value.dtype) == (shape, self.dtype)) or value is self:
+            like = value if isinstance(value, RegisterTile) else self
+            value = declare(shape, self.dtype, self._scope, like=like).assign(value)
+        check_same_scope(value, self._scope)
+        current().add(Insert(self._overwritten, value._value, cuts))
 
     def rescale(self, factors: Tile) -> RegisterTile:
         """`self *= factors`, for a column that is usually all 1. A thread whose own are all 1 skips the work."""
@@ -151,7 +208,7 @@ class RegisterTile(Tile):
 
     def cumsum(self, axis: int, *, reverse: bool = False) -> RegisterTile:
         """Each element plus all before it along `axis`; with `reverse`, all after it. Integers stay exact."""
-        (sums,), _ = scan_tiles(lambda a, b: (a[0] + b[0],), [self], [0], axis, reverse, exclusive=False)
+        (sums,), _ = scan_tiles(lambda a, b: (a[0] + b[0],), [self._widened()], [0], axis, reverse, exclusive=False)
         return sums
 
     def picture(self) -> str:
@@ -172,21 +229,35 @@ class RegisterTile(Tile):
     def _operand(self) -> Registers:
         return self._value
 
+    @property
+    def _overwritten(self) -> Registers:
+        """What a statement that changes this tile names."""
+        if not self._writable:
+            raise KernelError(
+                "a slice of a register tile is a copy, so changing it would not change the tile. "
+                "Write tile[key] = value, or take +tile[key] for a tile of its own"
+            )
+        return self._value
+
+    def _widened(self) -> RegisterTile:
+        return self.cast(collectives.summed_as(self.dtype)) if self.dtype in _SHORT_INTEGERS else self
+
     def _check_fits(self, *operands: object) -> None:
         if (shape := broadcast_shape(self, *operands)) != self.shape:
             raise KernelError(f"a {shape} result does not fit in a {self.shape} tile")
 
-    def _update(self, function: Callable[..., Any], *others: object) -> RegisterTile:
+    def _update(self, function: Callable[..., Any], *others: object) -> Self:
         self._check_fits(*others)
         traced, operands = _traced(function, [self, *others], self._scope)
         check_same_kind(traced.results[0].dtype, self.dtype)
-        return _write(self, traced, operands)
+        result = self if self._writable else declare(self.shape, self.dtype, self._scope, like=self)  # for t[key] += x
+        return cast(Self, _write(result, traced, operands))
 
     def _update_unless(self, function: Callable[..., Any], column: Tile, neutral: float) -> RegisterTile:
         check_same_kind(dtypes.float32, self.dtype)
         own = declare((self.shape[0], 1), dtypes.float32, self._scope, like=self).assign(column)
         traced, _ = _traced(function, [self, own], self._scope)
-        current().add(Update(self._value, own._value, traced, neutral))
+        current().add(Update(self._overwritten, own._value, traced, neutral))
         return self
 
 
@@ -205,6 +276,35 @@ def check_same_kind(result: DType, kept: DType) -> None:
 def check_same_scope(tile: RegisterTile, scope: ScopeSize) -> None:
     if tile._scope != scope:
         raise KernelError("register tiles of different scopes do not mix. Pass one through shared memory")
+
+
+def scope_of(*operands: object) -> ScopeSize:
+    """That of the first register tile, or else the whole block."""
+    return next((x._scope for x in operands if isinstance(x, RegisterTile)), None)
+
+
+def product(a: object, b: object, into: object, scope: ScopeSize) -> RegisterTile:
+    left, right = _factor(a), _factor(b)
+    if into is not None and not isinstance(into, RegisterTile):
+        raise KernelError(f"into must be a float32 register tile, or an int32 one for int8 operands; got {into!r}")
+    for tile in (a, b, into):
+        if isinstance(tile, RegisterTile):
+            check_same_scope(tile, scope)
+    result = products.multiply(left, right, None if into is None else into._overwritten, current().warps_of(scope))
+    return RegisterTile(result, scope) if into is None else into
+
+
+def _factor(tile: object) -> Registers | SharedWindow:
+    if isinstance(tile, Tile) and isinstance(tile._value, Registers | SharedWindow):
+        return tile._value
+    raise KernelError("mma takes register or shared tiles. Bring global memory in with load(), fetch() or pipeline()")
+
+
+def _first_equal(tile: RegisterTile, wanted: RegisterTile, axis: int) -> RegisterTile:
+    size = tile.shape[axis]
+    places = elementwise(lambda x, y, i: where(x == y, i, size), tile, wanted, positions(size, axis=axis % 2))
+    first: RegisterTile = places.min(axis)
+    return first % size  # none is equal if all are NaN
 
 
 def broadcast_shape(*operands: object) -> Shape:
@@ -233,8 +333,7 @@ def elementwise(function: Callable[..., Any], *operands: object) -> Any:
     shape = broadcast_shape(*tiles)
     if all(isinstance(tile, Formula) for tile in tiles):
         return Formula(shape, _traced(function, operands, None)[0].results[0])
-    held = [tile for tile in tiles if isinstance(tile, RegisterTile)]
-    return _mapped(function, operands, shape, held[0]._scope if held else None)
+    return _mapped(function, operands, shape, scope_of(*tiles))
 
 
 def in_registers(value: object, scope: ScopeSize = None, shape: Shape | None = None) -> RegisterTile:
@@ -261,14 +360,15 @@ def scan_tiles(
     return tuple(RegisterTile(x, scope) for x in results), tuple(RegisterTile(x, scope) for x in totals)
 
 
-def _mapped(function: Callable[..., Any], operands: Sequence[object], shape: Shape, scope: ScopeSize) -> RegisterTile:
+def _mapped(
+    function: Callable[..., Any], operands: Sequence[object], shape: Shape, scope: ScopeSize, dtype: DType | None = None
+) -> RegisterTile:
     """The first register tile of the result's shape gives the layout, and the other operands come to it."""
     traced, tiles = _traced(function, operands, scope)
-    (element,) = traced.results
-    dtype = dtypes.float32 if is_float(element) else dtypes.bool if element.dtype == dtypes.bool else dtypes.int32
+    dtype = dtype or dtype_of(traced.results[0])
     like = next((x for x in operands if isinstance(x, RegisterTile) and x.shape == shape), None)
     if dtype == dtypes.int32:
-        _check_constants(operands)
+        check_fits(dtype, *operands)
     return _write(declare(shape, dtype, scope, like=like), traced, tiles)
 
 
@@ -282,7 +382,7 @@ def _traced(
             if isinstance(x, RegisterTile):
                 check_same_scope(x, scope)
             tiles.append(x._operand)
-            parameters.append(variable("x", held_as(x._operand.dtype)))
+            parameters.append(element_variable("x", x._operand.dtype))
             arguments.append(parameters[-1])
         else:
             arguments.append(x._value if isinstance(x, Formula) else scalar(x))
@@ -290,13 +390,6 @@ def _traced(
 
 
 def _write(tile: RegisterTile, function: Function, operands: tuple[Operand, ...]) -> RegisterTile:
-    if tile.dtype == dtypes.int32:
-        _check_constants(function.results)
-    current().add(Map(tile._value, operands, function))
+    check_fits(tile.dtype, *function.results)
+    current().add(Map(tile._overwritten, operands, function))
     return tile
-
-
-def _check_constants(values: Sequence[object]) -> None:
-    for value in (known(x) for x in values if isinstance(x, int | Scalar)):
-        if value is not None and not INT32[0] <= value <= INT32[1]:
-            raise KernelError(f"{value} does not fit in an int32 tile. Write it as a float")

@@ -14,7 +14,7 @@ from .block import Block
 from .recorder import Choices, LayoutFinder, Recorder
 
 # How Python names our values when they lack an operator or a member.
-_OUR_TYPES = re.compile(r"\b(Scalar|Formula|Tile|RegisterTile|SharedTile|Global|Span|Blocks|Block|Scope)\b")
+_OUR_TYPES = re.compile(r"\b(Scalar|Variable|Formula|Tile|RegisterTile|SharedTile|Global|Span|Blocks|Block|Scope)\b")
 
 
 def trace(function: Callable[[Block], None], start: Record, choices: Choices, find_layout: LayoutFinder) -> Record:

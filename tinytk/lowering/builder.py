@@ -56,9 +56,9 @@ class Builder:
         """Steps added here run once, on every warp, before the kernel's body."""
         return self._writing_to(self.prologue)
 
-    def under(self, header: UOp) -> contextlib.AbstractContextManager[None]:
+    def under(self, header: UOp, going: UOp | None = None) -> contextlib.AbstractContextManager[None]:
         """`header` is a RANGE or an IF."""
-        self._body.append(step := Step(header, self.where))
+        self._body.append(step := Step(header, self.where, going=going))
         return self._writing_to(step.body)
 
     def only_if(self, condition: Scalar) -> contextlib.AbstractContextManager[None]:

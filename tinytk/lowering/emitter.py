@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
 
-from ..ir import halves, uops
+from ..ir import floats, uops
 from ..ir.layout import Format, Layout
 from ..ir.program import Program, Step
 from ..ir.record import Record
-from ..ir.scalar import Int, Scalar, assume, expression, scalar, uop
+from ..ir.scalar import Int, Scalar, assume, expression, scalar, uop, where
 from ..ir.shared import SharedView
-from ..ir.statements import Statement
-from ..ir.tensors import GlobalWindow
-from ..ir.tiles import Registers, SharedWindow, Window
+from ..ir.statements import Atomic, Statement
+from ..ir.tensors import GlobalWindow, Parameter
+from ..ir.tiles import Registers, SharedBuffer, SharedWindow, Window
 from ..ir.variables import ANY_WARP, MOST_THREADS, register_of, warp_index
 from .builder import Builder
 
@@ -51,6 +51,7 @@ class Emitter(Builder):
         scratch = () if self.scratch is None else (self.scratch,)
         steps = self.prologue + self.steps
         used = _named_in(steps, {})
+        shared_dtypes = [owner.dtype for owner in record.allocations if isinstance(owner, SharedBuffer | Parameter)]
         return Program(
             record.name,
             params=(*(each.memory for each in record.parameters), *scratch),
@@ -63,6 +64,7 @@ class Emitter(Builder):
             threads=self.threads,
             computing_threads=self.computing_threads,
             occupancy=record.occupancy,
+            shared_itemsize=min((dtype.itemsize for dtype in shared_dtypes), default=4),
             scratch_bytes=sum(each.max_numel() for each in scratch),
         )
 
@@ -74,6 +76,15 @@ class Emitter(Builder):
         packed = dtype in uops.HALVES and layout.cols.held % 2 == 0 and self.target.is_gpu
         return Held(self, Format(layout, packed), dtype, warps)
 
+    def shuffle(self, value: UOp, lane_bits: int) -> UOp:
+        """`value` from the lane whose index differs in `lane_bits`."""
+        if value.dtype.itemsize == 4:
+            return self.shuffle_word(value, lane_bits)
+        whole = Scalar(value).cast(dtypes.uint64)
+        words = [whole, whole >> 32] if value.dtype.itemsize == 8 else [whole]
+        moved = [Scalar(self.shuffle_word(uop(word, dtypes.uint32), lane_bits)).cast(dtypes.uint64) for word in words]
+        return uop(moved[0] | moved[-1] << 32, value.dtype)
+
     def _warp_index_steps(self) -> list[Step]:
         first = Builder()
         first.where = self.where
@@ -82,8 +93,8 @@ class Emitter(Builder):
 
     # ---- what a family supplies ----
 
-    def shuffle(self, value: UOp, lane_bits: int) -> UOp:
-        """`value` from the lane whose index differs in `lane_bits`."""
+    def shuffle_word(self, value: UOp, lane_bits: int) -> UOp:
+        """`shuffle`, for 32 bits."""
         raise NotImplementedError
 
     def barrier(self, warps: int) -> None:
@@ -91,6 +102,10 @@ class Emitter(Builder):
         raise NotImplementedError
 
     def atomic_add(self, target: UOp, values: Sequence[UOp]) -> None:
+        """Of consecutive floats."""
+        raise NotImplementedError
+
+    def integer_atomic(self, kind: Atomic, target: UOp, value: UOp) -> None:
         raise NotImplementedError
 
     # ---- what a family may do better ----
@@ -101,7 +116,9 @@ class Emitter(Builder):
 
     def pack(self, low: Scalar, high: Scalar, dtype: DType) -> UOp:
         """Two floats, rounded to the nearest even 16-bit float, in one uint32."""
-        return halves.rounded_bits(low, dtype) | (halves.rounded_bits(high, dtype) << uops.unsigned(16))
+        return floats.rounded_bits(expression(low), dtype) | floats.rounded_bits(
+            expression(high), dtype
+        ) << uops.unsigned(16)
 
     def pointer(self, memory: Memory, row: Int, col: Int) -> UOp:
         return uops.pointer(memory.memory, expression(memory.offset(row, col)))
@@ -132,7 +149,7 @@ class Held:
         self.layout, self.packed = form.layout, form.packed
         self.threads = warps * code.target.lanes
         self.thread = code.thread % self.threads
-        self.buffer = code.registers("tile", form.words, dtypes.uint32 if form.packed else halves.held_as(dtype))
+        self.buffer = code.registers("tile", form.words, dtypes.uint32 if form.packed else floats.held_as(dtype))
 
     def each(self, step: int = 1) -> Iterator[tuple[Scalar, Scalar]]:
         for r in self._code.at_once(self.layout.rows.held):
@@ -154,7 +171,7 @@ class Held:
 
     def get(self, r: Int, c: Int) -> Scalar:
         word = self.word(r, c)
-        return halves.unpack(word, scalar(c) % 2, self.dtype) if self.packed else Scalar(word)
+        return _unpacked(word, scalar(c) % 2, self.dtype) if self.packed else Scalar(word)
 
     def storing(self, r: Int, c: Int, value: Scalar | float) -> UOp:
         """The step that sets an element of a tile that is not packed."""
@@ -168,7 +185,9 @@ class Held:
             if self.packed:
                 value = Scalar(code.pack(value, element(r, c + 1), self.dtype))
             elif self.dtype in uops.HALVES and not exact:
-                value = halves.unpack(code.pack(value, scalar(0.0), self.dtype), scalar(0), self.dtype)
+                value = Scalar(floats.widened(code.pack(value, scalar(0.0), self.dtype), self.dtype))
+            elif self.dtype in uops.FP8 and not exact:
+                value = value.cast(self.dtype)
             code.add(self.storing(r, c, value))
         return self
 
@@ -179,10 +198,17 @@ class Held:
         """`width` elements of a row, as memory of `dtype` holds them."""
         pack = self._code.pack
         if dtype not in uops.HALVES:
-            values = [uop(self.get(r, c + i), dtype) for i in range(width)]
-            return [uops.cast(value, dtypes.uint8) for value in values] if dtype == dtypes.bool else values
+            return [floats.to_stored(expression(self.get(r, c + i)), dtype) for i in range(width)]
         if width == 1:
             return [uops.cast(pack(self.get(r, c), scalar(0.0), dtype), dtypes.uint16)]
         if self.packed and self.dtype == dtype:
             return [self.word(r, c + i) for i in range(0, width, 2)]
         return [pack(self.get(r, c + i), self.get(r, c + i + 1), dtype) for i in range(0, width, 2)]
+
+
+def _unpacked(word: UOp, half: Scalar, dtype: DType) -> Scalar:
+    """The low or the high float of a uint32."""
+    if dtype == dtypes.bfloat16:
+        high = uops.bitcast(word & uops.unsigned(0xFFFF0000), dtypes.float32)
+        return where(half == 0, Scalar(floats.widened(word, dtype)), Scalar(high))
+    return Scalar(floats.widened(word >> uop(half * 16, dtypes.uint32), dtype))

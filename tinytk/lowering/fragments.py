@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from tinygrad import UOp
+from tinygrad.dtype import DType
 
 from ..ir.layout import FRAGMENT, Axis, Digit, Layout
 from ..ir.scalar import Scalar, scalar
@@ -16,6 +17,8 @@ from . import transfer
 from .emitter import Emitter, Held
 
 _RIGHT_FRAGMENTS = 4  # held at a time
+
+Kinds: TypeAlias = tuple[DType, DType]  # of a product's two operands
 
 
 class Fragment(NamedTuple):
@@ -36,8 +39,8 @@ class FragmentEmitter(Emitter):
     fragment: ClassVar[Layout]  # of the result and the left operand
     right_fragment: ClassVar[Layout]  # of the right operand, transposed
 
-    def multiply(self, result: Fragment, a: Fragment, b: Fragment) -> None:
-        """result += a @ b.T"""
+    def multiply(self, result: Fragment, a: Fragment, b: Fragment, kinds: Kinds) -> None:
+        """result += a @ b.T. The fragments hold the operands' bytes as 16-bit floats, whatever their `kinds`."""
         raise NotImplementedError
 
     def load_right(self, tile: Held, source: SharedView) -> None:
@@ -53,7 +56,7 @@ class FragmentEmitter(Emitter):
 
 def multiply(code: FragmentEmitter, product: Product) -> None:
     assert isinstance(product.b, SharedWindow)
-    result, b = code.tiles[product.result], code.record.view(product.b)
+    result, b = code.tiles[product.result], code.record.view(product.b).in_halves()
     layout = result.layout
     if not product.accumulate:
         result.fill(lambda r, c: scalar(0))
@@ -73,12 +76,13 @@ def multiply(code: FragmentEmitter, product: Product) -> None:
                         code.fragment_at(result, m, group * at_a_time + n),
                         code.fragment_at(left, m, left_k),
                         code.fragment_at(right, n, scalar(0)),
+                        (product.a.dtype, product.b.dtype),
                     )
 
 
 def _left(code: FragmentEmitter, a: Registers | SharedWindow, result: Held, k: Scalar) -> tuple[Held, Scalar]:
     if isinstance(a, Registers):
         return code.left_from_registers(code.tiles[a], k)
-    tile = code.new_tile(Layout(result.layout.rows, code.right_fragment.cols), a.dtype, result.warps)
-    source = code.record.view(a).part(0, k * FRAGMENT, (a.shape[0], FRAGMENT))
+    source = code.record.view(a).in_halves().part(0, k * FRAGMENT, (a.shape[0], FRAGMENT))
+    tile = code.new_tile(Layout(result.layout.rows, code.right_fragment.cols), source.dtype, result.warps)
     return transfer.load(code, tile, source), scalar(0)

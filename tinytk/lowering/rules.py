@@ -8,7 +8,7 @@ from tinygrad.uop.ops import Ops
 from ..ir import planned, statements
 from ..ir.scalar import expression, uop
 from ..ir.uops import Instruction
-from . import arithmetic, scans, streams, transfer
+from . import arithmetic, scans, slices, streams, transfer
 from .emitter import Emitter, Rules
 
 
@@ -20,8 +20,12 @@ def _let(code: Emitter, let: statements.Let) -> None:
     code.define(let.variable, let.value)
 
 
+def _assign(code: Emitter, assign: statements.Assign) -> None:
+    code.assign(assign.variable, assign.value)
+
+
 def _loop(code: Emitter, loop: statements.Loop) -> None:
-    with code.under(loop.index):
+    with code.under(loop.index, None if loop.going is None else expression(loop.going)):
         code.lower(loop.body)
 
 
@@ -35,12 +39,18 @@ def _load(code: Emitter, load: statements.Load) -> None:
 
 
 def store(code: Emitter, store: statements.Store) -> None:
-    transfer.store(code, code.memory(store.target), code.tiles[store.tile], store.add)
+    transfer.store(code, code.memory(store.target), code.tiles[store.tile], store.atomic)
 
 
 def _copy(code: Emitter, copy: statements.Copy) -> None:
     threads = copy.target.buffer.warps * code.target.lanes
     transfer.copy(code, code.record.view(copy.target), copy.source, code.thread % threads, threads)
+
+
+def _publish(code: Emitter, publish: statements.Publish) -> None:
+    code.barrier(publish.tile.warps)  # others may still be reading the last one
+    transfer.store(code, publish.board, code.tiles[publish.tile])
+    code.barrier(publish.tile.warps)
 
 
 def _barrier(code: Emitter, barrier: statements.Sync | planned.Barrier) -> None:
@@ -66,12 +76,14 @@ def _print(code: Emitter, statement: statements.Print) -> None:
 
 COMMON: Rules = {
     statements.Let: _let,
+    statements.Assign: _assign,
     statements.Loop: _loop,
     statements.Branch: _branch,
     statements.Declare: arithmetic.declare,
     statements.Map: arithmetic.map_elements,
     statements.Update: arithmetic.update,
     statements.Transpose: arithmetic.transpose,
+    planned.Pick: slices.pick,
     planned.ReduceInThread: arithmetic.reduce_in_thread,
     planned.ReduceInWarp: arithmetic.reduce_in_warp,
     planned.ScanDigit: scans.scan_digit,
@@ -80,6 +92,7 @@ COMMON: Rules = {
     statements.Load: _load,
     statements.Store: store,
     statements.Copy: _copy,
+    statements.Publish: _publish,
     planned.Reserve: _nothing,
     planned.Alternate: _alternate,
     planned.Barrier: _barrier,

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from tinygrad import dtypes
+from tinygrad import UOp, dtypes
 
-from ..ir import halves, uops
+from ..ir import floats, uops
 from ..ir.layout import Axis, Digit, Layout
-from ..ir.scalar import Int, Scalar, expression, known, uop
+from ..ir.scalar import Int, Scalar, known, uop
 from ..ir.shared import SharedView
+from ..ir.statements import Atomic
 from ..ir.tensors import GlobalWindow
 from ..ir.tiles import Shape
 from .emitter import Emitter, Held, Memory
@@ -31,7 +32,7 @@ def load(code: Emitter, tile: Held, source: Memory) -> Held:
     return tile
 
 
-def store(code: Emitter, target: Memory, tile: Held, add: bool = False) -> None:
+def store(code: Emitter, target: Memory, tile: Held, atomic: Atomic | None = None) -> None:
     if code.store_fragments(target, tile):
         return
     width = _access_width(code, target, tile.layout)
@@ -40,8 +41,8 @@ def store(code: Emitter, target: Memory, tile: Held, add: bool = False) -> None:
             row, col = tile.position(r, c)
             with code.only_if(target.contains(row, col)):
                 pointer, words = code.pointer(target, row, col), tile.words_as(target.stored, r, c, width)
-                if add:
-                    code.atomic_add(pointer, words)
+                if atomic:
+                    _combine(code, atomic, pointer, words)
                 else:
                     code.add(uops.store(pointer, words))
 
@@ -53,19 +54,20 @@ def copy(code: Emitter, target: SharedView, source: GlobalWindow, thread: Scalar
     if not code.target.is_gpu:
         _copy_elements(code, target, source)
         return
-    width = source.run
+    width, is_raw = source.run, target.stored in uops.FP8 and target.stored == source.stored and not source.casts
+    read_as, written_as = (dtypes.uint8, dtypes.uint8) if is_raw else (source.stored, target.stored)
     write_width = math.gcd(width, target.run)
     runs = Runs(code, target.shape, width, thread, threads)
     in_flight = math.gcd(runs.steps, _LOADS_IN_FLIGHT)
     for batch in code.loop(runs.steps // in_flight):
-        tile = code.new_tile(_own_matrix(in_flight, width), source.stored, code.record.warps)
+        tile = code.new_tile(_own_matrix(in_flight, width), read_as, code.record.warps)
         for i in code.at_once(in_flight):
             with runs.at(batch * in_flight + i) as position:
                 _read_run(code, tile, (i, 0), width, source, position)
         tile = _converted(tile, source, target)
         for i, c in tile.each(write_width):
             with runs.at(batch * in_flight + i) as (row, col):
-                words = tile.words_as(target.stored, i, c, write_width)
+                words = tile.words_as(written_as, i, c, write_width)
                 code.add(uops.store(code.pointer(target, row, col + c), words))
 
 
@@ -89,6 +91,23 @@ class Runs:
             yield row, col * self._width
 
 
+def _combine(code: Emitter, kind: Atomic, target: UOp, values: Sequence[UOp]) -> None:
+    if kind == "add" and values[0].dtype == dtypes.float32:
+        code.atomic_add(target, values)
+        return
+    for i, value in enumerate(values):
+        pointer = uops.advanced(target, i * value.dtype.itemsize)
+        if value.dtype != dtypes.float32:
+            code.integer_atomic(kind, pointer, value)
+            continue
+        # Positive floats are ordered as their bits are, and negative ones the other way. NaN is neither.
+        x, bits = Scalar(value), Scalar(value).bitcast(dtypes.int32)
+        with code.only_if((x >= 0) & (bits >= 0)):
+            code.integer_atomic(kind, pointer, uop(bits))
+        with code.only_if((x <= 0) & (bits < 0)):
+            code.integer_atomic("min" if kind == "max" else "max", pointer, uop(bits, dtypes.uint32))
+
+
 def _access_width(code: Emitter, memory: Memory, layout: Layout) -> int:
     return math.gcd(layout.cols.run, memory.run) if code.target.is_gpu else 1
 
@@ -101,13 +120,11 @@ def _read_run(
     cells = [tile.cell(r, c + i) for i in range(0, width, 2 if tile.packed else 1)]
     if not known(inside):
         code.add(uops.together([uops.store(cell, [uop(0, held)]) for cell in cells]))
-    if width == 1:
-        words = [expression(halves.read_element(pointer, tile.dtype))]
-    else:
-        words = uops.load(pointer, dtypes.uint8 if held == dtypes.bool else held, len(cells))
+    words = uops.load(pointer, held if tile.packed else floats.stored_as(tile.dtype), len(cells))
+    if not tile.packed:
+        words = [floats.from_stored(word, tile.dtype) for word in words]
     with code.only_if(inside):
-        pairs = zip(cells, words, strict=True)
-        code.add(uops.together([uops.store(cell, [uops.cast(word, held)]) for cell, word in pairs]))
+        code.add(uops.together([uops.store(cell, [word]) for cell, word in zip(cells, words, strict=True)]))
 
 
 def _read_pairs(code: Emitter, tile: Held, source: Memory) -> None:

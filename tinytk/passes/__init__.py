@@ -1,1 +1,1 @@
-"""Each pass takes a record and returns one in which more is decided: grid, layouts, shared memory, waits, roles."""
+"""Each pass returns a record in which more is decided: exits, grid, layouts, shared memory, waits, roles."""

@@ -13,7 +13,7 @@ from ..ir import uops
 from ..ir.grid import Grid, host_can_evaluate
 from ..ir.record import Record
 from ..ir.scalar import INT32, Int, Scalar, assume, bounds, expression, known, maximum, scalar, uop, where
-from ..ir.statements import Branch, Let, Loop, Open, Statement, Store, Work, walk
+from ..ir.statements import Assign, Branch, Let, Loop, Open, Statement, Store, Work, walk
 from ..ir.tensors import GlobalWindow
 from ..ir.variables import block_index, index_below
 from .hardware import Hardware
@@ -60,7 +60,8 @@ def _grid_for(record: Record, hardware: Hardware, work: Work) -> Grid:
 def _for_the_host(value: Scalar, body: Sequence[Statement]) -> UOp | None:
     """As an expression of the launch's numbers alone, if it is one."""
     values: dict[UOp, UOp] = {}
-    for let in (statement for statement in body if isinstance(statement, Let)):
+    changing = {expression(statement.variable) for statement in walk(body) if isinstance(statement, Assign)}
+    for let in (each for each in body if isinstance(each, Let) and expression(each.variable) not in changing):
         values[expression(let.variable)] = uops.substitute(uop(let.value, let.variable.dtype), values)
     found = uops.substitute(expression(value), values)
     return found if host_can_evaluate(found) else None

@@ -15,22 +15,27 @@ from types import UnionType
 from typing import TypeAlias
 
 from tinygrad import UOp, dtypes
+from tinygrad.dtype import DType
 from tinygrad.uop.ops import Ops
 
 from ..ir.scalar import expression
 from ..ir.statements import (
     Allocate,
+    Assign,
     Copy,
     Declare,
+    Let,
     Load,
     Loop,
     Map,
     Monoid,
     Nested,
     Product,
+    Publish,
     Reduce,
     Scan,
     Share,
+    Slice,
     Statement,
     Store,
     Take,
@@ -68,16 +73,24 @@ _SOUND = (Holds.ZERO, Holds.RIGHT)
 def partial_sum_stores(body: Sequence[Statement], work: Work) -> list[Statement]:
     """The atomic adds after `work` that every block must make, since each holds a part of a sum. Raises Dependence."""
     _check_outputs_apart(walk([statement for statement in body if statement is not work]), walk(work.body))
+    _check_variables_own(work)
     flow = _Flow()
     flow.after(body, {})
     return flow.partial_sum_stores
 
 
+def _check_variables_own(work: Work) -> None:
+    own = {expression(statement.variable) for statement in walk(work.body) if isinstance(statement, Let)}
+    for statement in walk(work.body):
+        if isinstance(statement, Assign) and expression(statement.variable) not in own:
+            raise Dependence("this changes a variable that was made before the jobs", statement)
+
+
 def _check_outputs_apart(outside: Iterable[Statement], inside: Iterable[Statement]) -> None:
     """Nothing orders one block's jobs with what another block does before or after its own."""
     for (statement, window), (other, others) in itertools.product(_output_accesses(outside), _output_accesses(inside)):
-        both = statement, other
-        commute = all(isinstance(x, Store) and x.add for x in both) or not any(isinstance(x, Store) for x in both)
+        ways = {x.atomic if isinstance(x, Store) else "read" for x in (statement, other)}
+        commute = len(ways) == 1 and None not in ways
         if not commute and window.may_overlap(others):
             raise Dependence(f"this uses a part of {window.tensor.name} that the jobs also use", statement)
 
@@ -143,9 +156,13 @@ class _Flow:
     def _step(self, statement: Statement, state: State) -> None:
         value = _computed(statement, state)
         target = statement.target if isinstance(statement, Store | Copy | Share) else None
-        if isinstance(statement, Store) and statement.add and isinstance(target, GlobalWindow) and value is Holds.PART:
+        if isinstance(statement, Store) and statement.atomic == "add" and value is Holds.PART:
             self.partial_sum_stores.append(statement)
-        elif isinstance(statement, Take) or isinstance(target, GlobalWindow) or (target is not None and self._in_job):
+        elif (
+            isinstance(statement, Take | Publish)
+            or isinstance(target, GlobalWindow)
+            or (target is not None and self._in_job)
+        ):
             self._check_sound(value, statement)
             if isinstance(target, SharedWindow):
                 state[target.buffer] = Holds.RIGHT
@@ -176,8 +193,7 @@ def _computed(statement: Statement, state: State) -> Value:
         case Map():
             result, kept = statement.function.results[0], statement.result.dtype
             value = _evaluated(expression(result), _arguments(statement, state))
-            is_truncated = kept == dtypes.bool or (dtypes.is_float(result.dtype) and not dtypes.is_float(kept))
-            return _any_function([value]) if is_truncated and value is not Holds.ZERO else value
+            return value if _keeps_sums(result.dtype, kept) or value is Holds.ZERO else _any_function([value])
         case Product():
             product = _product(*read)
             return _sum(state.get(statement.result, Holds.RIGHT), product) if statement.accumulate else product
@@ -185,7 +201,7 @@ def _computed(statement: Statement, state: State) -> Value:
             return _combined(statement.combine, _moved(read[0]))
         case Scan(monoid=Monoid(identity=[identity])) if _evaluated(expression(identity), {}) is Holds.ZERO:
             return _combined(statement.monoid.combine, _moved(read[0]))
-        case Transpose() | Share() | Load() | Store():
+        case Transpose() | Slice() | Share() | Load() | Store():
             return _moved(read[0])
     return _any_function(read)
 
@@ -224,9 +240,16 @@ def _applied(u: UOp, operands: Sequence[Value]) -> Value:
             return _moved(operands[0])
         case Ops.WHERE if operands[0] in _SOUND:
             return _either(*operands[1:])
-        case Ops.CAST if dtypes.is_float(u.dtype) or (dtypes.is_int(u.dtype) and dtypes.is_int(u.src[0].dtype)):
+        case Ops.CAST if _keeps_sums(u.src[0].dtype, u.dtype):
             return operands[0]
     return _any_function(operands)
+
+
+def _keeps_sums(source: DType, target: DType) -> bool:
+    """Whether the parts of a sum may be converted one by one, with no more than a float's rounding."""
+    if dtypes.is_float(target):
+        return target.itemsize > 1
+    return dtypes.is_int(source) and dtypes.is_int(target) and target.itemsize >= 4 and target != dtypes.uint32
 
 
 def _any_function(operands: Iterable[Value]) -> Value:

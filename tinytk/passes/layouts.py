@@ -6,20 +6,22 @@ shared memory; and reductions and scans have become steps within a thread, withi
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
-from tinygrad import dtypes
 from tinygrad.dtype import DType
 
 from ..errors import DoesNotFit
-from ..ir.halves import held_as
+from ..ir.floats import held_as
 from ..ir.layout import FRAGMENT, Axis, Digit, Format, Layout, matrix_layout, wide_layout
-from ..ir.planned import ReduceInThread, ReduceInWarp, ScanCarry, ScanDigit
+from ..ir.planned import Pick, ReduceInThread, ReduceInWarp, ScanCarry, ScanDigit
 from ..ir.record import Record
+from ..ir.scalar import divides, known, scalar
 from ..ir.shared import Arrangement
 from ..ir.statements import (
     Allocate,
     Declare,
+    Insert,
     Load,
     Map,
     Monoid,
@@ -28,13 +30,15 @@ from ..ir.statements import (
     Reduce,
     Scan,
     Share,
+    Slice,
     Statement,
     Transpose,
 )
 from ..ir.tensors import GlobalWindow
-from ..ir.tiles import Operand, Registers, Shape, SharedBuffer, SharedWindow, Window
+from ..ir.tiles import Cut, Operand, Registers, Shape, SharedBuffer, SharedWindow, Window
 from ..ir.uops import HALVES
 from ..ir.variables import Function, index_below, variable
+from . import emulation
 from .hardware import Hardware
 from .rewriter import Rewriter
 
@@ -66,13 +70,17 @@ class _Layouts(Rewriter):
             case Declare(tile=tile, like=None):
                 self._declare(tile, self._default_layout(tile.shape, tile.warps, statement.wide))
             case Declare(tile=tile, like=Registers() as like):
-                self._declare(tile, self._layout(like).narrowed_to(tile.shape))
+                self._declare(tile, self._layout_like(tile, like))
             case Map():
                 self._map(statement.result, statement.operands, statement.function)
             case Load():
                 self._load(statement.result, statement.source)
             case Transpose():
                 self._transposed(statement.tile, statement.result)
+            case Slice():
+                self._slice(statement)
+            case Insert():
+                self._insert(statement)
             case Reduce():
                 self._reduce(statement)
             case Scan():
@@ -101,11 +109,18 @@ class _Layouts(Rewriter):
             return wide_layout(shape, warps * self._target.lanes, wide or _DEFAULT_RUN)
         return matrix_layout(self._hardware.fragment, shape, warps, self._target.lanes)
 
+    def _layout_like(self, tile: Registers, like: Registers) -> Layout:
+        rows, cols = (
+            self._layout(like).rows.repeated_to(tile.shape[0]),
+            self._layout(like).cols.repeated_to(tile.shape[1]),
+        )
+        return Layout(rows, cols) if rows and cols else self._default_layout(tile.shape, tile.warps)
+
     def _declare(self, tile: Registers, layout: Layout, may_pack: bool = True) -> Registers:
         target = self._target
         packed = may_pack and tile.dtype in HALVES and layout.cols.held % 2 == 0 and target.is_gpu
         self.formats[tile] = Format(layout, packed)
-        if (words := self.formats[tile].words) > target.registers:
+        if (words := self.formats[tile].words * max(tile.dtype.itemsize // 4, 1)) > target.registers:
             raise DoesNotFit(
                 f"a {layout.shape} tile needs {words} registers of each of {tile.warps * target.lanes} threads, and "
                 f"{target.name} has {target.registers}. Use a smaller tile or more warps. Sizes that are multiples of "
@@ -136,8 +151,6 @@ class _Layouts(Rewriter):
             return self._load(self._new(layout, operand.dtype, warps), operand)
         if self._layout(operand) == layout:
             return operand
-        if operand.dtype == dtypes.bool:  # which shared memory does not hold
-            return self._converted(self._brought(self._converted(operand, dtypes.int32), layout, warps), dtypes.bool)
         return self._brought(self._shared(operand), layout, warps)
 
     def _load(self, result: Registers, source: Window) -> Registers:
@@ -155,6 +168,32 @@ class _Layouts(Rewriter):
         self.add(Transpose(result, tile))
         return result
 
+    # ---- slices ----
+
+    def _slice(self, part: Slice) -> None:
+        result = part.result
+        if own := self._within_threads(part.tile, part.cuts):
+            self.add(Pick(self._declare(result, own[0]), part.tile, own[1], inserts=False))
+        else:
+            self._declare(result, self._default_layout(result.shape, result.warps))
+            self.add(Pick(result, self._shared(part.tile), part.cuts, inserts=False))
+
+    def _insert(self, part: Insert) -> None:
+        if own := self._within_threads(part.result, part.cuts):
+            self.add(Pick(part.result, self._brought(part.tile, own[0], part.tile.warps), own[1], inserts=True))
+        else:
+            self.add(Pick(part.result, self._shared(part.tile), part.cuts, inserts=True))
+
+    def _within_threads(self, tile: Registers, cuts: tuple[Cut, Cut]) -> tuple[Layout, tuple[Cut, Cut]] | None:
+        """A slice's layout and which of a thread's own elements it has, if none need move."""
+        found = []
+        for axis, cut in zip((self._layout(tile).rows, self._layout(tile).cols), cuts, strict=True):
+            if (start := known(cut.start)) is None or (sliced := axis.sliced(start, cut.step, cut.size)) is None:
+                return None
+            found.append((sliced[0], Cut(scalar(sliced[1]), cut.step, sliced[0].held)))
+        (rows, down), (cols, across) = found
+        return Layout(rows, cols), (down, across)
+
     # ---- shared memory ----
 
     def _arrange(self, buffer: SharedBuffer, transposed: bool) -> None:
@@ -166,11 +205,14 @@ class _Layouts(Rewriter):
             arrangement = Arrangement(rows, cols, buffer.dtype, padding=self._hardware.row_padding * needs_padding)
         self.arrangements[buffer] = replace(arrangement, transposed=transposed)
 
-    def _shared(self, tile: Registers, window: SharedWindow | None = None) -> SharedWindow:
-        """Stored along whichever axis a thread holds more adjacent elements of."""
+    def _shared(
+        self, tile: Registers, window: SharedWindow | None = None, transposed: bool | None = None
+    ) -> SharedWindow:
+        """Unless told, it is stored along whichever axis a thread holds more adjacent elements of."""
         window = window or SharedBuffer(tile.shape, tile.dtype, tile.warps).whole(index_below(variable("copy"), 2))
         layout = self._layout(tile)
-        self._arrange(window.buffer, transposed := layout.rows.run > layout.cols.run)
+        transposed = layout.rows.run > layout.cols.run if transposed is None else transposed
+        self._arrange(window.buffer, transposed)
         self.add(Share(window.T, self._transposed(tile)) if transposed else Share(window, tile))
         return window
 
@@ -180,17 +222,53 @@ class _Layouts(Rewriter):
         result, warps = product.result, product.result.warps
         layout = self._default_layout(result.shape, warps)
         if self._layout(result) != layout or result in (product.a, product.b):
-            apart = self._new(layout, dtypes.float32, warps)
+            apart = self._new(layout, result.dtype, warps)
             self._product(Product(apart, product.a, product.b, accumulate=False))
-            before, term = variable("x", dtypes.float32), variable("x", dtypes.float32)
+            before, term = variable("x", result.dtype), variable("x", result.dtype)
             self._map(result, (result, apart), Function((before, term), (before + term,)))
-        elif self._target.is_gpu:
+        elif not self._target.is_gpu:
+            self.add(replace(product, a=self._held(product.a, warps), b=self._held(product.b, warps)))
+        elif product.a.dtype in HALVES:
             a = self._left_operand(product.a, layout)
             b = self._shared(product.b) if isinstance(product.b, Registers) else product.b
             self.add(replace(product, a=a, b=b))
+        elif product.a.dtype in self._target.native_operands:
+            a, b = self._along_sum(product.a, warps, axis=1), self._along_sum(product.b, warps, axis=0)
+            self.add(replace(product, a=a, b=b))
         else:
-            held = [self._brought(x, self._default_layout(x.shape, warps), warps) for x in (product.a, product.b)]
-            self.add(replace(product, a=held[0], b=held[1]))
+            self._emulated(product)
+
+    def _held(self, operand: Registers | SharedWindow, warps: int) -> Registers:
+        return (
+            operand
+            if isinstance(operand, Registers)
+            else self._brought(operand, self._default_layout(operand.shape, warps), warps)
+        )
+
+    def _along_sum(self, operand: Registers | SharedWindow, warps: int, axis: int) -> SharedWindow:
+        """In shared memory, with the summed `axis` adjacent. Only 16-bit elements can be transposed as they load."""
+        if isinstance(operand, SharedWindow):
+            arrangement, unit = self.arrangements[operand.buffer], 16 // operand.dtype.itemsize
+            is_adjacent = (arrangement.transposed != operand.transposed) == (axis == 0)
+            if (
+                is_adjacent
+                and arrangement.cols % unit == 0
+                and divides(unit, operand.corner[not arrangement.transposed])
+            ):
+                return operand
+        return self._shared(self._held(operand, warps), transposed=axis == 0)
+
+    def _emulated(self, product: Product) -> None:
+        a, b = (self._terms(self._held(x, product.result.warps)) for x in (product.a, product.b))
+        for count, (left, right) in enumerate(itertools.product(a, map(self._shared, b))):
+            self._product(Product(product.result, left, right, accumulate=product.accumulate or count > 0))
+
+    def _terms(self, tile: Registers) -> list[Registers]:
+        dtype, functions = emulation.as_halves(tile.dtype)
+        terms = [self._new(self._layout(tile), dtype, tile.warps) for _ in functions]
+        for term, function in zip(terms, functions, strict=True):
+            self.add(Map(term, (tile,), function))
+        return terms
 
     def _left_operand(self, a: Registers | SharedWindow, result: Layout) -> Registers | SharedWindow:
         """It stays in registers if each warp holds whole rows of it, the same ones as of the result."""

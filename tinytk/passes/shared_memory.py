@@ -12,7 +12,7 @@ from ..errors import DoesNotFit
 from ..ir.planned import Alternate, Barrier, Reserve
 from ..ir.record import Record
 from ..ir.shared import Allocation
-from ..ir.statements import Allocate, Loop, Open, Share, Statement, Store, Sync
+from ..ir.statements import Allocate, Loop, Open, Publish, Share, Statement, Store, Sync
 from ..ir.tiles import SharedBuffer
 from .hardware import Hardware
 from .placement import place
@@ -51,6 +51,9 @@ class _Reserving(Rewriter):
                 self._reserve(statement.buffer)
             case Share():
                 self._share(statement)
+            case Publish(board=board):
+                self.add(Reserve(board.tensor, Allocation(board.memory.max_numel(), 16, named=board.memory)))
+                self.add(statement)
             case Open(queue=queue):
                 # Loading warps run ahead of the barriers, so nothing else may use their slots.
                 reusable = self._frugal and not self._hardware.has_loader

@@ -13,7 +13,6 @@ from ..ir.planned import ProxyFence, StartProduct, WaitForProducts
 from ..ir.record import Record
 from ..ir.statements import Copy, Open, Product, Release, Statement, Store, Sync, Take, walk
 from ..ir.tiles import Registers, SharedWindow, Storage
-from ..ir.uops import HALVES
 from .rewriter import Rewriter
 
 
@@ -38,6 +37,7 @@ class _Waits(Rewriter):
         super().__init__()
         self._background, self._touched_by_warps = background, touched_by_warps
         self._running: list[_Running] = []
+        self._multiplied = {tile for product in background for tile in product.reads}
 
     def visit(self, statement: Statement) -> None:
         if isinstance(statement, Product) and statement in self._background:
@@ -53,7 +53,7 @@ class _Waits(Rewriter):
             self.add(ProxyFence())  # or the next load could overtake this warp's own reads
         super().visit(statement)
         is_store = isinstance(statement, Store | Copy) and isinstance(statement.target, SharedWindow)
-        if is_store and statement.writes[0].dtype in HALVES:  # a product may read it
+        if is_store and statement.writes[0] in self._multiplied:
             self.add(ProxyFence())
 
     def end_body(self) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from tinygrad.dtype import DType
 
-from .memory import CELL, Fault, Pointer
-from .numbers import Array, widen
+from .memory import Fault, Pointer
+from .numbers import Array, elements
 from .nvidia import address_of, left_operand, mbarrier_at, to_accumulators
 from .strand import Strand, model
 
@@ -51,7 +51,7 @@ def wgmma_wait(strand: Strand, newer: int) -> None:
 def _operand(
     strand: Strand, low: Array, high: Array, rows: int, transposed: bool, dtype: DType, by_warp: bool
 ) -> Array:
-    """The rows x 16 matrix that a descriptor names."""
+    """The matrix that a descriptor names, whose rows have 32 bytes."""
     descriptor = strand.uniform(high) << 32 | strand.uniform(low) & 0xFFFFFFFF
     start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
     width, row, k = (0, 128, 64, 32)[descriptor >> 62], np.arange(rows)[:, None], np.arange(16)
@@ -59,8 +59,11 @@ def _operand(
         addresses = start + row // (width // 2) * leading + row % (width // 2) * 2 + k // 8 * stride + k % 8 * width
     else:
         addresses = start + row // 8 * stride + row % 8 * width + k * 2
-    shared, cells = strand.block.shared, _swizzled(addresses, width) // CELL
-    shared.check_one_tile(cells * CELL)
+    if transposed and dtype.itemsize != 2:
+        raise Fault("wgmma transposes only 16-bit operands")
+    shared, addresses = strand.block.shared, _swizzled(addresses, width)
+    shared.check_one_tile(addresses)
+    cells = shared.cells(addresses, 2).reshape(rows, -1)
     for i, warp in enumerate(strand.warps):
         shared.read(
             cells[i * 16 : i * 16 + 16] if by_warp else cells,
@@ -69,7 +72,7 @@ def _operand(
             strand.engine(_PRODUCT, warp),
             needs_fence=True,
         )
-    return widen(shared.cells[cells], dtype)
+    return elements(shared.get(cells).view(np.uint32), dtype).reshape(rows, -1)
 
 
 def _lend(strand: Strand, pointer: Pointer, offsets: Sequence[int], writes: bool) -> Array:
@@ -84,7 +87,7 @@ def _lend(strand: Strand, pointer: Pointer, offsets: Sequence[int], writes: bool
 @model
 def wgmma(
     strand: Strand,
-    dtype: DType,
+    kinds: Sequence[DType],
     offsets: Sequence[int],
     a_offsets: Sequence[int] | None,
     transposed: tuple[bool, bool],
@@ -97,14 +100,14 @@ def wgmma(
     if strand.mask is not None or len(strand.threads) != 128 or strand.threads[0] % 128:
         raise Fault("only part of a warpgroup reaches wgmma")
     if a_offsets is None:
-        left = _operand(strand, a[0], a[1], 64, transposed[0], dtype, by_warp=True).reshape(4, 16, 16)
+        left = _operand(strand, a[0], a[1], 64, transposed[0], kinds[0], by_warp=True).reshape(4, 16, -1)
     else:
-        left = left_operand(list(strand.registers[a[0].memory][_lend(strand, a[0], a_offsets, writes=False)]), dtype)
+        left = left_operand(list(strand.registers[a[0].memory][_lend(strand, a[0], a_offsets, writes=False)]), kinds[0])
     product = to_accumulators(
-        left @ _operand(strand, b_low, b_high, 2 * len(offsets), transposed[1], dtype, by_warp=False).T
+        left @ _operand(strand, b_low, b_high, 2 * len(offsets), transposed[1], kinds[1], by_warp=False).T
     )
     registers, rows = strand.registers[result.memory], _lend(strand, result, offsets, writes=True)
-    registers[rows] = product + registers[rows] if strand.uniform(add) else product
+    registers[rows] = product.astype(registers.dtype) + registers[rows] if strand.uniform(add) else product
 
 
 # ---- the tensor copy engine ----
@@ -145,7 +148,7 @@ def _box(strand: Strand, address: int, map_offset: int, corner: Sequence[int]) -
     if (fields := strand.block.objects.get(("map", map_offset))) is None:
         raise Fault("unwritten memory: a tensor map is used before it is published")
     size, rank, width = (
-        {3: 4, 6: 2, 7: 4, 10: 2}[fields["elemtype"]],
+        {0: 1, 1: 2, 4: 8, 7: 4}[fields["elemtype"]],
         fields["rank"] + 1,
         (0, 32, 64, 128)[fields["swizzle_mode"]],
     )
@@ -165,7 +168,7 @@ def _box(strand: Strand, address: int, map_offset: int, corner: Sequence[int]) -
     )
     addresses = _swizzled(address + np.arange(inside.size) * size, width)
     strand.block.shared.check_one_tile(addresses)
-    cells = addresses[:, None] // CELL + np.arange(size // CELL)
+    cells = strand.block.shared.cells(addresses, size)
     return Pointer(fields["tensor"].memory, base + np.array(strides) @ indices[:, inside]), inside, cells
 
 
@@ -178,12 +181,11 @@ def tensor_load(strand: Strand, target: Pointer, signal: Pointer, tensor_map: Po
     )
     agent = block.clocks.engine("a background load", id(barrier))
     block.shared.write(cells, warp, strand.where, (agent, barrier.phase + 1), ordinary=False)
-    block.shared.cells[cells] = 0
-    block.shared.cells[cells[inside]] = (
-        block.buffers[source.memory].read(source.offset, cells.shape[1] * CELL, block.by(warp)).view(np.uint16)
-    )
+    block.shared.put(cells, None)
+    size = block.shared.get(cells[0]).size
+    block.shared.put(cells[inside], block.buffers[source.memory].read(source.offset, size, block.by(warp)))
     barrier.gathering[agent] = barrier.phase + 1
-    barrier.update(bytes_due=-cells.size * CELL)
+    barrier.update(bytes_due=-len(cells) * size)
 
 
 @model
@@ -198,11 +200,11 @@ def tensor_store(strand: Strand, add: bool, source: Pointer, tensor_map: Pointer
             strand, int(block.shared.address(source.memory, np.array([offset]), 16)[0]), map_offset, coordinates
         )
         block.shared.read(cells, warp, strand.where, strand.engine(_BULK_STORE, warp), needs_fence=True)
-        data = block.shared.cells[cells[inside]]
+        data = block.shared.get(cells[inside])
         if add:
-            block.buffers[target.memory].add(target.offset, data.view(np.float32)[:, 0], block.by(warp))
+            block.buffers[target.memory].combine(np.add, target.offset, data.view(np.float32)[:, 0], block.by(warp))
         else:
-            block.buffers[target.memory].write(target.offset, data.view(np.uint8), block.by(warp))
+            block.buffers[target.memory].write(target.offset, data, block.by(warp))
         strand.at_exit[warp] = functools.partial(_check_drained, strand, warp, *strand.engine(_BULK_STORE, warp))
 
 

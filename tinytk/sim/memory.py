@@ -13,7 +13,6 @@ from ..errors import Location
 from ..ir.program import Program
 from .numbers import Array
 
-CELL = 2  # bytes; the smallest thing that shared memory holds
 SHARED_BASE = 1024  # not 0, so that an offset mistaken for an address shows
 _MOST_AGENTS = 256
 
@@ -63,7 +62,7 @@ class GlobalMemory:
             raise Fault(f"unwritten memory: {self.name} is read where nothing was stored")
         if ((block != 0) & (block != by.block + 1)).any():
             raise Fault(
-                f"race: two blocks use the same part of {self.name}, and one stores there. Only atomic_add may share"
+                f"race: two blocks use the same part of {self.name}, and one stores there. Only atomics may share"
             )
         if (time > by.clocks.known[by.warps.reshape(-1, 1), warp]).any():
             raise Fault(f"race: a warp uses a part of {self.name} that another stored, with no sync() between")
@@ -79,9 +78,9 @@ class GlobalMemory:
         block, warp, time = self._last_store
         block[where], warp[where], time[where] = by.block + 1, warps, by.clocks.known[warps, warps]
 
-    def add(self, offsets: Array, values: Array, by: Accessor) -> None:
-        self.read(offsets, 4, by)
-        np.add.at(self.bytes.view(np.float32), offsets // 4, values)
+    def combine(self, function: np.ufunc, offsets: Array, values: Array, by: Accessor) -> None:
+        self.read(offsets, values.itemsize, by)
+        function.at(self.bytes.view(values.dtype), offsets // values.itemsize, values)
 
 
 class Clocks:
@@ -115,12 +114,13 @@ class SharedMemory:
 
     def __init__(self, program: Program, clocks: Clocks):
         self._program, self._clocks = program, clocks
-        cells = (SHARED_BASE + program.shared_bytes) // CELL
+        self._cell = min(program.shared_itemsize, 2)  # the bytes that are tracked as one
+        cells = -(-(SHARED_BASE + program.shared_bytes) // self._cell)
         self._tiles = [
             (SHARED_BASE + offset, SHARED_BASE + offset + memory.max_numel())
             for memory, offset in program.shared.items()
         ]
-        self.cells = np.zeros(cells, np.uint16)
+        self._cells = np.zeros(cells, f"u{self._cell}")
         self._writer, self._written_at = np.full(cells, -1, np.int16), np.zeros(cells, np.int32)
         self._unfenced = np.zeros(cells, np.int8)  # 1 + the warp that must fence, or 0
         self._unfenced_readers = np.zeros(cells, np.uint32)  # a bit for each warp that has read since its last fence
@@ -131,6 +131,17 @@ class SharedMemory:
     def address(self, memory: UOp, offsets: Array, width: int) -> Array:
         check_bounds("a shared tile", offsets, width, memory.max_numel())
         return offsets + (SHARED_BASE + self._program.shared[memory])
+
+    def cells(self, addresses: Array, width: int) -> Array:
+        """Those of each access, along a new last axis."""
+        return addresses[..., None] // self._cell + np.arange(width // self._cell)
+
+    def get(self, cells: Array) -> Array:
+        """As bytes, like `put`."""
+        return self._cells[cells].view(np.uint8)
+
+    def put(self, cells: Array, data: Array | None) -> None:
+        self._cells[cells] = 0 if data is None else data.view(self._cells.dtype)
 
     def check_one_tile(self, addresses: Array) -> None:
         first, last = addresses.min(), addresses.max()
@@ -152,7 +163,7 @@ class SharedMemory:
             self._unfenced_readers[cells] |= np.uint32(1 << int(warp))
         agent, time = engine or (warp, self._clocks.known[warp, warp])
         if agent not in self._read_at:
-            self._read_at[agent] = np.zeros(len(self.cells), np.int32)
+            self._read_at[agent] = np.zeros(len(self._cells), np.int32)
         self._read_at[agent][cells], self._read_line[cells] = time, self._line(where)
 
     def write(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from tinygrad import dtypes
-from tinygrad.dtype import DType
+from tinygrad.dtype import DType, fp8_to_float
 from tinygrad.uop.ops import Ops
 
 Array: TypeAlias = NDArray[Any]
@@ -18,6 +19,9 @@ NUMPY: dict[DType, Any] = {
     dtypes.uint8: np.uint8,
     dtypes.uint16: np.uint16,
     dtypes.uint32: np.uint32,
+    dtypes.uint64: np.uint64,
+    dtypes.int8: np.int8,
+    dtypes.int16: np.int16,
     dtypes.int32: np.int32,
     dtypes.int64: np.int64,
     dtypes.float16: np.float16,
@@ -66,6 +70,16 @@ def narrow(values: Array, dtype: DType) -> Array:
     )
 
 
-def halves(words: Array, dtype: DType) -> Array:
-    """The two floats in each word, along a new last axis."""
-    return widen(np.ascontiguousarray(words)[..., None].view(np.uint16), dtype)
+def elements(words: Array, dtype: DType) -> Array:
+    """The operands of a product that each 32-bit word holds, as float32, along a new last axis."""
+    held = np.ascontiguousarray(words)[..., None]
+    if dtype == dtypes.float32:
+        return (held >> 13 << 13).view(np.float32)
+    if dtype == dtypes.int8:
+        return held.view(np.int8).astype(np.float32)
+    return widen(held.view(np.uint16), dtype) if dtype.itemsize == 2 else _fp8_values(dtype)[held.view(np.uint8)]
+
+
+@functools.cache
+def _fp8_values(dtype: DType) -> Array:
+    return np.array([fp8_to_float(bits, dtype) for bits in range(256)], np.float32)

@@ -9,7 +9,7 @@ import numpy as np
 from tinygrad.dtype import DType
 
 from .memory import Fault, Pointer
-from .numbers import Array, halves, narrow
+from .numbers import Array, elements, narrow
 from .strand import Ready, Strand, model
 
 LANE = np.arange(32)
@@ -54,7 +54,14 @@ def atomic_add(strand: Strand, target: Pointer, *values: Array) -> None:
     if (offsets % (4 * len(values))).any():
         raise Fault("misaligned: a vector atomic")
     for i, addend in enumerate(addends):
-        strand.block.buffers[target.memory].add(offsets + 4 * i, addend, strand.block.by(warps))
+        strand.block.buffers[target.memory].combine(np.add, offsets + 4 * i, addend, strand.block.by(warps))
+
+
+@model
+def integer_atomic(strand: Strand, kind: str, target: Pointer, value: Array) -> None:
+    offsets, warps, values = strand.active(target.offset, strand.warp_of, value)
+    function = {"add": np.add, "max": np.maximum, "min": np.minimum}[kind]
+    strand.block.buffers[target.memory].combine(function, offsets, values, strand.block.by(warps))
 
 
 # ---- barriers ----
@@ -142,11 +149,9 @@ def copy_async(strand: Strand, target: Pointer, source: Pointer, size: Array) ->
     shared, cells = strand.block.shared, strand.shared_cells(target.memory, destinations, 16)
     for warp in np.unique(warps):
         shared.write(cells[warps == warp], warp, strand.where, strand.engine(_COPY, warp))
-    shared.cells[cells] = 0
+    shared.put(cells, None)
     memory = strand.block.buffers[source.memory]
-    shared.cells[cells[sizes > 0]] = memory.read(origins[sizes > 0], 16, strand.block.by(warps[sizes > 0])).view(
-        np.uint16
-    )
+    shared.put(cells[sizes > 0], memory.read(origins[sizes > 0], 16, strand.block.by(warps[sizes > 0])))
 
 
 @model
@@ -193,8 +198,8 @@ def store_matrices(strand: Strand, transposed: bool, rows: Pointer, *words: Arra
 
 
 def _eight_by_eight(words: Array, dtype: DType) -> Array:
-    """One register as a matrix for each warp: lane l holds columns 2 (l % 4) and the next, of row l / 4."""
-    return halves(words, dtype).reshape(*words.shape[:-1], -1, 8, 8)
+    """One register as a matrix for each warp: lane l holds word l % 4 of row l / 4."""
+    return elements(words, dtype).reshape(*words.shape[:-1], -1, 8, 16 // dtype.itemsize)
 
 
 def left_operand(words: Sequence[Array], dtype: DType) -> Array:
@@ -210,9 +215,8 @@ def to_accumulators(product: Array) -> Array:
 
 
 @model
-def mma_sync(strand: Strand, dtype: DType, offsets: Sequence[int], result: Pointer, *words: Array) -> None:
+def mma_sync(strand: Strand, kinds: Sequence[DType], offsets: Sequence[int], result: Pointer, *words: Array) -> None:
     strand.require_whole_warps("mma")
-    right = np.concatenate([_eight_by_eight(word, dtype) for word in words[4:]], axis=-1).swapaxes(-1, -2)
-    for offset, addend in zip(offsets, to_accumulators(left_operand(words[:4], dtype) @ right), strict=True):
-        cell = Pointer(result.memory, result.offset + offset)
-        strand.write_registers(cell, strand.read_registers(cell) + addend)
+    right = np.concatenate([_eight_by_eight(word, kinds[1]) for word in words[4:]], axis=-1).swapaxes(-1, -2)
+    for offset, addend in zip(offsets, to_accumulators(left_operand(words[:4], kinds[0]) @ right), strict=True):
+        strand.add_to_registers(Pointer(result.memory, result.offset + offset), addend)

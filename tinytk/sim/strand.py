@@ -17,7 +17,7 @@ from tinygrad.uop.ops import AxisType, Ops, UOp
 
 from ..errors import Location, SimulationError
 from ..ir.program import Program, Step
-from .memory import CELL, Accessor, Clocks, Fault, GlobalMemory, Pointer, SharedMemory
+from .memory import Accessor, Clocks, Fault, GlobalMemory, Pointer, SharedMemory
 from .numbers import ARITHMETIC, NUMPY, Array
 
 Ready: TypeAlias = Callable[[], bool]
@@ -92,7 +92,7 @@ class Strand:
             elif u.op is Ops.IF:
                 yield from self._run_where(self.value(u.src[0]), step.body)
             elif u.op is Ops.RANGE:
-                yield from self._loop(u, step.body)
+                yield from self._loop(u, step.body, step.going)
             elif u.op is Ops.BARRIER:
                 yield from self.wait_at(0, self.block.program.threads)
             elif u.op is Ops.CUSTOM:
@@ -113,7 +113,7 @@ class Strand:
             yield from self._run(body)
         self.mask = outer
 
-    def _loop(self, index: UOp, body: list[Step]) -> Iterator[Ready]:
+    def _loop(self, index: UOp, body: list[Step], going: UOp | None) -> Iterator[Ready]:
         count = self.value(index.src[0])
         if index.arg[-1] is AxisType.UPCAST:
             self._axes += 1
@@ -123,7 +123,12 @@ class Strand:
             return
         for turn in range(int(count[0] if count.size == 1 else self.active(count)[0].max())):
             self._indices[index] = np.array([turn], np.int32)
-            yield from self._run_where(turn < count, body)
+            goes_on = turn < count
+            if going is not None:
+                self._values = {}
+                if not self.active(goes_on := goes_on & self.value(going))[0].any():
+                    return
+            yield from self._run_where(goes_on, body)
 
     def _instruction(self, u: UOp) -> Any:
         return MODELS[u.arg.name](self, *u.arg.params, *map(self.value, u.src))
@@ -219,8 +224,12 @@ class Strand:
         registers, rows = self.registers[pointer.memory], pointer.offset[..., 0]
         registers[rows] = values if self.mask is None else np.where(self.mask, values, registers[rows])
 
+    def add_to_registers(self, pointer: Pointer, addend: Array) -> None:
+        before = self.read_registers(pointer)
+        self.write_registers(pointer, before + addend.astype(before.dtype))
+
     def shared_cells(self, memory: UOp, offsets: Array, width: int) -> Array:
-        return self.block.shared.address(memory, offsets, width)[:, None] // CELL + np.arange(width // CELL)
+        return self.block.shared.cells(self.block.shared.address(memory, offsets, width), width)
 
     def load(self, pointer: Pointer, width: int) -> Array:
         """`width` bytes for each lane, along a new last axis."""
@@ -234,7 +243,7 @@ class Strand:
         cells, warps = self.shared_cells(pointer.memory, offsets[running], width), warps[running]
         for warp in np.unique(warps):
             self.block.shared.read(cells[warps == warp], warp, self.where)
-        result[running] = self.block.shared.cells[cells].view(np.uint8)
+        result[running] = self.block.shared.get(cells)
         return result
 
     def store(self, pointer: Pointer, values: list[Array]) -> None:
@@ -247,7 +256,7 @@ class Strand:
         cells = self.shared_cells(pointer.memory, offsets, data.shape[1])
         for warp in np.unique(warps):
             self.block.shared.write(cells[warps == warp], warp, self.where)
-        self.block.shared.cells[cells] = data.view(np.uint16)
+        self.block.shared.put(cells, data)
 
     # ---- barriers ----
 

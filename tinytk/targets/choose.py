@@ -90,6 +90,7 @@ def for_gpu(kind: str, gpu: Any, forced: str | None) -> Target:
     ):  # any NVIDIA card will do
         shared_bytes = min(target.shared_bytes, own.shared_bytes)
         target = replace(target, name=target.name.removesuffix("-nv"), shared_bytes=shared_bytes, arch=arch)
+        target = replace(target, native_operands=tuple(x for x in target.native_operands if x in own.native_operands))
     elif target != own or kind == "NV":
         raise TargetError(f"the device {kind} is {arch}, and cannot run the target {forced}")
     if kind == "NV":

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 from tinygrad import UOp, dtypes
 from tinygrad.uop.ops import AxisType, Ops
@@ -13,8 +14,8 @@ from ..ir import uops
 from ..ir.layout import FRAGMENT, Axis, Digit, Layout
 from ..ir.program import Step
 from ..ir.record import Record
-from ..ir.scalar import Scalar, expression, scalar, uop, where
-from ..ir.statements import Product
+from ..ir.scalar import Scalar, element, expression, is_float, maximum, minimum, scalar, uop, where
+from ..ir.statements import Atomic, Product
 from ..ir.target import Target
 from ..ir.tiles import Registers
 from ..lowering.emitter import Emitter, Rules
@@ -25,6 +26,7 @@ from .family import Compiler, Family
 from .render import Renderer
 
 _STRIP_ROWS = 4  # a strip of the result, 4 x 16, stays in vector registers for a whole dot product
+_COMBINE: dict[Atomic, Callable[[Scalar, Scalar], Scalar]] = {"add": operator.add, "max": maximum, "min": minimum}
 
 
 class CPUEmitter(Emitter):
@@ -38,6 +40,10 @@ class CPUEmitter(Emitter):
     def atomic_add(self, target: UOp, values: Sequence[UOp]) -> None:
         (value,) = values
         self.add(uops.store(target, [uops.load(target, dtypes.float32)[0] + value]))
+
+    def integer_atomic(self, kind: Atomic, target: UOp, value: UOp) -> None:
+        combined = _COMBINE[kind](element(uops.load(target, value.dtype)[0]), element(value))
+        self.add(uops.store(target, [uop(combined, value.dtype)]))
 
     def finish(self) -> None:
         self._expand(self.steps)
@@ -90,11 +96,12 @@ def _multiply(code: Emitter, product: Product) -> None:
     for band in code.loop(cols // FRAGMENT):
         for level in code.loop(rows // _STRIP_ROWS):
             top, first = level * _STRIP_ROWS, band * FRAGMENT
-            strip = code.new_tile(_whole(_STRIP_ROWS, FRAGMENT), dtypes.float32, result.warps)
+            strip = code.new_tile(_whole(_STRIP_ROWS, FRAGMENT), result.dtype, result.warps)
             strip.fill(lambda r, c: result.get(top + r, first + c) if product.accumulate else scalar(0.0))
             for k in code.loop(depth):
                 for r in code.in_turn(_STRIP_ROWS):
                     factor = code.let(a.get(top + r, k), "factor")
+                    factor = factor if is_float(factor) else factor.cast(dtypes.int32)
                     for c in code.in_turn(FRAGMENT):
                         code.add(strip.storing(r, c, strip.get(r, c) + factor * b.get(k, first + c)))
             for r, c in strip.each():

@@ -8,6 +8,7 @@ from ..ir.record import Record
 from ..ir.target import Target
 from ..ir.tiles import Registers
 from ..passes import layouts
+from ..passes.exits import remove_exits
 from ..passes.grid import plan_grid
 from ..passes.roles import split_roles
 from ..passes.shared_memory import plan_shared_memory
@@ -19,6 +20,7 @@ def run_passes(record: Record) -> dict[str, Record]:
     """The record as it was written, and after each pass. A pass that the target does not need changes nothing."""
     family = family_of(record.target)
     after = {"record": record}
+    after["exits"] = record = remove_exits(record)
     after["grid"] = record = plan_grid(record, family.hardware)
     after["layouts"] = record = layouts.assign_layouts(record, family.hardware)
     after["shared memory"] = record = plan_shared_memory(record, family.hardware, family.reserve)

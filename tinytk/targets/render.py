@@ -23,18 +23,22 @@ _INFIX = {
     **{Ops.ADD: "+", Ops.SUB: "-", Ops.MUL: "*", Ops.CDIV: "/", Ops.CMOD: "%", Ops.SHL: "<<", Ops.SHR: ">>"},
     **{Ops.AND: "&", Ops.OR: "|", Ops.XOR: "^", Ops.CMPLT: "<", Ops.CMPEQ: "=="},
 }
-_SUFFIXES = {dtypes.float32: "f", dtypes.uint32: "u", dtypes.int64: "ll"}
+_SUFFIXES = {dtypes.float32: "f", dtypes.uint32: "u", dtypes.int64: "ll", dtypes.uint64: "ull"}
 _BEYOND_FLOAT32 = 2.0**128 - 2.0**103  # the least size that rounds to infinity
 
 
 class Renderer:
     preamble: ClassVar[str] = (
-        "typedef unsigned char u8; typedef unsigned short u16; typedef unsigned int u32; typedef long long i64;\n"
+        "typedef unsigned char u8; typedef unsigned short u16; typedef unsigned int u32;\n"
+        "typedef unsigned long long u64; typedef signed char i8; typedef short i16; typedef long long i64;\n"
     )
     types: ClassVar[dict[DType, str]] = {
         dtypes.uint8: "u8",
         dtypes.uint16: "u16",
         dtypes.uint32: "u32",
+        dtypes.uint64: "u64",
+        dtypes.int8: "i8",
+        dtypes.int16: "i16",
         dtypes.int64: "i64",
         dtypes.bool: "bool",
     }
@@ -144,7 +148,7 @@ class Renderer:
                 continue
             yield from self._operands(u)
             if u.op in (Ops.RANGE, Ops.IF):
-                yield from self._header(u)
+                yield from self._header(u, step.going)
                 yield from (f"  {line}" for line in self._steps(step.body))
                 yield "}"
             else:
@@ -155,14 +159,15 @@ class Renderer:
         is_short = kind is not AxisType.LOOP and count.op is Ops.CONST and count.val <= self.written_out
         return is_short and not any(step.uop.op is Ops.RANGE for step in loop.body)
 
-    def _header(self, u: UOp) -> Iterator[str]:
+    def _header(self, u: UOp, going: UOp | None) -> Iterator[str]:
         if u.op is Ops.IF:
             yield f"if ({self.texts[u.src[0]]}) {{"
             return
         if u.arg[-1] in self.pragmas:
             yield self.pragmas[u.arg[-1]]
         index = self._name(u, "i")
-        yield f"for (int {index} = 0; {index} < {self.texts[u.src[0]]}; {index}++) {{"
+        further = "" if going is None else f" && {self.texts[going.src[0].src[0]]}[0]"
+        yield f"for (int {index} = 0; {index} < {self.texts[u.src[0]]}{further}; {index}++) {{"
 
     def _operands(self, root: UOp) -> Iterator[str]:
         """Prints all under a step afresh, since registers may have changed. What it uses twice gets a temporary."""
@@ -187,6 +192,8 @@ class Renderer:
     def _literal(self, u: UOp) -> str:
         if u.dtype == dtypes.bool:
             return str(int(u.val))
+        if u.dtype == dtypes.int64 and u.val == dtypes.int64.min:  # whose size is no int64
+            return f"({u.val + 1}ll-1)"
         if math.isnan(u.val):
             return self.nan
         if abs(u.val) >= _BEYOND_FLOAT32:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tinygrad import dtypes
+from tinygrad.dtype import DType
 from tinygrad.uop.ops import Ops
 
 from ...adapter import compilers
 from ...ir.statements import Product
 from ...ir.target import Target
+from ...ir.uops import FP8
 from ...lowering import fragments
 from ...lowering.rules import COMMON
 from ...passes.hardware import Hardware
@@ -21,6 +23,8 @@ from .lowering import CDNA, RDNA3, RDNA4, AMDEmitter
 _BUILTINS = {Ops.EXP2: "exp2f", Ops.LOG2: "logf", Ops.RECIPROCAL: "rcpf", Ops.SQRT: "sqrtf"}
 # gfx950 has 160 KB, but tinygrad's AMD runtime counts it in gfx942's units, so a launch gets no more.
 _SHARED_BYTES = 64 * 1024
+# gfx942's own 8-bit floats are other formats, and gfx950 has no tf32.
+_MORE_OPERANDS: dict[int, tuple[DType, ...]] = {942: (dtypes.float32,), 950: FP8, 1200: FP8, 1201: FP8}
 
 
 class AMDRenderer(Renderer):
@@ -43,9 +47,13 @@ class AMDRenderer(Renderer):
 
 def _family(emitter: type[AMDEmitter], numbers: Sequence[int], *, lanes: int, units: int, row_padding: int) -> Family:
     """Rows are padded, since a swizzle would cost a register for each address. The padding is what a lane reads."""
-    names = (f"gfx{number}" for number in numbers)
+
+    def target(number: int) -> Target:
+        name, operands = f"gfx{number}", (dtypes.int8, *_MORE_OPERANDS.get(number, ()))
+        return Target(name, _SHARED_BYTES, units, lanes, registers=256, arch=name, native_operands=operands)
+
     return Family(
-        targets=tuple(Target(name, _SHARED_BYTES, units, lanes, registers=256, arch=name) for name in names),
+        targets=tuple(map(target, numbers)),
         hardware=Hardware(emitter.fragment, row_padding),
         emitter=emitter,
         rules={**COMMON, Product: fragments.multiply},

@@ -94,9 +94,10 @@ def _fill(code: AmpereEmitter, queue: Queue) -> None:
 
 def _store(code: AmpereEmitter, store: Store) -> None:
     tile, target = code.tiles[store.tile], code.memory(store.target)
-    if store.add and holds_whole_fragments(tile.layout) and isinstance(target, GlobalWindow):
+    is_sum = store.atomic == "add" and tile.dtype == target.stored == dtypes.float32
+    if is_sum and holds_whole_fragments(tile.layout) and isinstance(target, GlobalWindow):
         tile = _by_whole_sectors(code, tile) if target.matrix[1].is_adjacent else tile
-    transfer.store(code, target, tile, store.add)
+    transfer.store(code, target, tile, store.atomic)
 
 
 def _by_whole_sectors(code: AmpereEmitter, tile: Held) -> Held:
@@ -124,10 +125,15 @@ def under_nv_runtime(target: Target) -> Target:
 
 # What a block may have when the launch opts in.
 _SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 100: 227, 103: 227, 120: 99, 121: 99}
-_TARGETS = tuple(
-    Target(f"sm_{number}", size * 1024, 108, LANES, registers=255, arch=f"sm_{number}", loads_ahead=True, atomic_axis=0)
-    for number, size in _SHARED_KILOBYTES.items()
-)
+
+
+def _target(number: int) -> Target:
+    name, operands = f"sm_{number}", (dtypes.float32, dtypes.int8, *(uops.FP8 if number >= 89 else ()))
+    target = Target(name, _SHARED_KILOBYTES[number] * 1024, 108, LANES, registers=255, arch=name)
+    return replace(target, loads_ahead=True, atomic_axis=0, native_operands=operands)
+
+
+_TARGETS = tuple(map(_target, _SHARED_KILOBYTES))
 
 FAMILY = Family(
     targets=(*_TARGETS, *map(under_nv_runtime, _TARGETS)),

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-from ...ir import planned, statements
+from tinygrad import dtypes
+
+from ...ir import planned, statements, uops
 from ...ir.planned import Reserve
 from ...ir.record import Record
 from ...ir.shared import Allocation
@@ -52,12 +54,14 @@ class _CopyEngine(Rewriter):
         target = store.target
         if not isinstance(target, GlobalWindow) or target.tensor not in self._may_stage:
             return store
+        if store.atomic and (store.atomic != "add" or target.stored != dtypes.float32):
+            return store
         if (staged := staging.store_boxes(self._record, target, store.tile)) is None:
             return store
         self._reserve_once(staging.OWNER, self._record.warps * staging.WARP_BYTES, 1024)
         self._reserve_once(staged[0].map, MAP_BYTES, MAP_BYTES)
-        overwrites = not store.add and staging.may_repeat(target, self.enclosing)
-        return staging.StagedStore(target, store.tile, store.add, overwrites)
+        overwrites = not store.atomic and staging.may_repeat(target, self.enclosing)
+        return staging.StagedStore(target, store.tile, store.atomic, overwrites)
 
     def _reserve_once(self, owner: Hashable, size: int, alignment: int) -> None:
         if owner not in self._reserved:
@@ -82,6 +86,7 @@ _TARGET = Target(
     arch="sm_90a",
     overlaps_products=True,
     loads_ahead=True,
+    native_operands=(dtypes.float32, dtypes.int8, *uops.FP8),
 )
 
 FAMILY = Family(
@@ -99,6 +104,7 @@ FAMILY = Family(
         planned.Loading: loader.loading,
         planned.Computing: loader.computing,
         statements.Open: loader.open_queue,
+        planned.Meet: loader.meet,
         planned.Fill: loader.fill,
         statements.Take: loader.take,
         statements.Release: loader.release,

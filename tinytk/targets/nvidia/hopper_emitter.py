@@ -23,6 +23,7 @@ GROUP = 4 * LANES  # the threads of a warpgroup
 
 # The hardware has 16 named barriers, and 0 is __syncthreads.
 _BLOCK_BARRIER, _GROUP_BARRIERS, _TURN_BARRIERS = 1, 2, 10
+MEETING_BARRIER = 9  # of an eighth group, which a block with loading warps has no room for
 _MOST_TURNS = 16 - _TURN_BARRIERS
 
 

@@ -12,7 +12,7 @@ import operator
 from tinygrad.uop.ops import AxisType
 
 from ...errors import KernelError
-from ...ir.planned import Computing, Fill, Loading
+from ...ir.planned import Computing, Fill, Loading, Meet
 from ...ir.record import Record
 from ...ir.scalar import Scalar, assume, known, scalar, uop
 from ...ir.shared import Arrangement
@@ -22,7 +22,7 @@ from ...ir.variables import MOST_THREADS
 from ...lowering import streams
 from ...lowering.emitter import ANY_THREAD
 from . import ptx
-from .hopper_emitter import GROUP, HopperEmitter
+from .hopper_emitter import GROUP, MEETING_BARRIER, HopperEmitter
 from .tensor_maps import Boxes, boxes
 
 _MULTIPROCESSOR_REGISTERS = 2**16
@@ -64,6 +64,11 @@ def computing(code: HopperEmitter, role: Computing) -> None:
         if shares := _register_shares(code):
             code.add(ptx.set_registers("inc", shares[1])())
         code.lower(role.body)
+
+
+def meet(code: HopperEmitter, statement: Meet) -> None:
+    loading_threads = code.target.lanes if _only_by_engine(code.record) else GROUP
+    code.add(ptx.SYNC_WARP(), ptx.BARRIER_SYNC(uop(MEETING_BARRIER), uop(code.computing_threads + loading_threads)))
 
 
 def _register_shares(code: HopperEmitter) -> tuple[int, int] | None:

@@ -14,10 +14,11 @@ from ...ir.layout import Axis, Digit, Layout
 from ...ir.planned import Reserve
 from ...ir.scalar import Int, Scalar, divides, known, uop, where
 from ...ir.shared import Allocation, SharedView
+from ...ir.statements import Atomic
 from ...ir.tensors import GlobalWindow
 from ...lowering import transfer
 from ...lowering.emitter import ANY_THREAD, Held, Memory
-from ...lowering.fragments import Fragment, FragmentEmitter
+from ...lowering.fragments import Fragment, FragmentEmitter, Kinds
 from . import ptx
 
 LANES = 32
@@ -31,8 +32,11 @@ class NvidiaEmitter(FragmentEmitter):
     def uniform(self, value: UOp) -> UOp:
         return ptx.UNIFORM(value, dtype=value.dtype)
 
-    def shuffle(self, value: UOp, lane_bits: int) -> UOp:
+    def shuffle_word(self, value: UOp, lane_bits: int) -> UOp:
         return ptx.SHUFFLE(value, uop(lane_bits), dtype=value.dtype)
+
+    def integer_atomic(self, kind: Atomic, target: UOp, value: UOp) -> None:
+        self.add(ptx.integer_atomic(kind, value.dtype)(target, value))
 
     def pack(self, low: Scalar, high: Scalar, dtype: DType) -> UOp:
         return ptx.pack(dtype)(uop(low, dtypes.float32), uop(high, dtypes.float32), dtype=dtypes.uint32)
@@ -60,8 +64,8 @@ class NvidiaEmitter(FragmentEmitter):
         if not self.load_fragments(tile, source, by_rows=True):
             super().load_right(tile, source)
 
-    def multiply(self, result: Fragment, a: Fragment, b: Fragment) -> None:
-        instruction = ptx.mma_sync(a.tile.dtype, accumulator_offsets(result.tile, 8))
+    def multiply(self, result: Fragment, a: Fragment, b: Fragment, kinds: Kinds) -> None:
+        instruction = ptx.mma_sync(kinds, accumulator_offsets(result.tile, 8))
         left = [a.word(r, c) for c in (0, 2) for r in (0, 1)]
         for half in (0, 1):
             self.add(instruction(result.cell(0, half * 2), *left, b.word(half, 0), b.word(half, 2)))

@@ -9,7 +9,10 @@ from tinygrad.dtype import DType
 
 from ...ir.uops import Instruction
 
-_TYPES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16"}
+_TYPES = {
+    **{dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32"},
+    **{dtypes.fp8e4m3: "e4m3", dtypes.fp8e5m2: "e5m2", dtypes.int8: "s8"},
+}
 
 
 def _asm(
@@ -53,6 +56,12 @@ def atomic_add(count: int) -> Instruction:
         f"red.global.add{vector}.f32 [%0], {values};",
         ['"l"($0)', *(f'"f"(${i + 1})' for i in range(count))],
     )
+
+
+def integer_atomic(kind: str, dtype: DType) -> Instruction:
+    sign, size = "u" if kind == "add" or dtypes.is_unsigned(dtype) else "s", dtype.itemsize
+    inputs = ['"l"($0)', '"l"((u64)$1)' if size == 8 else '"r"((u32)$1)']
+    return _asm("integer_atomic", f"red.global.{kind}.{sign}{8 * size} [%0], %1;", inputs, params=(kind,))
 
 
 # ---- barriers ----
@@ -114,11 +123,17 @@ def store_matrices(transposed: bool) -> Instruction:
     )
 
 
-def mma_sync(dtype: DType, offsets: Sequence[int]) -> Instruction:
-    kind = _TYPES[dtype]
+def _product(kinds: tuple[DType, DType]) -> tuple[int, str, str]:
+    """An instruction's depth, the types of its result and operands, and the constraint of a result's register."""
+    result, constraint = ("s32", "+r") if kinds[0] == dtypes.int8 else ("f32", "+f")
+    return 32 // kinds[0].itemsize, f"{result}.{_TYPES[kinds[0]]}.{_TYPES[kinds[1]]}", constraint
+
+
+def mma_sync(kinds: tuple[DType, DType], offsets: Sequence[int]) -> Instruction:
+    depth, types, constraint = _product(kinds)
     sums, a, b = _list(0, 4), _list(4, 4), _list(8, 2)
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {sums}, {a}, {b}, {sums};"
-    return _asm("mma_sync", text, _ints(1, 6), _registers("+f", 0, offsets), (dtype, tuple(offsets)))
+    text = f"mma.sync.aligned.m16n8k{depth}.row.col.{types}.{types[:3]} {sums}, {a}, {b}, {sums};"
+    return _asm("mma_sync", text, _ints(1, 6), _registers(constraint, 0, offsets), (kinds, tuple(offsets)))
 
 
 # ---- warpgroup products ----
@@ -133,21 +148,23 @@ def wgmma_wait(newer: int) -> Instruction:
 
 
 def wgmma(
-    dtype: DType, offsets: Sequence[int], a_offsets: Sequence[int] | None, transposed: tuple[bool, bool]
+    kinds: tuple[DType, DType], offsets: Sequence[int], a_offsets: Sequence[int] | None, transposed: tuple[bool, bool]
 ) -> Instruction:
     """Operands: the accumulators, whether to add to them, B's descriptor in halves, and A's or A's registers."""
-    count, kind = len(offsets), _TYPES[dtype]
+    count, (depth, types, constraint) = len(offsets), _product(kinds)
     setup = f".reg .pred p; .reg .b64 a, b; setp.ne.b32 p, %{count}, 0; mov.b64 b, {_list(count + 1, 2)};"
     if a_offsets is None:
         setup, a, flags, a_inputs = f"{setup} mov.b64 a, {_list(count + 3, 2)};", "a", transposed, _ints(4, 2)
     else:
         a, flags, a_inputs = _list(count + 3, 4), transposed[1:], _registers("r", 4, a_offsets)  # type: ignore[assignment]
+    signs = () if kinds[0] == dtypes.int8 else (1, 1)
+    options = "".join(f", {int(option)}" for option in (*signs, *(flags if depth == 16 else ())))
     text = (
-        f"{{ {setup} wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
-        f"{_list(0, count)}, {a}, b, p, 1, 1, {', '.join(str(int(flag)) for flag in flags)}; }}"
+        f"{{ {setup} wgmma.mma_async.sync.aligned.m64n{2 * count}k{depth}.{types} "
+        f"{_list(0, count)}, {a}, b, p{options}; }}"
     )
-    params = dtype, tuple(offsets), a_offsets and tuple(a_offsets), transposed
-    return _asm("wgmma", text, [*_ints(1, 3), *a_inputs], _registers("+f", 0, offsets), params)
+    params = kinds, tuple(offsets), a_offsets and tuple(a_offsets), transposed
+    return _asm("wgmma", text, [*_ints(1, 3), *a_inputs], _registers(constraint, 0, offsets), params)
 
 
 def pin(dtype: DType) -> Instruction:

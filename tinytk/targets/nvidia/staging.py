@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import Counter
 from collections.abc import Sequence
 
-from tinygrad import UOp, dtypes
+from tinygrad import UOp
 from tinygrad.uop.ops import Ops
 
 from ...ir.layout import FRAGMENT, matrix_layout
 from ...ir.record import Record
 from ...ir.scalar import Scalar, divides, expression, known, scalar
 from ...ir.shared import Arrangement, SharedView
-from ...ir.statements import Loop, Nested, Statement, Store, walk
+from ...ir.statements import Atomic, Loop, Nested, Statement, Store, walk
 from ...ir.tensors import GlobalWindow, Interval, Parameter
 from ...ir.tiles import Registers
 from ...lowering import transfer
@@ -31,7 +33,7 @@ class StagedStore(Statement, reads="tile", writes="target"):
 
     target: GlobalWindow
     tile: Registers
-    add: bool
+    atomic: Atomic | None
     overwrites: bool
 
 
@@ -45,7 +47,7 @@ def touched_once(record: Record) -> set[Parameter]:
     summed = set()
     for statement in walk(record.body):
         tensors = [each for each in statement.reads + statement.writes if isinstance(each, Parameter)]
-        if isinstance(statement, Store) and statement.add:
+        if isinstance(statement, Store) and statement.atomic == "add":
             summed.update(tensors)
         else:
             accesses.update(tensors)
@@ -56,10 +58,12 @@ def touched_once(record: Record) -> set[Parameter]:
 def store_boxes(record: Record, target: GlobalWindow, tile: Registers) -> tuple[Boxes, Arrangement] | None:
     """None if the engine cannot take this tile or this tensor."""
     layout, dtype = record.formats[tile].layout, target.stored
-    if dtype == dtypes.bool or layout.has_copies(tile.warps * LANES) or not holds_whole_fragments(layout):
+    if dtype.itemsize not in (2, 4) or layout.has_copies(tile.warps * LANES) or not holds_whole_fragments(layout):
         return None
     widths = range(FRAGMENT, WARP_BYTES // FRAGMENT // dtype.itemsize + 1, FRAGMENT)
-    cols = max(width for width in widths if layout.cols.held * 4 % width == 0)
+    within_warp = itertools.takewhile(lambda digit: digit.stride < LANES, layout.cols.digits)
+    adjacent = math.prod(digit.size for digit in within_warp)
+    cols = max(width for width in widths if adjacent % width == 0)
     arrangement = Arrangement.swizzled(FRAGMENT, cols, dtype)
     if not divides(16, target.matrix[1].extent * dtype.itemsize) or (found := boxes(target, arrangement)) is None:
         return None
@@ -95,7 +99,7 @@ def store(code: HopperEmitter, statement: StagedStore) -> None:
                 _store_part(code, statement, found, _staged_part(code, statement, arrangement, r, c), (r, c))
     if not known(usable):
         with code.only_if(~usable):
-            transfer.store(code, statement.target, tile, statement.add)
+            transfer.store(code, statement.target, tile, statement.atomic)
 
 
 def drain(code: HopperEmitter, statement: DrainStores) -> None:
@@ -117,7 +121,7 @@ def _staged_part(code: HopperEmitter, store: StagedStore, arrangement: Arrangeme
 
 def _store_part(code: HopperEmitter, store: StagedStore, found: Boxes, staged: SharedView, at: tuple[int, int]) -> None:
     row, col = _warps_corner(code, code.tiles[store.tile], *at)
-    instruction, tensor_map = ptx.tensor_store(len(found.axes), store.add), code.tensor_map(found.map)
+    instruction, tensor_map = ptx.tensor_store(len(found.axes), bool(store.atomic)), code.tensor_map(found.map)
     with code.only_if(code.lane == 0):
         for _, across in found.corners(staged.shape):
             code.add(instruction(code.pointer(staged, 0, across), tensor_map, *found.coordinates(row, col + across)))

@@ -21,7 +21,7 @@ from . import ptx
 MAP_BYTES = 128
 _LARGEST_BOX, _MOST_AXES = 256, 5
 _FARTHEST = 2**31 - 1024  # of a box's corner
-_ELEMENT_CODES = {dtypes.int32: 3, dtypes.float16: 6, dtypes.float32: 7, dtypes.bfloat16: 10}
+_ELEMENT_CODES = {1: 0, 2: 1, 4: 7, 8: 4}  # by size: unsigned integers, but float32 so that the engine can add
 _SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 
@@ -49,7 +49,7 @@ class TensorMap:
 
     def _fields(self) -> Iterator[uops.Instruction]:
         yield ptx.tensor_map_set("rank", len(self.extents) - 1)
-        yield ptx.tensor_map_set("elemtype", _ELEMENT_CODES[self.tensor.dtype])
+        yield ptx.tensor_map_set("elemtype", _ELEMENT_CODES[self.tensor.dtype.itemsize])
         yield ptx.tensor_map_set("interleave_layout", 0)
         yield ptx.tensor_map_set("swizzle_mode", _SWIZZLE_CODES[self.swizzle])
         yield ptx.tensor_map_set("fill_mode", 0)
@@ -76,7 +76,9 @@ class Boxes:
 def boxes(window: GlobalWindow, arrangement: Arrangement) -> Boxes | None:
     """None if the engine cannot make this copy: it converts nothing and needs 16-byte strides."""
     (rows, cols), size = window.matrix, window.stored.itemsize
-    if window.casts or not cols.is_adjacent or (not arrangement.swizzle and arrangement.rows > _LARGEST_BOX):
+    if window.casts or window.is_gathered or not cols.is_adjacent:
+        return None
+    if not arrangement.swizzle and arrangement.rows > _LARGEST_BOX:
         return None
     has_rows = arrangement.rows > 1 or not rows.is_broadcast
     axes = ((cols, rows) if has_rows else (cols,)) + tuple(axis for axis in window.picked if not axis.is_broadcast)

@@ -42,13 +42,13 @@ def suits(record: Record, product: Product) -> bool:
 def start(code: Emitter, product: StartProduct) -> None:
     division = _divide(code.record, product)
     assert division is not None
-    result, b = code.tiles[product.result], code.record.view(product.b).T
-    a = code.tiles[product.a] if isinstance(product.a, Registers) else code.record.view(product.a)
+    result, b = code.tiles[product.result], code.record.view(product.b).in_halves().T
+    a = code.tiles[product.a] if isinstance(product.a, Registers) else code.record.view(product.a).in_halves()
     _pin(code, product.settled)
     code.add(ptx.WGMMA_FENCE())
     a_offsets, a_transposed = (None, a.transposed) if isinstance(a, SharedView) else (word_offsets(a), False)
     offsets = accumulator_offsets(result, division.cols)
-    instruction = ptx.wgmma(b.dtype, offsets, a_offsets, (a_transposed, b.transposed))
+    instruction = ptx.wgmma((product.a.dtype, product.b.dtype), offsets, a_offsets, (a_transposed, b.transposed))
     for k in code.in_turn(b.shape[1] // FRAGMENT):
         adds = uop(1 if product.accumulate else k)
         for m, row in enumerate(division.first_rows):
@@ -79,11 +79,13 @@ def _divide(record: Record, product: Product | StartProduct) -> _Division | None
     first_thread = warp_index(record.warps) % product.result.warps // 4 * GROUP
     first_rows = [layout.rows.position(first_thread, r) for r in range(0, layout.rows.held, 2)]
     if isinstance(product.a, SharedWindow):
-        a = record.view(product.a)
+        a = record.view(product.a).in_halves()
         if any(_rows_per_descriptor(a, row, _ROWS, _ROWS) != _ROWS for row in first_rows):
             return None
     first_col, own_cols = layout.cols.position(first_thread, 0), layout.cols.held * 4
-    cols = _rows_per_descriptor(record.view(product.b).T, first_col, own_cols, _MOST_COLS)
+    cols = _rows_per_descriptor(record.view(product.b).in_halves().T, first_col, own_cols, _MOST_COLS)
+    if product.b.dtype == dtypes.int8 and cols % FRAGMENT:  # that instruction comes in fewer widths
+        return None
     return _Division(first_rows, first_col, own_cols, cols) if cols else None
 
 

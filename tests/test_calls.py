@@ -1,0 +1,114 @@
+"""What a call passes at run time: numbers, lengths, and tensors to update in place."""
+import pickle
+
+import numpy as np
+import pytest
+
+import tinytk as tk
+
+from .support import F32, array, computed, exactly, kernels_run, randn, tensor, traced
+
+# isort: split
+from tinygrad import Tensor, TinyJit, UOp, dtypes, function
+
+
+@tk.kernel(runtime=(0,))
+def scale(ker, out, x, factor):
+    for rows in ker.work(tk.blocks(x.shape[0], 16)):
+        out[rows] = x[rows] * factor
+
+
+@tk.kernel(independent=1, runtime=(0,))
+def add_to_row(ker, cache, row, position):
+    for batch in ker.work(cache.shape[0]):
+        cache[batch, position] += row[batch]
+
+
+def test_numbers_of_each_kind(target):
+    def numbers(ker, floats, whole, rate, count, large, flag):
+        floats[0], whole[0], whole[1], whole[2] = rate, count, large, tk.where(flag, 7, 8)
+
+    floats, whole = computed(numbers, [((1,), F32), ((3,), dtypes.int64)], 0.1, np.int32(-5), 2**40, False, compiles=True)
+    assert floats[0] == np.float32(0.1) and whole.tolist() == [-5, 2**40, 8]
+
+
+def test_new_numbers_and_lengths_compile_nothing():
+    def calls():
+        for length, factor in (2, 0.5), (100, 2.0), (7777, -1e-3):
+            x = Tensor.empty(length, 32)
+            scale(tk.Output.like(x), x, factor)
+
+    assert len(traced("sm_90", calls)) == 1
+
+
+def test_a_kernel_that_does_not_opt_in_sees_python_ints(cpu):
+    def shapes(ker, out, x):
+        out[0] = type(x.shape[0]) is int and type(x.shape[1]) is int
+
+    assert computed(shapes, ((1,), dtypes.bool), randn(5, 3))[0]
+
+
+@pytest.mark.parametrize("length", [0, 1, 37])
+def test_run_time_lengths_and_strides(target, length):
+    x = randn(40, 3, 8).astype(np.float32)
+    assert np.array_equal(computed(scale, ((length, 8), F32), exactly(x)[2 : 2 + length, 1], 2.0), x[2 : 2 + length, 1] * 2)
+
+
+def test_symbolic_lengths_and_positions_under_the_jit(main_target):
+    x, cache = tensor(randn(50, 8)), Tensor.zeros(1, 50, 8).contiguous().realize()
+
+    @TinyJit
+    def step(x, length):
+        (scaled,) = scale(tk.Output((length, 8), F32), x[:length], length + 1)
+        add_to_row(tk.InPlace(cache), scaled.sum(0, keepdim=True), length - 1)
+        return cache.realize()
+
+    want = np.zeros((50, 8))
+    for turn, length in enumerate([3, 17, 50, 1, 33]):
+        if turn == 4 and not main_target.simulated:
+            step = pickle.loads(pickle.dumps(step))
+        got = step(x, UOp.variable("length", 1, 50).bind(length))
+        want[length - 1] += array(x)[:length].sum(0) * (length + 1)
+        np.testing.assert_allclose(array(got)[0], want, rtol=1e-4, atol=1e-4)
+
+
+def test_an_update_in_place_is_ordered_as_assign_is(main_target):
+    start = np.arange(24.0).reshape(2, 3, 4)
+    cache, row = tensor(start), tensor(np.ones((2, 4)))
+    view, buffer = cache[1], cache.uop.base.buffer
+    before = (cache * 1).contiguous()
+    for position in 0, 2, 0:
+        assert add_to_row(tk.InPlace(cache), row, position)[0] is cache
+    after = cache * 1
+    Tensor.realize(before, after)
+    want = start + np.array([2, 0, 1])[:, None]
+    assert np.array_equal(array(before), start) and np.array_equal(array(after), want)
+    assert np.array_equal(array(view), want[1]) and np.array_equal(array(cache), want) and cache.uop.base.buffer is buffer
+
+
+def test_views_lazy_tensors_and_shards_are_updated(cpu):
+    row = tensor(np.ones((2, 4)))
+    whole, lazy, constant, other = tensor(np.zeros((2, 5, 4))), tensor(np.ones((2, 3, 4))) * 2, Tensor.zeros(2, 3, 4), Tensor.zeros(2, 3, 4)
+    sharded = tensor(np.zeros((2, 3, 4))).shard(("CPU:0", "CPU:1"), 0).realize()
+    for cache in whole[:, 2:], lazy, constant:
+        add_to_row(tk.InPlace(cache), row, 1)
+    add_to_row(tk.InPlace(sharded), row.shard(sharded.device, 0), 2)
+    assert [array(x)[1, :, 0].tolist() for x in (whole, lazy, constant, other, sharded)] == [[0, 0, 0, 1, 0], [2, 3, 2], [0, 1, 0], [0, 0, 0], [0, 0, 1]]
+
+
+def test_an_update_copies_nothing_and_works_inside_a_function(cpu):
+    cache, row = tensor(np.zeros((2, 3, 4))), tensor(np.ones((2, 4)))
+    assert kernels_run(*add_to_row(tk.InPlace(cache), row, 1)) == ["tk_add_to_row"]
+    total = function(lambda cache, row: add_to_row(tk.InPlace(cache), row, 2)[0].sum())(cache, row)
+    assert total.item() == 16 and array(cache)[0, :, 0].tolist() == [0, 1, 1]
+
+
+def test_updates_that_cannot_be_made(cpu):
+    cache, row = tensor(np.zeros((2, 3, 4))), tensor(np.ones((2, 4)))
+    for given, other, words in (cache[:, :1].expand(2, 3, 4), row, "cannot be updated in place"), (cache.flip(1), row, "cannot be updated"), (cache, cache[:, 0], "overlap"):
+        with pytest.raises(ValueError, match=words):
+            add_to_row(tk.InPlace(given), other, 0)
+    with pytest.raises(RuntimeError, match="updated in place has no gradient"):
+        add_to_row(tk.InPlace(cache), row, 0)[0].sum().gradient(row)
+    with pytest.raises(TypeError, match="runtime must name parameters"):
+        tk.kernel(runtime={"y": (0,)})(lambda ker, x: None)

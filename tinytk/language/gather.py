@@ -1,0 +1,62 @@
+"""Indexing global memory by tiles of integers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tinygrad import dtypes
+
+from ..errors import KernelError
+from ..ir import uops
+from ..ir.scalar import Scalar, assume, expression, integer, scalar, uop, where, with_facts_of
+from ..ir.tensors import GlobalWindow, Interval
+from ..ir.variables import COL, ROW, index_below, variable
+from . import boards
+from .tile import Formula, Tile, broadcast_shape, in_registers
+
+_NOWHERE = -1
+
+
+class Gather:
+    """The index tiles of one key. As in numpy they broadcast together, and their axes stand where the first does.
+
+    Unless they are `alone` in the result, a row or a column of indices gives it just one axis.
+    """
+
+    def __init__(self, tiles: Sequence[Tile], alone: bool):
+        rows, cols = broadcast_shape(*tiles) if tiles else (1, 1)
+        is_number = not any(tile.shape for tile in tiles)
+        is_kept = not is_number and (alone or rows > 1 or cols == 1), cols > 1
+        self._position = [index_below(variable("position"), size) if size > 1 else scalar(0) for size in (rows, cols)]
+        axes = (
+            replace(Interval.whole(size, 0), position=x if size > 1 else None)
+            for size, x in zip((rows, cols), self._position, strict=True)
+        )
+        self._axes = [axis for axis, kept in zip(axes, is_kept, strict=True) if kept]
+
+    def new_axes(self) -> list[Interval]:
+        """They are given once."""
+        axes, self._axes = self._axes, []
+        return axes
+
+    def index(self, tile: Tile, size: int) -> Scalar:
+        """Into an axis of `size`, as an expression of the position."""
+        if not dtypes.is_int(tile.dtype):
+            raise KernelError(f"a tile of indices holds integers, not {tile.dtype}")
+        row, col = (x if extent > 1 else scalar(0) for x, extent in zip(self._position, tile._shape2d, strict=True))
+        found = _element(tile, row, col)
+        # Bounded, it needs no wider arithmetic than the tensor does.
+        return assume(where((found >= 0) & (found < size), found, _NOWHERE), _NOWHERE, max(size - 1, 0))
+
+
+def _element(tile: Tile, row: Scalar, col: Scalar) -> Scalar:
+    """An index that itself overhangs its tensor points nowhere, though it would load as zero."""
+    if isinstance(tile, Formula):
+        moved = uops.substitute(expression(tile._value), {expression(ROW): uop(row), expression(COL): uop(col)})
+        return integer(with_facts_of(tile._value, moved))
+    window = tile._operand
+    is_readable = isinstance(window, GlobalWindow) and not window.tensor.written
+    readable = window if isinstance(window, GlobalWindow) and is_readable else boards.publish(in_registers(tile)._value)
+    exists = window.contains(row, col) if isinstance(window, GlobalWindow) else scalar(True)
+    return where(exists, integer(readable.element(row, col)), _NOWHERE)

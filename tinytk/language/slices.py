@@ -1,0 +1,55 @@
+"""Records the slicing of register tiles, and assignment to a slice."""
+
+from __future__ import annotations
+
+import numbers
+
+from ..errors import KernelError
+from ..ir.scalar import Scalar, integer, known, scalar
+from ..ir.statements import Slice
+from ..ir.tiles import Cut, Registers, Shape
+from .recorder import current
+
+
+class Run:
+    """What a Span is to a tile's index: `size` consecutive positions from `start`."""
+
+    start: int | Scalar
+    size: int
+
+
+def cuts_of(key: object, shape: Shape) -> tuple[Cut, Cut]:
+    keys = list(key) if isinstance(key, tuple) else [key]
+    rest = next((place for place, each in enumerate(keys) if each is ...), len(keys))
+    keys[rest : rest + 1] = [slice(None)] * (2 - len(keys) + (rest < len(keys)))
+    if len(keys) > 2:
+        raise KernelError(f"too many indices for a {shape} tile")
+    return _cut(keys[0], shape[0]), _cut(keys[1], shape[1])
+
+
+def take(tile: Registers, cuts: tuple[Cut, Cut]) -> Registers:
+    result = Registers((cuts[0].size, cuts[1].size), tile.dtype, tile.warps)
+    current().add(Slice(result, tile, cuts), [result])
+    return result
+
+
+def _cut(key: object, size: int) -> Cut:
+    if isinstance(key, Run):
+        return Cut(integer(key.start), 1, key.size)
+    if isinstance(key, slice):
+        return _of_slice(key, size)
+    if isinstance(key, bool) or not isinstance(key, numbers.Integral):
+        return Cut(+integer(key), 1, 1)
+    if not -size <= int(key) < size:
+        raise KernelError(f"index {key} is outside an axis of size {size}")
+    return Cut(scalar(int(key) % size), 1, 1)
+
+
+def _of_slice(key: slice, size: int) -> Cut:
+    given = [key.start, key.stop, key.step]
+    static = [None if bound is None else known(integer(bound)) for bound in given]
+    if any(bound is not None and value is None for bound, value in zip(given, static, strict=True)):
+        raise KernelError("a register tile's slice has static bounds. For a run-time start, use a Span")
+    if static[2] == 0 or not (positions := range(size)[slice(*static)]):
+        raise KernelError(f"this slice of an axis of size {size} is empty, and a tile cannot be")
+    return Cut(scalar(positions.start), positions.step if len(positions) > 1 else 1, len(positions))

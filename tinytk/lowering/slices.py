@@ -1,0 +1,42 @@
+"""The rule for taking a part of a register tile, or replacing one."""
+
+from __future__ import annotations
+
+from ..ir import floats
+from ..ir.planned import Pick
+from ..ir.scalar import Scalar, assume, scalar, where
+from ..ir.tiles import Cut, Registers
+from .emitter import Emitter
+
+
+def pick(code: Emitter, statement: Pick) -> None:
+    result, source = code.tiles[statement.result], statement.source
+    held = code.tiles[source] if isinstance(source, Registers) else None
+    shape = source.shape if held is None else (held.layout.rows.held, held.layout.cols.held)
+    locate = _in_part if statement.inserts else _in_whole
+
+    def read(row: Scalar, col: Scalar) -> Scalar:
+        if isinstance(source, Registers):
+            return code.tiles[source].get(row, col)
+        return Scalar(floats.read_element(code.pointer(code.record.view(source), row, col), source.dtype))
+
+    def element(r: Scalar, c: Scalar) -> Scalar:
+        place, exists = [], scalar(True)
+        for cut, at, size in zip(statement.cuts, result.position(r, c) if held is None else (r, c), shape, strict=True):
+            index = locate(cut, at)
+            is_inside = (index >= 0) & (index < size)
+            place.append(assume(where(is_inside, index, 0), 0, size - 1))
+            exists &= is_inside
+        return where(exists, read(*place), result.get(r, c) if statement.inserts else False)
+
+    result.fill(element, exact=True)
+
+
+def _in_whole(cut: Cut, index: Scalar) -> Scalar:
+    return cut.start + index * cut.step
+
+
+def _in_part(cut: Cut, index: Scalar) -> Scalar:
+    """Negative between the part's positions."""
+    distance = index - cut.start if cut.step > 0 else cut.start - index
+    return where(distance % abs(cut.step) == 0, distance // abs(cut.step), -1)
