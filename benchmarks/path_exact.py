@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tinytk.kernels.checks import power_of_two_from
+from tinytk.kernels.sizes import power_of_two_from
 
 BLOCK = 64
 

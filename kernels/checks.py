@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 import warnings
-from typing import cast
 
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
@@ -13,15 +12,13 @@ from tinygrad.helpers import all_int
 
 import tinytk as tk
 
+from .sizes import Size
+
 FLOATS = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
 _LAYOUTS = {True: "[batch, heads, time, dim]", False: "[batch, time, heads, dim]"}  # by head_first
 
 
-def shape_of(tensor: Tensor) -> tuple[int, ...]:
-    return cast(tuple[int, ...], tensor.shape)
-
-
-def check_tensors(*, bool_allowed: bool = False, symbolic_allowed: bool = False, **tensors: object) -> None:
+def check_tensors(*, bool_allowed: bool = False, **tensors: object) -> None:
     allowed = [*FLOATS, dtypes.weakfloat]
     in_words = "bfloat16, float16 or float32"
     if bool_allowed:
@@ -32,8 +29,11 @@ def check_tensors(*, bool_allowed: bool = False, symbolic_allowed: bool = False,
             raise TypeError(f"{name} must be a tinygrad Tensor, got {type(tensor).__name__}")
         if tensor.dtype not in allowed:
             raise TypeError(f"{name} must be {in_words}, got {tensor.dtype}")
-        if not symbolic_allowed and not all_int(tensor.shape):
-            raise ValueError(f"{name} must have a shape of plain integers, got {tensor.shape}")
+
+
+def check_only_time_varies(name: str, tensor: Tensor, time_axis: int) -> None:
+    if not all_int(tensor.shape[:time_axis] + tensor.shape[time_axis + 1 :]):
+        raise ValueError(f"only the length of {name} may be symbolic, got shape {tensor.shape}")
 
 
 def concrete(tensor: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ def warn_if_swapped(heads: int, length: int, head_first: bool) -> None:
         )
 
 
-def check_shape(name: str, tensor: Tensor, wanted: tuple[int, ...], meaning: str) -> None:
+def check_shape(name: str, tensor: Tensor, wanted: tuple[Size, ...], meaning: str) -> None:
     if tensor.shape != wanted:
         raise ValueError(f"{name} must have the shape {meaning} = {wanted}, got {tensor.shape}")
 
@@ -98,7 +98,3 @@ def gradient_dtype(target: tk.Target, *given: DType) -> DType:
     """Of backward's operands. A float32 gradient may be of any size, so it must not be rounded to float16."""
     rounded = [dtypes.bfloat16 if dtype == dtypes.float32 else dtype for dtype in given]
     return target.operand_dtype(*rounded)
-
-
-def power_of_two_from(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()

@@ -7,11 +7,11 @@ import numbers
 from typing import NamedTuple
 
 from tinygrad import Tensor, dtypes
-from tinygrad.helpers import ceildiv
 
 import tinytk as tk
 
 from .checks import as_int32, int_tensor
+from .sizes import AnySize, at_least, ceildiv
 
 
 def check_cu_seqlens(cu_seqlens: object, batch: int, length: int, like: Tensor, state: object = None) -> Tensor | None:
@@ -51,11 +51,11 @@ def _checked_list(cu_seqlens: object, length: int) -> list[int]:
     return bounds
 
 
-def slot_counts(packed_sequences: int | None, batch: int, length: int, size: int) -> tuple[int, int]:
-    """`Sequences.slots`, for sizing a tensor with an entry for each block."""
-    if packed_sequences is None:
-        return batch, max(ceildiv(length, size), 1)
-    return 1, length // size + packed_sequences
+def slot_count(length: AnySize, size: int, cu_seqlens: Tensor | None) -> AnySize:
+    """The last of `Sequences.slots`, for sizing a tensor with an entry for each block."""
+    if cu_seqlens is None:
+        return at_least(ceildiv(length, size), 1)
+    return length // size + (cu_seqlens.max_shape[0] - 1)
 
 
 class Sequence(NamedTuple):
@@ -66,6 +66,14 @@ class Sequence(NamedTuple):
     tokens: slice
     length: tk.Int
     padding: slice  # tokens of no sequence, which are this one's to fill with zeros; none unless it is the last
+
+    @property
+    def is_packed(self) -> bool:
+        return self.tokens.stop is not None
+
+    def first_slot(self, size: tk.Int) -> tk.Int:
+        """Of its blocks of `size` tokens. This leaves room for all the earlier sequences' without a prefix sum."""
+        return self.tokens.start // size + self.number if self.is_packed else 0
 
 
 class Sequences:
@@ -79,8 +87,8 @@ class Sequences:
         self,
         ker: tk.Block,
         cu_seqlens: tk.Global | None,
-        batch: int,
-        length: int,
+        batch: tk.Int,
+        length: tk.Int,
         *,
         shift: tk.Int = 0,
         with_padding: bool = False,
@@ -89,14 +97,15 @@ class Sequences:
         self._bounds = cu_seqlens
         self._length = length
         self._shift = shift
+        self.count: tk.Int
         if cu_seqlens is None:
             self.count = batch
         else:
-            self.count = cu_seqlens.shape[0] if with_padding else cu_seqlens.shape[0] - 1
+            self.count = cu_seqlens.shape[0] if with_padding else at_least(cu_seqlens.shape[0] - 1, 1)
 
     def __getitem__(self, number: tk.Int) -> Sequence:
         if self._bounds is None:
-            whole_row = slice(0, self._length)
+            whole_row = slice(0, None)
             return Sequence(number, batch=number, tokens=whole_row, length=self._length, padding=slice(0, 0))
         start = self._start_of(number)
         stop = self._ker.let(tk.maximum(self._start_of(number + 1), start))
@@ -104,31 +113,37 @@ class Sequences:
         padding_stop = tk.where(number == self.count - 1, self._length, stop)
         return Sequence(number, batch=0, tokens=slice(start, stop), length=length, padding=slice(stop, padding_stop))
 
-    def slots(self, size: int) -> tuple[int, int]:
+    def slots(self, size: tk.Int) -> tuple[tk.Int, tk.Int]:
         """Two work axes that cover every sequence's blocks of `size` tokens. `block_at` turns a job into a block."""
-        packed_sequences = None if self._bounds is None else self.count
-        return slot_counts(packed_sequences, self.count, self._length, size)
+        if self._bounds is None:
+            return self.count, at_least(ceildiv(self._length, size), 1)
+        return 1, self._length // size + self.count
 
     def block_at(self, row: tk.Int, slot: tk.Int, size: int) -> tuple[Sequence, tk.Span]:
-        """The sequence, and its block counted from its own start. With packing, a few blocks lie past its end.
-
-        Sequence n's slots begin at start // size + n, which leaves room for all its blocks without a prefix sum.
-        """
-        if self._bounds is None:
-            return self[row], tk.Span(slot * size, size)
-        sequence = self[self._owner_of(slot, size)]
-        block = self._ker.let(tk.maximum(slot - sequence.tokens.start // size - sequence.number, 0))
+        """The sequence, and its block counted from its own start. With packing, a few blocks lie past its end."""
+        sequence, block = self.owner_of(row, slot, size)
         return sequence, tk.Span(block * size, size)
 
-    def _owner_of(self, slot: tk.Int, size: int) -> tk.Int:
-        """A binary search for the last sequence whose slots begin at or before this one."""
-        last = self.count - 1
-        number: tk.Int = 0
-        for bit in reversed(range(last.bit_length())):
-            later = tk.minimum(number + 2**bit, last)
-            first_slot = self._start_of(later) // size + later
-            number = self._ker.let(tk.where(first_slot <= slot, later, number))
-        return number
+    def owner_of(self, row: tk.Int, slot: tk.Int, size: tk.Int) -> tuple[Sequence, tk.Int]:
+        """The sequence, and which of its blocks this is."""
+        if self._bounds is None:
+            return self[row], slot
+        sequence = self[self._search(slot, size)]
+        return sequence, self._ker.let(tk.maximum(slot - sequence.first_slot(size), 0))
+
+    def _search(self, slot: tk.Int, size: tk.Int) -> tk.Scalar:
+        """By bisection, the last sequence whose slots begin at or before this one."""
+        ker = self._ker
+        first, candidates = ker.variable(0), ker.variable(self.count)
+        for _ in ker.while_(lambda: candidates > 1):
+            middle = self._within_count(first + candidates // 2)
+            first.assign(tk.where(self._start_of(middle) // size + middle <= slot, middle, first))
+            candidates -= candidates // 2
+        return self._within_count(+first)
+
+    def _within_count(self, number: tk.Scalar) -> tk.Scalar:
+        """It is already, but knowing so keeps the arithmetic on it in 32 bits."""
+        return self._ker.let(tk.minimum(tk.maximum(number, 0), self.count - 1))
 
     def _start_of(self, number: tk.Int) -> tk.Scalar:
         """Within the row, whatever `cu_seqlens` holds."""

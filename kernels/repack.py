@@ -10,7 +10,7 @@ from tinygrad.helpers import all_int, round_up
 
 import tinytk as tk
 
-from .checks import power_of_two_from, shape_of
+from .sizes import EVERY_AXIS, Size, size_class
 
 _LOAD_BYTES = 16  # rows must start at a multiple of this
 _SECTOR_BYTES = 32  # for rows that start off a multiple of this, TMA makes three times the requests to L2
@@ -18,29 +18,30 @@ _LEAST_WORK = 2**22  # multiply-adds; under this, another launch costs more than
 _LEAST_USES = 4096  # of each element, to repay a copy that only brings rows onto sectors
 _LEAST_TOKENS = 256  # that a token meets
 _LARGEST_EXCESS = 16  # of an operand's length over its partner's
-_TILE_ELEMENTS, _WIDEST = 4096, 256
+_TILE_ELEMENTS, _WIDTHS = 4096, (32, 64, 128, 256)
 
 
-@tk.kernel(independent=2)
-def repack(ker: tk.Block, copy: tk.Global, x: tk.Global, neighbour: tk.Global | None) -> None:
+@tk.kernel(independent=2, runtime=EVERY_AXIS)
+def repack(ker: tk.Block, copy: tk.Global, x: tk.Global, neighbour: tk.Global | None, *, width: int) -> None:
     """copy = x, converted, and with zeros past the ends of its rows.
 
     Element-wise, with a block for each tile. A constant x has no device, so `neighbour` says where to run.
     """
     *batches, m, n = copy.shape
-    width = min(power_of_two_from(n), _WIDEST)
     height = _TILE_ELEMENTS // width
     for *batch, rows, cols in ker.work(*batches, tk.blocks(m, height), tk.blocks(n, width), persistent=False):
         copy[*batch, rows, cols] = ker.load(x[*batch, rows, cols], wide=8)
 
 
-def repacked(x: Tensor, dtype: DType, uses: int, partner: Tensor) -> Tensor | None:
+def repacked(x: Tensor, dtype: DType, uses: Size, partner: Tensor) -> Tensor | None:
     """x in `dtype`, its rows padded with zeros; or None if x itself will do. Each element meets `uses` of `partner`'s.
 
     The copy has no gradient, so it belongs inside an op.
     """
     target = tk.target_for(x.device or partner.device)
-    if not target.loads_ahead or not all_int(x.shape) or math.prod(x.shape) * uses < _LEAST_WORK:
+    if not isinstance(uses, int) or not all_int(x.shape):
+        return None
+    if not target.loads_ahead or math.prod(x.max_shape) * uses < _LEAST_WORK:
         return None
     neighbour = partner if x.device is None else None
     if neighbour is not None and not isinstance(neighbour.device, str):
@@ -52,12 +53,13 @@ def repacked(x: Tensor, dtype: DType, uses: int, partner: Tensor) -> Tensor | No
         return None if copy is None else copy.transpose(-1, -2)
     if x.dtype == dtype and _rows_are_aligned(x, place, target, uses):
         return None
-    *batches, rows, width = shape_of(x)
+    *batches, rows, width = x.max_shape
     padded = round_up(width, _SECTOR_BYTES // dtype.itemsize)
     if padded > uses * width:  # writing the padding would be more work than the product
         return None
     distinct = _distinct_batches(x, place)
-    (copy,) = repack(tk.Output((*distinct, rows, padded), dtype), x.shrink_to(*distinct, rows, width), neighbour)
+    output, source = tk.Output((*distinct, rows, padded), dtype), x.shrink_to(*distinct, rows, width)
+    (copy,) = repack(output, source, neighbour, width=size_class(padded, _WIDTHS))
     return copy.expand(*batches, rows, padded)
 
 
@@ -80,7 +82,7 @@ def loadable(x: Tensor, dtype: DType, partner: Tensor) -> Tensor:
 
 
 def _rows_are_aligned(x: Tensor, place: tk.Placement, target: tk.Target, uses: int) -> bool:
-    *outer, width = shape_of(x)
+    *outer, width = x.max_shape
     *outer_strides, last_stride = place.strides
     steps = [stride for size, stride in zip(outer, outer_strides, strict=True) if size > 1]
     alignment = math.gcd(place.offset, *steps)
@@ -93,5 +95,5 @@ def _rows_are_aligned(x: Tensor, place: tk.Placement, target: tk.Target, uses: i
 
 def _distinct_batches(x: Tensor, place: tk.Placement) -> list[int]:
     """One copy serves all the batches that x is broadcast to."""
-    batches = shape_of(x)[:-2]
+    batches = x.max_shape[:-2]
     return [1 if place.strides[axis] == 0 and axis != x.uop.axis else size for axis, size in enumerate(batches)]

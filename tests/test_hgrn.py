@@ -6,7 +6,7 @@ import pytest
 import tinytk as tk
 from tinytk.kernels import hgrn
 from tinytk.kernels.hgrn import reference
-from tinytk.kernels.hgrn.tiles import hgrn_tiles
+from tinytk.kernels.hgrn.tiles import hgrn_schedule
 
 from .support import BF16, F16, F32, array, check_op, error, randn, tensor
 
@@ -95,8 +95,8 @@ def test_a_batch_of_65536(native):
 
 def test_one_long_sequence_is_split_and_repeats_to_the_bit(native):
     hopper = tk.targets.choose.named("sm_90")
-    tile = hgrn_tiles(hopper, 1, 32768, 1024)
-    assert 32768 // tile.segment * 1024 // tile.cols > 0.9 * hopper.multiprocessors
+    tile, parts = hgrn_schedule(hopper, 1, 32768, 1024)
+    assert parts * 1024 // tile.cols > 0.9 * hopper.multiprocessors
     x, g = (tensor(value) for value in inputs(1, 32768, 32, shift=8).values())
     runs = [b"".join(array(y).tobytes() for y in (*o.gradient(x, g, gradient=x), o)) for o in (hgrn(x, g)[0] for _ in range(3))]
     assert len(set(runs)) == 1

@@ -1,10 +1,11 @@
+import contextlib
 import itertools
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from tinytk.kernels.linear_attention import linear_attention, op, reference
+from tinytk.kernels.linear_attention import linear_attention, op, reference, tiles
 
 from .support import BF16, F16, F32, GPU, array, check_op, error, randn, running_on, tensor, traced
 
@@ -48,8 +49,10 @@ def output_and_gradients(tensors, **options):
     return results
 
 
+@contextlib.contextmanager
 def segments_of(size):
-    return mock.patch.object(op, "segment_size", lambda *_: size)
+    with mock.patch.object(op, "time_parts", lambda *_, **__: 16), mock.patch.object(tiles, "SHORTEST_SEGMENT", size):
+        yield
 
 
 @pytest.fixture(params=["sim:sm_90", *GPU[:1]])

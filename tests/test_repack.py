@@ -10,7 +10,7 @@ from tinytk.kernels import flash_attention, matmul, repack
 from tinytk.kernels.attention import reference as attention_reference
 from tinytk.kernels.matmul import reference
 
-from .support import BF16, F16, F32, GPU, array, check_op, kernels_run, randn, running_on, tensor, traced
+from .support import BF16, F16, F32, GPU, array, check_op, kernels_run, launched, randn, running_on, tensor, traced
 from .test_compiled import check
 from .test_every_op import (
     DEVICES,
@@ -40,7 +40,8 @@ def at_any_size(request, monkeypatch):
 
 
 def copies(operands, target="sm_90", op=matmul):
-    return [kernel.arguments[0].shape for kernel in traced(target, lambda: op(*operands())) if kernel.function.__name__ == "repack"]
+    found = ((kernel, numbers) for kernel, _, numbers in launched(target, lambda: op(*operands())) if kernel.function.__name__ == "repack")
+    return list(dict.fromkeys(tuple(x if isinstance(x, int) else numbers[x.slot] for x in kernel.arguments[0].shape) for kernel, numbers in found))
 
 
 def empty(*shape, dtype=BF16):

@@ -6,13 +6,14 @@ import math
 import numbers
 
 from tinygrad import Tensor, UOp, dtypes
+from tinygrad.uop.ops import resolve
 
 from ..checks import as_int32, check_head_dim, check_shape, check_tensors, concrete, int_tensor
-from .jobs import FARTHEST
+from .scores import FARTHEST
 
 
 def heads_first(q: Tensor, k: Tensor, v: Tensor, head_first: bool) -> tuple[Tensor, Tensor, Tensor]:
-    check_tensors(q=q, k=k, v=v, symbolic_allowed=True)
+    check_tensors(q=q, k=k, v=v)
     given = f"got q {q.shape}, k {k.shape} and v {v.shape}"
     if q.ndim not in (3, 4) or k.ndim != q.ndim or v.ndim != q.ndim:
         raise ValueError(f"q, k and v must all have 4 axes, or all 3 (no batch); {given}")
@@ -40,7 +41,7 @@ def heads_first(q: Tensor, k: Tensor, v: Tensor, head_first: bool) -> tuple[Tens
 def mask(given: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
     if given is None:
         return None
-    check_tensors(attn_mask=given, bool_allowed=True, symbolic_allowed=True)
+    check_tensors(attn_mask=given, bool_allowed=True)
     shape = (1,) * (4 - given.ndim) + given.shape
     scores = (*q.shape[:3], k.shape[2])
     if given.ndim > 4 or any(size not in (1, full) for size, full in zip(shape, scores, strict=True)):
@@ -75,6 +76,12 @@ def window(given: tuple[int | None, int | None] | None) -> tuple[int | None, int
         raise ValueError(f"window's sides must be at least 0, and None for no limit; got {given!r}")
     left, right = (None if side is None or side > FARTHEST else int(side) for side in given)
     return left, right
+
+
+def sees_last_key(q: Tensor, k: Tensor, right: int | None) -> bool:
+    """Whether the last query does, when the first stands at position 0."""
+    queries, keys = q.shape[2], k.shape[2]
+    return right is None or queries is keys or resolve(queries + right >= keys, default=False)
 
 
 def _number(name: str, given: object) -> float:

@@ -12,7 +12,7 @@ from .jobs import Jobs
 from .scores import Patch, Scoring
 from .softmax_backward import SoftmaxGradient
 from .sweeps import KeyBlock, Queries, sweep_queries
-from .tensors import Inputs, KeyGrads
+from .tensors import Inputs, KeyGrads, runtime_axes
 from .tiles import COPIED_ROWS, backward_tiles, head_span, padded, query_backward_tiles, widest_head
 
 
@@ -21,7 +21,7 @@ def operand_dtype(target: tk.Target, inputs: Inputs[Tensor] | Inputs[tk.Global],
     return gradient_dtype(target, inputs.q.dtype, inputs.k.dtype, inputs.v.dtype, do.dtype)
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(stats=(0, 3)))
 def attention_backward(
     ker: tk.Block,
     grads: KeyGrads[tk.Global],
@@ -71,7 +71,7 @@ def attention_backward(
         first.of_keys(grads.k)[cols, head_span(k)] = key_grads * scoring.scale
 
 
-@tk.kernel(independent=2)
+@tk.kernel(independent=2, runtime=(0, 2))
 def attention_finish(ker: tk.Block, dq: tk.Global, dq_sum: tk.Global, *, scale: float) -> None:
     """dq = scale * dq_sum, in q's dtype and layout. A job is a few rows."""
     for batch, head, rows in ker.work(*dq.shape[:2], tk.blocks(dq.shape[2], COPIED_ROWS), persistent=False):
@@ -79,7 +79,7 @@ def attention_finish(ker: tk.Block, dq: tk.Global, dq_sum: tk.Global, *, scale: 
         dq[here] = ker.load(dq_sum[here], wide=True) * scale
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(stats=(0, 3)))
 def attention_query_backward(
     ker: tk.Block,
     dq: tk.Global,

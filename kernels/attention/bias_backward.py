@@ -9,18 +9,19 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
+from ..sizes import is_one
 from .backward import operand_dtype
 from .jobs import Jobs
 from .scores import Patch, Scores, Scoring
 from .softmax_backward import SoftmaxGradient
-from .tensors import Inputs
+from .tensors import Inputs, runtime_axes
 from .tiles import padded
 
-_Axis: TypeAlias = tk.Blocks | int
+_Axis: TypeAlias = tk.Blocks | tk.Int
 _SINK_TERMS = 1024  # summed at a time
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(stats=(0, 3), bias_grad=(0, 2, 3)))
 def attention_bias_backward(
     ker: tk.Block,
     bias_grad: tk.Global,
@@ -41,8 +42,8 @@ def attention_bias_backward(
     size = ker.choose(64, 32, 16)
     jobs = Jobs(ker, scoring, inputs, cu_seqlens)
     axes: list[_Axis] = [jobs.sequence_count, q.shape[1], tk.blocks(q.shape[2], size), tk.blocks(k.shape[2], size)]
-    summed = [axis if extent == 1 else None for axis, extent in zip(axes, bias.shape, strict=True)]
-    owned = [1 if extent == 1 else axis for axis, extent in zip(axes, bias.shape, strict=True)]
+    summed = [axis if is_one(extent) else None for axis, extent in zip(axes, bias.shape, strict=True)]
+    owned = [1 if is_one(extent) else axis for axis, extent in zip(axes, bias.shape, strict=True)]
 
     for batch, head, rows, cols in ker.work(*owned):
         total = ker.zeros(size, size)
@@ -85,14 +86,14 @@ def _product(scores: Scores, patch: Patch, by_query: tk.Global, by_key: tk.Globa
 def _store_summed(matrix: tk.Global, rows: tk.Span, cols: tk.Span, tile: tk.RegisterTile) -> None:
     """Sums the tile along each axis on which `matrix` has size 1."""
     height, width = matrix.shape
-    if height == 1:
+    if is_one(height):
         tile = tile.sum(0)
-    if width == 1:
+    if is_one(width):
         tile = tile.sum(1)
-    matrix[slice(1) if height == 1 else rows, slice(1) if width == 1 else cols] = tile
+    matrix[slice(1) if is_one(height) else rows, slice(1) if is_one(width) else cols] = tile
 
 
-@tk.kernel(independent=2)
+@tk.kernel(independent=2, runtime=(0, 2))
 def attention_sink_backward(ker: tk.Block, sink_grad: tk.Global, terms: tk.Global) -> None:
     """sink_grad = the sum of `attention_prepare`'s terms over the batch and the queries. A job is one head."""
     batches, heads, length = terms.shape

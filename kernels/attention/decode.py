@@ -9,11 +9,11 @@ from tinygrad import Tensor, dtypes
 
 import tinytk as tk
 
-from ..checks import power_of_two_from
+from ..sizes import ceildiv, size_class
 from .forward import Unnormalised, attend, normalise
 from .jobs import Jobs
 from .scores import Scoring
-from .tensors import Inputs, Outputs
+from .tensors import Inputs, Outputs, runtime_axes
 from .tiles import decode_splits, decode_tiles, head_span, widest_head
 
 _MOST_QUERIES = 16
@@ -40,11 +40,12 @@ def in_parts(
         tk.Output((*q.shape[:3], splits, v.shape[3]), dtypes.float32),
         tk.Output((*q.shape[:3], splits, 2), dtypes.float32),
         inputs,
-        scoring=scoring,
+        scoring=replace(scoring, sees_last_key=False),
     )
     by_head = (batch, heads, length, splits, -1)
     factor = scoring.factor(inputs.mask)
-    (found,) = attention_merge(outputs, values.reshape(by_head), stats.reshape(by_head), sinks, factor=factor)
+    parts = values.reshape(by_head), stats.reshape(by_head)
+    (found,) = attention_merge(outputs, *parts, sinks, factor=factor, most=size_class(splits, (1, 4, 16, 64)))
     return found
 
 
@@ -59,7 +60,7 @@ def _heads_as_rows(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
     return inputs._replace(q=inputs.q.reshape(batch, key_heads, group, dim), mask=mask)
 
 
-@tk.kernel(independent=2)
+@tk.kernel(independent=2, runtime=runtime_axes(values=(0, 2, 3), stats=(0, 2, 3)))
 def attention_parts(
     ker: tk.Block, values: tk.Global, stats: tk.Global, inputs: Inputs[tk.Global], *, scoring: Scoring
 ) -> None:
@@ -79,16 +80,16 @@ def attention_parts(
         stats[*here, _TOTAL] = found.total
 
 
-def _share_of_keys(ker: tk.Block, seen: slice, block: int, split: tk.Scalar, splits: int) -> slice:
+def _share_of_keys(ker: tk.Block, seen: slice, block: int, split: tk.Scalar, splits: tk.Int) -> slice:
     """Whole blocks of what is in the cache now, rather than of its capacity, so that no split idles."""
     first = seen.start // block * block
-    length = tk.blocks(seen.stop, block * splits, first).count * block
+    length = ker.let(ceildiv(tk.blocks(seen.stop, block, first).count, splits) * block)
     start = ker.let(tk.minimum(tk.maximum(first + split * length, seen.start), seen.stop))
     stop = ker.let(tk.minimum(first + (split + 1) * length, seen.stop))
     return slice(start, ker.let(tk.where(start < stop, stop, 0)))
 
 
-@tk.kernel(independent=2)
+@tk.kernel(independent=2, runtime={"*": (0, 2), "values": (0, 2, 3), "stats": (0, 2, 3)})
 def attention_merge(
     ker: tk.Block,
     outputs: Outputs[tk.Global],
@@ -97,13 +98,14 @@ def attention_merge(
     sinks: tk.Global | None,
     *,
     factor: float,
+    most: int,
 ) -> None:
     """With w = exp2(factor * (peak - max(peak))) over the splits:  o = sum(w * values) / sum(w * total).
 
-    A job is one query, and holds its splits as the rows of a tile.
+    A job is one query, and holds its splits, `most` or fewer, as the rows of a tile.
     """
     count = values.shape[3]
-    splits = tk.Span(0, power_of_two_from(count))
+    splits = tk.Span(0, most)
     for batch, head, query in ker.work(*values.shape[:3], persistent=False):
         here = (batch, head, query, splits)
         parts = ker.load(values[*here, head_span(values)], wide=4)

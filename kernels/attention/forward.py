@@ -15,8 +15,8 @@ from ..repack import loadable
 from .jobs import Jobs
 from .scores import Patch, Scores, Scoring
 from .sweeps import LOG2_E, OnlineSoftmax, Operands, offset_for, sweep_keys
-from .tensors import Inputs, Outputs
-from .tiles import Tiles, forward_tiles, head_span, padded, widest_head
+from .tensors import Inputs, Outputs, runtime_axes
+from .tiles import Tiles, forward_tiles, head_span, padded, wants_tall_tiles, widest_head
 
 _SLACK = 4  # weights reach 2 ** this
 
@@ -52,11 +52,12 @@ def in_one_sweep(
     q, k, v = inputs.q, inputs.k, inputs.v
     key_dtype, value_dtype = _operand_dtypes(tk.target_for(q.device), scoring, inputs)
     repacked = inputs._replace(q=loadable(q, key_dtype, k), k=loadable(k, key_dtype, q), v=loadable(v, value_dtype, q))
-    (found,) = attention_forward(outputs, repacked, sinks, cu_seqlens, scoring=scoring)
+    tall = wants_tall_tiles(tk.target_for(q.device), widest_head(k, v), q.shape[2])
+    (found,) = attention_forward(outputs, repacked, sinks, cu_seqlens, scoring=scoring, tall=tall)
     return found
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes())
 def attention_forward(
     ker: tk.Block,
     outputs: Outputs[tk.Global],
@@ -65,13 +66,14 @@ def attention_forward(
     cu_seqlens: tk.Global | None,
     *,
     scoring: Scoring,
+    tall: bool,
 ) -> None:
     """o = softmax(logits) @ v,  lse = log(sum(exp(logits))).
 
     A job holds a block of queries, and sweeps the keys that they see with an online softmax.
     """
     dim = widest_head(inputs.k, inputs.v)
-    tile = ker.choose(*forward_tiles(ker.target, dim, scoring.is_heavy(inputs.mask), inputs.q.shape[2]))
+    tile = ker.choose(*forward_tiles(ker.target, dim, scoring.is_heavy(inputs.mask), tall))
     ker.launch(tile.warps)
     for scores, rows in Jobs(ker, scoring, inputs, cu_seqlens).by_queries(tile.rows):
         found = attend(ker, tile, scores, rows)

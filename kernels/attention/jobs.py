@@ -9,10 +9,9 @@ from typing import Literal
 import tinytk as tk
 
 from ..packing import Sequence, Sequences
-from .scores import Scores, Scoring
+from ..sizes import is_one
+from .scores import FARTHEST, Scores, Scoring
 from .tensors import Inputs
-
-FARTHEST = 2**29  # positions and windows are held within this, so that their sums fit in 32 bits
 
 
 class Jobs:
@@ -34,7 +33,7 @@ class Jobs:
         self._of_keys = Sequences(ker, cu_seqlens, batch, keys, with_padding=True)
 
     @property
-    def sequence_count(self) -> int:
+    def sequence_count(self) -> tk.Int:
         return self._of_queries.count
 
     def by_queries(self, size: int, *, persistent: bool = True) -> Iterator[tuple[Scores, tk.Span]]:
@@ -42,7 +41,7 @@ class Jobs:
             yield scores, rows
 
     def by_queries_and_splits(
-        self, size: int, splits: int, *, persistent: bool = True
+        self, size: int, splits: tk.Int, *, persistent: bool = True
     ) -> Iterator[tuple[Scores, tk.Span, tk.Scalar]]:
         """Each block of queries makes `splits` jobs."""
         batches, slots = self._of_queries.slots(size)
@@ -73,18 +72,15 @@ class Jobs:
         queries = self._of_queries[number]
         keys = self._of_keys[number]
         first_position = ker.let(queries.tokens.start + self._q_offset(queries.batch) - keys.tokens.start)
-        query_count = ker.let(tk.maximum(_tokens_present(queries, self._inputs.q), 0))
         return Scores(
             ker,
             self._scoring,
             self._inputs,
-            packed=self._packed,
             head=head,
             key_head=head // self._group,
             queries=queries,
             keys=keys,
-            query_count=query_count,
-            seen=self._seen(keys, first_position, query_count),
+            seen=self._seen(keys, first_position, queries.length),
             first_position=first_position,
             seed=self._seed(queries.batch, head),
         )
@@ -96,8 +92,8 @@ class Jobs:
     def _seen(self, keys: Sequence, first_position: tk.Int, query_count: tk.Int) -> slice:
         left, right = self._scoring.left, self._scoring.right
         is_padding = self._packed and keys.number == self._of_keys.count - 1
-        stop = tk.where(is_padding, 0, _tokens_present(keys, self._inputs.k))
-        if right is not None:
+        stop = tk.where(is_padding, 0, keys.length)
+        if right is not None and not self._scoring.sees_last_key:
             positions = 1 if self._scoring.shared_position else query_count
             stop = tk.minimum(stop, first_position + positions + right)
         stop = self._ker.let(tk.maximum(stop, 0))
@@ -112,10 +108,5 @@ class Jobs:
         offsets = self._inputs.q_offset
         if offsets is None:
             return 0
-        offset = offsets[batch if offsets.shape[0] != 1 else 0, 0].item()
+        offset = offsets[0 if is_one(offsets.shape[0]) else batch, 0].item()
         return self._ker.let(tk.minimum(tk.maximum(offset, -FARTHEST), FARTHEST))
-
-
-def _tokens_present(sequence: Sequence, tensor: tk.Global) -> tk.Int:
-    """A symbolic length may cut a sequence short, or end before it starts."""
-    return tk.minimum(sequence.length, tensor.length(2) - sequence.tokens.start)

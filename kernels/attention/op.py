@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, TypedDict, Unpack, overload
 
 from tinygrad import Tensor, UOp
@@ -98,6 +99,8 @@ def flash_attention(
     mask = arguments.mask(attn_mask, q, k)
     offset = arguments.q_offset(q_offset, q)
     bounds = check_cu_seqlens(cu_seqlens, batch, k.max_shape[2], q)
+    if bounds is None and offset is None:
+        scoring = replace(scoring, sees_last_key=arguments.sees_last_key(q, k, scoring.right))
     seeds = arguments.seeds(q) if scoring.dropout else None
 
     inputs = Inputs(q, k, v, mask, offset, seeds)

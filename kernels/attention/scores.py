@@ -12,8 +12,11 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..packing import Sequence
+from ..sizes import is_one
 from .sweeps import LOG2_E
 from .tensors import Inputs
+
+FARTHEST = 2**29  # positions and windows are held within this, so that their sums fit in 32 bits
 
 
 def is_bias(mask: Tensor | tk.Global | None) -> bool:
@@ -32,6 +35,7 @@ class Scoring:
     deterministic: bool = False
     key_dtype: DType | None = None  # what queries and keys are rounded to, if not the usual
     shared_position: bool = False  # the rows are the heads of one query, not consecutive queries
+    sees_last_key: bool = False  # some query is sure to, so the keys need no edge but their tensor's
 
     def factor(self, mask: Tensor | tk.Global | None) -> float:
         """exp2(factor * logit) is a weight. Where it can, the scale waits to be fused with that multiplication."""
@@ -66,12 +70,10 @@ class Scores:
     ker: tk.Block
     scoring: Scoring
     inputs: Inputs[tk.Global]
-    packed: bool
     head: tk.Int
     key_head: tk.Int
     queries: Sequence
     keys: Sequence
-    query_count: tk.Int  # fewer than the sequence has room for, if q's length is symbolic
     seen: slice  # the keys that any of the queries may see. The others may hold anything, so they are never loaded
     first_position: tk.Int  # of the first query, counted from the first key
     seed: tk.Scalar | None
@@ -79,6 +81,10 @@ class Scores:
     @property
     def batch(self) -> tk.Int:
         return self.queries.batch
+
+    @property
+    def query_count(self) -> tk.Int:
+        return self.queries.length
 
     @property
     def factor(self) -> float:
@@ -92,8 +98,8 @@ class Scores:
 
     def of_seen_keys(self, tensor: tk.Global) -> tk.Global:
         """Indexed as `of_keys` is, but the unseen keys load as zeros."""
-        from_first_key = tk.Span(-self.seen.start, max(tensor.shape[2], 1))
-        return self.of_keys(tensor)[self.seen][from_first_key]
+        seen = slice(self.seen.start, None) if self.scoring.sees_last_key else self.seen
+        return self.of_keys(tensor)[seen][tk.Span(-self.seen.start, 2 * FARTHEST)]
 
     def key_blocks(self, rows: tk.Span, size: int) -> tk.Blocks:
         """Those that some query in `rows` sees; at least one."""
@@ -150,10 +156,10 @@ class Scores:
 
     def _part_of_mask(self, mask: tk.Global, patch: Patch) -> tk.Global:
         batches, heads, queries, keys = mask.shape
-        part = mask[self.batch if batches != 1 else 0, self.head if heads != 1 else 0]
-        if queries != 1:
+        part = mask[0 if is_one(batches) else self.batch, 0 if is_one(heads) else self.head]
+        if not is_one(queries):
             part = part[self.queries.tokens][patch.rows]
-        if keys != 1:
+        if not is_one(keys):
             part = part[:, self.keys.tokens][:, patch.cols]
         return part
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 
 from tinygrad import Tensor, dtypes
-from tinygrad.helpers import round_up
 
 import tinytk as tk
 
+from ..sizes import ceildiv
 from .jobs import Jobs
 from .scores import Patch, Scores, Scoring
 from .tensors import Inputs, Outputs
@@ -23,7 +23,7 @@ _SCANNED = 2048  # offsets at a time
 
 
 def empty_stats(forward: Outputs[Tensor], cu_seqlens: Tensor | None) -> tk.Output:
-    room = round_up(forward.o.max_shape[2], _ALIGNMENT)
+    room = ceildiv(forward.o.shape[2], _ALIGNMENT) * _ALIGNMENT
     if cu_seqlens is not None:
         room += _ALIGNMENT * cu_seqlens.max_shape[0]
     return tk.Output((*forward.o.shape[:2], _ROWS, room), dtypes.float32)
@@ -31,13 +31,13 @@ def empty_stats(forward: Outputs[Tensor], cu_seqlens: Tensor | None) -> tk.Outpu
 
 def _own_stats(stats: tk.Global, scores: Scores) -> tk.Global:
     """[rows, queries], of one head of one sequence."""
-    if not scores.packed:
+    if not scores.queries.is_packed:
         return stats[scores.batch, scores.head]
-    start = (scores.queries.tokens.start // _ALIGNMENT + scores.queries.number) * _ALIGNMENT
+    start = scores.queries.first_slot(_ALIGNMENT) * _ALIGNMENT
     return stats[scores.batch, scores.head, :, start : start + scores.query_count]
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tk.kernel(independent=2, whole=["cu_seqlens"], runtime={"*": (0, 2), "stats": (0, 3)})
 def attention_prepare(
     ker: tk.Block,
     stats: tk.Global,

@@ -35,3 +35,8 @@ class Outputs(NamedTuple, Generic[T]):
 class KeyGrads(NamedTuple, Generic[T]):
     k: T
     v: T
+
+
+def runtime_axes(**more: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    """Of a kernel that takes `Inputs`: the batch, the queries and the keys."""
+    return {"*": (0, 2), "inputs.mask": (0, 2, 3), **more}

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tinygrad import Tensor
 from tinygrad.dtype import DType
 from tinygrad.helpers import ceildiv, round_up
 
 import tinytk as tk
+
+from ..sizes import Size
 
 COPIED_ROWS = 32  # of a tile, in the kernels that only move memory
 
@@ -23,9 +26,9 @@ class Tiles(NamedTuple):
     skewed: bool = False  # whether the values run a block behind the keys, which costs registers
 
 
-def head_span(x: tk.Global) -> tk.Span:
+def head_span(x: tk.Global | Tensor) -> tk.Span:
     """The head dim, padded to what products and shared tiles like."""
-    return tk.Span(0, round_up(x.shape[-1], 32))
+    return tk.Span(0, round_up(int(x.shape[-1]), 32))
 
 
 def padded(window: tk.Global, dtype: DType) -> tk.Global:
@@ -33,11 +36,16 @@ def padded(window: tk.Global, dtype: DType) -> tk.Global:
     return window[:, head_span(window)].cast(dtype)
 
 
-def widest_head(*tensors: tk.Global) -> int:
+def widest_head(*tensors: tk.Global | Tensor) -> int:
     return max(head_span(x).size for x in tensors)
 
 
-def forward_tiles(target: tk.Target, dim: int, heavy: bool, length: int) -> list[Tiles]:
+def wants_tall_tiles(target: tk.Target, dim: int, length: Size) -> bool:
+    """Narrow heads wait on the softmax, which a third warpgroup hides."""
+    return target.overlaps_products and dim <= 64 and isinstance(length, int) and length >= 4096
+
+
+def forward_tiles(target: tk.Target, dim: int, heavy: bool, tall: bool) -> list[Tiles]:
     if not target.is_gpu:
         return [Tiles(64, 64, 1, 1)]
     light = dim <= 128 and not heavy
@@ -46,8 +54,7 @@ def forward_tiles(target: tk.Target, dim: int, heavy: bool, length: int) -> list
         cols = 128 if dim <= 128 else 64
         if heavy:
             cols //= 2
-        # Narrow heads wait on the softmax, which a third warpgroup hides.
-        rows = 192 if dim <= 64 and not heavy and length >= 4096 else 128
+        rows = 192 if tall and not heavy else 128
         large = Tiles(rows, cols, warps=rows // 16, stages=2, skewed=True)
         return [large._replace(held_stages=2), large, *small]
     if target.loads_ahead and light:

@@ -8,10 +8,11 @@ from tinygrad import Tensor, dtypes
 
 import tinytk as tk
 
-from ..checks import check_flags, check_shape, check_tensors, concrete, shape_of
-from ..packing import check_cu_seqlens, slot_counts
+from ..checks import check_flags, check_only_time_varies, check_shape, check_tensors, concrete
+from ..packing import check_cu_seqlens
+from ..segments import Timeline, most_slots, timeline_for
 from .passes import Inputs, Results, Saved, hgrn_backward, hgrn_forward, hgrn_maps
-from .tiles import Tiles, hgrn_tiles
+from .tiles import Tiles, hgrn_schedule
 
 
 def hgrn(
@@ -30,28 +31,31 @@ def hgrn(
     check_flags(output_final_state=output_final_state)
     if x.ndim != 3:
         raise ValueError(f"x must be [batch, time, width], got {x.shape}")
-    check_shape("g", g, shape_of(x), "of x")
-    batch, length, width = shape_of(x)
+    check_only_time_varies("x", x, 1)
+    check_shape("g", g, x.shape, "of x")
+    batch, length, width = x.max_shape
     bounds = check_cu_seqlens(cu_seqlens, batch, length, x, initial_state)
-    sequences = batch if bounds is None else shape_of(bounds)[0] - 1
+    sequences = batch if bounds is None else bounds.max_shape[0] - 1
     if initial_state is not None:
         check_tensors(initial_state=initial_state)
         check_shape("initial_state", initial_state, (sequences, width), "[sequences, width]")
 
-    tile = hgrn_tiles(tk.target_for(x.device or g.device), batch, length, width)
-    final_shape = (sequences, width) if output_final_state else None
-    o, final = _scan(Inputs(concrete(x), concrete(g), initial_state), bounds, tile=tile, final_shape=final_shape)
+    tile, parts = hgrn_schedule(tk.target_for(x.device or g.device), batch, length, width)
+    inputs = Inputs(concrete(x), concrete(g), initial_state)
+    o, final = _scan(
+        inputs, bounds, tile=tile, parts=parts, final_shape=(sequences, width) if output_final_state else None
+    )
     return o, final
 
 
 @tk.op
 def _scan(
-    inputs: Inputs[Tensor], cu_seqlens: Tensor | None, *, tile: Tiles, final_shape: tuple[int, int] | None
+    inputs: Inputs[Tensor], cu_seqlens: Tensor | None, *, tile: Tiles, parts: int, final_shape: tuple[int, int] | None
 ) -> tuple[Results[Tensor], tuple[Saved[Tensor], Tensor | None]]:
     x, g, initial = inputs
     outputs = Results(tk.Output.like(x), None if final_shape is None else tk.Output(final_shape, dtypes.float32))
-    maps = _segment_maps(x, g, cu_seqlens, tile, reverse=False)
-    (results,) = hgrn_forward(outputs, inputs, cu_seqlens, maps, tile=tile)
+    timeline, maps = _divided(x, g, cu_seqlens, tile, parts, reverse=False)
+    (results,) = hgrn_forward(outputs, inputs, timeline, maps, tile=tile)
     return results, (Saved(g, results.o, initial), cu_seqlens)
 
 
@@ -61,6 +65,7 @@ def _scan_gradient(
     kept: tuple[Saved[Tensor], Tensor | None],
     *,
     tile: Tiles,
+    parts: int,
     final_shape: tuple[int, int] | None,
 ) -> dict[str, Inputs[Tensor]]:
     saved, cu_seqlens = kept
@@ -70,17 +75,19 @@ def _scan_gradient(
         g=tk.Output.like(saved.g),
         initial=None if saved.initial is None else tk.Output.like(saved.initial),
     )
-    maps = _segment_maps(do, saved.g, cu_seqlens, tile, reverse=True)
-    (input_grads,) = hgrn_backward(outputs, do, saved, grads.final, cu_seqlens, maps, tile=tile)
+    timeline, maps = _divided(do, saved.g, cu_seqlens, tile, parts, reverse=True)
+    (input_grads,) = hgrn_backward(outputs, do, saved, grads.final, timeline, maps, tile=tile)
     return {"inputs": input_grads}
 
 
-def _segment_maps(x: Tensor, g: Tensor, cu_seqlens: Tensor | None, tile: Tiles, *, reverse: bool) -> Tensor | None:
-    """None if time is not split."""
-    batch, length, width = shape_of(x)
-    if length <= tile.segment:
-        return None
-    packed_sequences = None if cu_seqlens is None else shape_of(cu_seqlens)[0] - 1
-    slots = slot_counts(packed_sequences, batch, length, tile.segment)
-    (maps,) = hgrn_maps(tk.Output((*slots, 2, width), dtypes.float32), x, g, cu_seqlens, tile=tile, reverse=reverse)
-    return maps
+def _divided(
+    x: Tensor, g: Tensor, cu_seqlens: Tensor | None, tile: Tiles, parts: int, *, reverse: bool
+) -> tuple[Timeline[Tensor], Tensor | None]:
+    """How time is divided and, if it is split, each segment's map."""
+    batch, length, width = x.shape
+    timeline = timeline_for(cu_seqlens, length, parts, shortest=tile.steps, step=tile.steps)
+    if parts == 1:
+        return timeline, None
+    output = tk.Output((batch, most_slots(cu_seqlens, parts), 2, width), dtypes.float32)
+    (maps,) = hgrn_maps(output, x, g, timeline, tile=tile, reverse=reverse)
+    return timeline, maps

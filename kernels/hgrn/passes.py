@@ -6,8 +6,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 import tinytk as tk
 
+from ..segments import Timeline
+from .jobs import jobs
 from .maps import Map
-from .segments import segments
 from .tiles import RUN, Tiles
 
 T = TypeVar("T")
@@ -32,12 +33,12 @@ class Saved(NamedTuple, Generic[T]):
     initial: T | None
 
 
-@tk.kernel(independent=1, whole=["cu_seqlens"])
+@tk.kernel(independent=1, whole=["timeline"], runtime=(0, 1))
 def hgrn_forward(
     ker: tk.Block,
     results: Results[tk.Global],
     inputs: Inputs[tk.Global],
-    cu_seqlens: tk.Global | None,
+    timeline: Timeline[tk.Global],
     maps: tk.Global | None,
     *,
     tile: Tiles,
@@ -47,27 +48,27 @@ def hgrn_forward(
     A chunk's scan gives the map from the state that enters it to each of its steps.
     """
     stages = ker.choose(tile.stages, 2, 1)
-    for segment in segments(ker, tile, inputs.x.shape, cu_seqlens):
-        state = segment.entering_state(inputs.initial, maps, reverse=False)
-        sources = segment.steps_of(inputs.x), segment.steps_of(inputs.g)
-        for chunk, (x, g) in ker.pipeline(segment.chunks, *sources, stages=stages):
+    for job in jobs(ker, tile, inputs.x.shape, timeline):
+        state = job.entering_state(inputs.initial, maps, reverse=False)
+        sources = job.steps_of(inputs.x), job.steps_of(inputs.g)
+        for chunk, (x, g) in ker.pipeline(job.chunks, *sources, stages=stages):
             decay = tk.exp(ker.load(g, wide=RUN))
             so_far, whole = Map(decay, ker.load(x, wide=RUN)).scan()
-            segment.store(results.o, chunk, so_far.apply(state))
+            job.store(results.o, chunk, so_far.apply(state))
             state.assign(whole.apply(state))
         if results.final is not None:
-            with ker.when(segment.is_last):
-                segment.state_of(results.final).store(state)
+            with ker.when(job.segment.is_last):
+                job.state_of(results.final).store(state)
 
 
-@tk.kernel(independent=1, whole=["cu_seqlens"])
+@tk.kernel(independent=1, whole=["timeline"], runtime=(0, 1))
 def hgrn_backward(
     ker: tk.Block,
     grads: Inputs[tk.Global],
     do: tk.Global,
     saved: Saved[tk.Global],
     final_grad: tk.Global | None,
-    cu_seqlens: tk.Global | None,
+    timeline: Timeline[tk.Global],
     maps: tk.Global | None,
     *,
     tile: Tiles,
@@ -81,36 +82,36 @@ def hgrn_backward(
     So e is a scan in reverse, and an exclusive one gives each step its e[t + 1]. h is read from the saved output.
     """
     stages = ker.choose(tile.stages, 2, 1)
-    for segment in segments(ker, tile, saved.g.shape, cu_seqlens):
+    for job in jobs(ker, tile, saved.g.shape, timeline):
 
         def outputs_before(chunk: tk.Span) -> tk.Global:
-            return segment.steps_of(saved.o)[tk.Span(chunk.start - 1, chunk.size)]
+            return job.steps_of(saved.o)[tk.Span(chunk.start - 1, chunk.size)]
 
-        passed_back = segment.entering_state(final_grad, maps, reverse=True)
-        sources = segment.steps_of(do), segment.steps_of(saved.g), outputs_before
-        for chunk, (do_tile, g_tile, h_tile) in ker.pipeline(segment.chunks.reversed(), *sources, stages=stages):
+        passed_back = job.entering_state(final_grad, maps, reverse=True)
+        sources = job.steps_of(do), job.steps_of(saved.g), outputs_before
+        for chunk, (do_tile, g_tile, h_tile) in ker.pipeline(job.chunks.reversed(), *sources, stages=stages):
             decay = tk.exp(ker.load(g_tile, wide=RUN))
             out_grads = ker.load(do_tile, wide=RUN)
             h_before = ker.load(h_tile, wide=RUN)
             later, whole = Map(decay, decay * out_grads).scan(reverse=True, exclusive=True)
             if saved.initial is not None:
-                h_before = tk.where(chunk.indices == 0, segment.state_of(saved.initial), h_before)
+                h_before = tk.where(chunk.indices == 0, job.state_of(saved.initial), h_before)
             dx = out_grads + later.decay * passed_back + later.added
-            segment.store(grads.x, chunk, dx)
-            segment.store(grads.g, chunk, dx * decay * h_before)
+            job.store(grads.x, chunk, dx)
+            job.store(grads.g, chunk, dx * decay * h_before)
             passed_back.assign(whole.apply(passed_back))
         if grads.initial is not None:
-            with ker.when(segment.is_first):
-                segment.state_of(grads.initial).store(passed_back)
+            with ker.when(job.segment.is_first):
+                job.state_of(grads.initial).store(passed_back)
 
 
-@tk.kernel(independent=1, whole=["cu_seqlens"])
+@tk.kernel(independent=1, whole=["timeline"], runtime=(0, 1))
 def hgrn_maps(
     ker: tk.Block,
     maps: tk.Global,
     x: tk.Global,
     g: tk.Global,
-    cu_seqlens: tk.Global | None,
+    timeline: Timeline[tk.Global],
     *,
     tile: Tiles,
     reverse: bool,
@@ -121,14 +122,14 @@ def hgrn_maps(
     is still in the cache.
     """
     stages = ker.choose(tile.stages, 2, 1)
-    for segment in segments(ker, tile, x.shape, cu_seqlens):
-        whole = Map(decay=segment.zero_row() + 1, added=segment.zero_row())
-        unused = segment.is_first if reverse else segment.is_last  # no segment comes after it
-        chunks = segment.chunks_before(tk.where(unused, 0, segment.sequence.length))
-        sources = segment.steps_of(x), segment.steps_of(g)
+    for job in jobs(ker, tile, x.shape, timeline, only_if_split=True):
+        whole = Map(decay=job.zero_row() + 1, added=job.zero_row())
+        unused = job.segment.is_first if reverse else job.segment.is_last  # no segment comes after it
+        chunks = job.chunks_before(tk.where(unused, 0, job.segment.sequence.length))
+        sources = job.steps_of(x), job.steps_of(g)
         for _, (x_tile, g_tile) in ker.pipeline(chunks if reverse else chunks.reversed(), *sources, stages=stages):
             decay = tk.exp(ker.load(g_tile, wide=RUN))
             added = ker.load(x_tile, wide=RUN)
             _, of_chunk = Map(decay, added * decay if reverse else added).scan(reverse=reverse)
             whole.assign(of_chunk.then(whole))
-        segment.store_map(maps, whole)
+        job.store_map(maps, whole)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tinygrad.helpers import ceildiv, round_up
+from tinygrad.helpers import ceildiv
 
 import tinytk as tk
 
-from ..checks import power_of_two_from
+from ..sizes import power_of_two_from, size_class
 
 # Adjacent columns for each thread. Few, so that a thread holds many steps and little of the scan crosses threads.
 RUN = 2
@@ -17,12 +17,13 @@ RUN = 2
 class Tiles(NamedTuple):
     steps: int
     cols: int
-    segment: int  # steps, a whole number of tiles
     warps: int = 8
     stages: int = 4
 
 
-def hgrn_tiles(target: tk.Target, batch: int, length: int, width: int) -> Tiles:
+def hgrn_schedule(target: tk.Target, batch: int, length: int, width: int) -> tuple[Tiles, int]:
+    """The tiles, and the most segments into which time is split."""
+
     def jobs(cols: int) -> int:
         return max(batch * ceildiv(width, cols), 1)
 
@@ -38,7 +39,5 @@ def hgrn_tiles(target: tk.Target, batch: int, length: int, width: int) -> Tiles:
         blocks = 4 * target.multiprocessors if target.is_gpu else 1
         most_steps = 64
         warps, stages = 8, 4
-    steps = min(max(power_of_two_from(length), 16), most_steps)
-    segments = max(blocks // jobs(cols), 1)
-    segment = round_up(max(ceildiv(length, segments), 1), steps)
-    return Tiles(steps, cols, segment, warps, stages)
+    steps = size_class(length, (16, 64, most_steps))
+    return Tiles(steps, cols, warps, stages), max(blocks // jobs(cols), 1) if length > steps else 1

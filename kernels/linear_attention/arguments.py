@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from tinygrad.dtype import DType
+
+import tinytk as tk
 
 T = TypeVar("T")
 
@@ -16,7 +19,6 @@ class Recurrence:
 
     dtype: DType  # of the products' operands
     normalize: bool
-    segment: int | None  # tokens a job, or None for a whole sequence
     read_scale: float
     write_scale: float = 1.0
     reverse: bool = False  # from the last token to the first, as the state's gradient goes
@@ -47,4 +49,9 @@ class Entry(NamedTuple, Generic[T]):
     """The state that a sweep begins with; zeros if both are None."""
 
     per_sequence: T | None = None
-    per_segment: T | None = None  # where time is split. It includes the effect of `per_sequence`
+    per_segment: T | None = None  # where time is split, for all but the segment that begins the sweep
+
+
+def sweep_kernel(*states: str) -> Callable[[Callable[..., None]], tk.Kernel]:
+    """Batch and time are run-time values. `states` are the paths of the tensors that have no time."""
+    return tk.kernel(independent=2, whole=["timeline"], runtime={"*": (0, 2), **dict.fromkeys(states, (0,))})

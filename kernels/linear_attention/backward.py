@@ -9,7 +9,8 @@ from typing import Generic, NamedTuple
 
 import tinytk as tk
 
-from .arguments import Entry, Inputs, Recurrence, T, Writes
+from ..segments import Timeline
+from .arguments import Entry, Inputs, Recurrence, T, Writes, sweep_kernel
 from .factors import add_in_place
 from .gate_backward import record_state
 from .gates import gates_of
@@ -33,14 +34,14 @@ class KeyValueGrads(NamedTuple, Generic[T]):
     initial: T | None = None  # the initial state's gradient
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@sweep_kernel("entry.per_sequence")
 def linear_query_backward(
     ker: tk.Block,
     grads: QueryGrads[tk.Global],
     writes: Writes[tk.Global],
     do: tk.Global,
     entry: Entry[tk.Global],
-    cu_seqlens: tk.Global | None,
+    timeline: Timeline[tk.Global],
     denominators: Denominators[tk.Global] | None,
     *,
     recurrence: Recurrence,
@@ -53,7 +54,7 @@ def linear_query_backward(
     The schedule is that of `linear_forward`.
     """
     k, v, g = writes
-    for job in jobs(ker, recurrence, writes, cu_seqlens, reads=1, slices_keys=True):
+    for job in jobs(ker, recurrence, writes, timeline, reads=1, slices_keys=True):
         state = State(job, entry, value_dim=v.shape[3])
         gates = gates_of(job, g)
         shared_denominators = SharedDenominators(job, denominators)
@@ -80,14 +81,14 @@ def linear_query_backward(
             job.keys_of(grads.dq)[chunk] = dq
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@sweep_kernel("grads.initial", "entry.per_sequence")
 def linear_key_value_backward(
     ker: tk.Block,
     grads: KeyValueGrads[tk.Global],
     inputs: Inputs[tk.Global],
     do: tk.Global,
     entry: Entry[tk.Global],
-    cu_seqlens: tk.Global | None,
+    timeline: Timeline[tk.Global],
     denominators: Denominators[tk.Global] | None,
     *,
     recurrence: Recurrence,
@@ -104,7 +105,7 @@ def linear_key_value_backward(
     """
     reads = 1 if grads.dk is None or grads.dv is None else 2
     writes = Writes(inputs.q, do, inputs.g)
-    for job in jobs(ker, recurrence, writes, cu_seqlens, reads=reads, slices_keys=grads.dv is None):
+    for job in jobs(ker, recurrence, writes, timeline, reads=reads, slices_keys=grads.dv is None):
         state_grad = State(job, entry, value_dim=do.shape[3])
         _sweep_in_reverse(job, state_grad, grads, inputs, do, denominators)
         if grads.initial is not None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import tinytk as tk
 
-from .arguments import Entry, Inputs, Outputs, Recurrence, Writes
+from ..segments import Timeline
+from .arguments import Entry, Inputs, Outputs, Recurrence, Writes, sweep_kernel
 from .gates import gates_of
 from .normalize import inverse_denominators
 from .operands import narrow
@@ -12,13 +13,13 @@ from .state import State
 from .sweep import causal, jobs
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@sweep_kernel("outputs.final", "entry.per_sequence")
 def linear_forward(
     ker: tk.Block,
     outputs: Outputs[tk.Global],
     inputs: Inputs[tk.Global],
     entry: Entry[tk.Global],
-    cu_seqlens: tk.Global | None,
+    timeline: Timeline[tk.Global],
     *,
     recurrence: Recurrence,
 ) -> None:
@@ -31,7 +32,7 @@ def linear_forward(
     it can overlap: the scores before sharing, the read before masking, and the update before storing.
     """
     q, k, v, g = inputs
-    for job in jobs(ker, recurrence, Writes(k, v, g), cu_seqlens, reads=1):
+    for job in jobs(ker, recurrence, Writes(k, v, g), timeline, reads=1):
         state = State(job, entry, value_dim=v.shape[3])
         gates = gates_of(job, g)
         for chunk, (keys, values, queries) in job.pipeline(job.keys_of(k), job.values_of(v), job.keys_of(q)):

@@ -11,12 +11,12 @@ from typing import Generic, NamedTuple
 import tinytk as tk
 
 from ..packing import Sequences
-from .arguments import Inputs, Recurrence, T
+from ..segments import Timeline
+from .arguments import Inputs, Recurrence, T, sweep_kernel
 from .factors import add_in_place
 from .gates import ERASING, Decay
 from .normalize import Denominators
 from .operands import narrow
-from .segments import first_slot
 from .state import State
 from .sweep import Job
 from .tiles import PERIOD, GateTiles, gate_tiles
@@ -39,7 +39,7 @@ def record_state(job: Job, state: State, history: tk.Global, chunk: tk.Span) -> 
         enters = (chunk.stop % PERIOD == 0) | (chunk.stop >= sequence.length)
     else:
         enters = chunk.start % PERIOD == 0
-    slot = first_slot(sequence, PERIOD, job.packed) + chunk.start // PERIOD
+    slot = sequence.first_slot(PERIOD) + chunk.start // PERIOD
     with job.ker.when(enters):
         state.store(history[sequence.batch, job.head, slot])
 
@@ -62,14 +62,14 @@ class _QueryScales(NamedTuple):
     weights: tk.RegisterTile | float
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@sweep_kernel()
 def linear_gate_backward(
     ker: tk.Block,
     dg: tk.Global,
     inputs: Inputs[tk.Global],
     do: tk.Global,
     history: History[tk.Global],
-    cu_seqlens: tk.Global | None,
+    timeline: Timeline[tk.Global],
     denominators: Denominators[tk.Global] | None,
     *,
     recurrence: Recurrence,
@@ -89,7 +89,7 @@ def linear_gate_backward(
     assert g is not None
     batches, heads, length, key_dim = k.shape
     tile = ker.choose(*gate_tiles(key_dim, v.shape[3]))
-    sequences = Sequences(ker, cu_seqlens, batches, length)
+    sequences = Sequences(ker, timeline.cu_seqlens, batches, length)
 
     for row, slot, head in ker.work(*sequences.slots(PERIOD), heads):
         sequence, span = sequences.block_at(row, slot, PERIOD)

@@ -10,14 +10,14 @@ from tinygrad.helpers import round_up
 
 import tinytk as tk
 
-from ..checks import shape_of
+from ..packing import slot_count
+from ..segments import Timeline
 from .arguments import Entry, Inputs, Recurrence, Writes
 from .backward import KeyValueGrads, QueryGrads, linear_key_value_backward, linear_query_backward
 from .gate_backward import History, linear_gate_backward
 from .normalize import Denominators, linear_offsets
-from .segments import slot_count
 from .summaries import entry_states
-from .tiles import PERIOD, holds_whole_state
+from .tiles import PERIOD, holds_whole_state, timeline_of
 
 
 class Saved(NamedTuple):
@@ -37,7 +37,7 @@ class _Given(NamedTuple):
 
 
 def gradients(
-    do: Tensor | None, final_grad: Tensor | None, saved: Saved, recurrence: Recurrence
+    do: Tensor | None, final_grad: Tensor | None, saved: Saved, recurrence: Recurrence, parts: int
 ) -> tuple[Inputs[Tensor], Tensor | None]:
     """Those of the inputs, and of the initial state. A kernel runs only if a gradient that needs it is used."""
     q, k, v, g = saved.inputs
@@ -49,24 +49,31 @@ def gradients(
         (offsets,) = linear_offsets(tk.Output(saved.inverses.shape, dtypes.float32), saved.o, do)
         denominators = Denominators(saved.inverses, offsets)
 
+    timeline = timeline_of(k, saved.cu_seqlens, parts)
     outputs = QueryGrads(_gradient_of(q, saved), _history(saved, recurrence))
     ((dq, states),) = linear_query_backward(
-        outputs, Writes(k, v, g), do, saved.entry, saved.cu_seqlens, denominators, recurrence=recurrence
+        outputs, Writes(k, v, g), do, saved.entry, timeline, denominators, recurrence=recurrence
     )
-    dk, dv, state_grads, initial_grad = _key_value_grads(_Given(do, final_grad, denominators), saved, recurrence)
+    dk, dv, state_grads, initial_grad = _key_value_grads(_Given(do, final_grad, denominators), saved, recurrence, parts)
     assert dk is not None and dv is not None
 
     dg = None
     if g is not None and state_grads is not None:
-        columns = shape_of(v)[3] + recurrence.normalize
+        columns = v.max_shape[3] + recurrence.normalize
         history = History(states[..., :columns], state_grads[..., :columns])
         (dg,) = linear_gate_backward(
-            _gradient_of(g, saved), saved.inputs, do, history, saved.cu_seqlens, denominators, recurrence=recurrence
+            _gradient_of(g, saved),
+            saved.inputs,
+            do,
+            history,
+            Timeline(saved.cu_seqlens),
+            denominators,
+            recurrence=recurrence,
         )
     return Inputs(dq, dk, dv, dg), initial_grad
 
 
-def _key_value_grads(given: _Given, saved: Saved, recurrence: Recurrence) -> KeyValueGrads[Tensor]:
+def _key_value_grads(given: _Given, saved: Saved, recurrence: Recurrence, parts: int) -> KeyValueGrads[Tensor]:
     q, k, v, g = saved.inputs
     initial = saved.entry.per_sequence
     if given.final is None and initial is None and g is None:
@@ -74,11 +81,12 @@ def _key_value_grads(given: _Given, saved: Saved, recurrence: Recurrence) -> Key
         reverse = replace(recurrence, reverse=True)
     else:
         reverse = replace(recurrence, reverse=True, read_scale=1.0, write_scale=recurrence.read_scale)
-    entry = entry_states(reverse, Writes(q, given.do, g), given.final, saved.cu_seqlens, given.denominators)
+    timeline = timeline_of(k, saved.cu_seqlens, parts)
+    entry = entry_states(reverse, Writes(q, given.do, g), given.final, timeline, parts, given.denominators)
 
     def sweep(outputs: KeyValueGrads[tk.Output]) -> KeyValueGrads[Tensor]:
         (grads,) = linear_key_value_backward(
-            outputs, saved.inputs, given.do, entry, saved.cu_seqlens, given.denominators, recurrence=reverse
+            outputs, saved.inputs, given.do, entry, timeline, given.denominators, recurrence=reverse
         )
         return grads
 
@@ -88,7 +96,7 @@ def _key_value_grads(given: _Given, saved: Saved, recurrence: Recurrence) -> Key
         history=_history(saved, recurrence),
         initial=None if initial is None else tk.Output(initial.shape, initial.dtype),
     )
-    if holds_whole_state(tk.target_for(q.device), shape_of(k)[3], shape_of(v)[3]):
+    if holds_whole_state(tk.target_for(q.device), k.max_shape[3], v.max_shape[3]):
         return sweep(outputs)
     all_but_dv = sweep(outputs._replace(dv=None))
     return all_but_dv._replace(dv=sweep(KeyValueGrads(dv=outputs.dv)).dv)
@@ -103,8 +111,8 @@ def _history(saved: Saved, recurrence: Recurrence) -> tk.Output | None:
     """Room for a state every PERIOD tokens, if there are gates. Rows are padded, so that each is aligned."""
     if saved.inputs.g is None:
         return None
-    batches, heads, length, key_dim = shape_of(saved.inputs.k)
-    slots = slot_count(length, PERIOD, saved.cu_seqlens)
-    columns = round_up(shape_of(saved.inputs.v)[3] + recurrence.normalize, 8)
+    batches, heads, length, key_dim = saved.inputs.k.max_shape
+    slots = max(slot_count(length, PERIOD, saved.cu_seqlens), 2)  # a size of 1 would be a kernel of its own
+    columns = round_up(saved.inputs.v.max_shape[3] + recurrence.normalize, 8)
     dtype = dtypes.bfloat16 if recurrence.dtype == dtypes.bfloat16 else dtypes.float32
     return tk.Output((batches, heads, slots, key_dim, columns), dtype)

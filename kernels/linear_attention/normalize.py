@@ -46,7 +46,7 @@ def inverse_denominators(
     return 1 / (total * job.recurrence.read_scale + EPSILON)
 
 
-@tk.kernel(independent=2)
+@tk.kernel(independent=2, runtime=(0, 2))
 def linear_offsets(ker: tk.Block, offsets: tk.Global, o: tk.Global, do: tk.Global) -> None:
     """offset = -sum(o * do) for each token. A block takes a few tokens."""
     batches, heads, length, value_dim = o.shape

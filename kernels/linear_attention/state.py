@@ -61,11 +61,13 @@ class State:
         self._value_dim = value_dim
         self._matrix = job.ker.zeros(job.key_dims.size, job.value_dims.size)
         self._last_column = job.ker.zeros(job.key_dims.size, 1) if job.recurrence.normalize else None
+        begins_sweep = job.segment.is_last if job.recurrence.reverse else job.segment.is_first
+        if entry.per_sequence is not None:
+            with job.ker.when(begins_sweep):
+                self._load(job.sequence_of(entry.per_sequence))
         if entry.per_segment is not None:
-            with job.ker.when(job.segment.exists):
+            with job.ker.when(job.segment.exists ^ begins_sweep):
                 self._load(job.segment_of(entry.per_segment))
-        elif entry.per_sequence is not None:
-            self._load(job.sequence_of(entry.per_sequence))
 
     def narrowed(self) -> Narrowed:
         """Call it before any of the chunk's products starts, or ptxas makes it wait for that product."""

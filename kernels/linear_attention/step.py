@@ -10,7 +10,7 @@ from .arguments import Inputs, Outputs, Recurrence
 from .normalize import EPSILON
 
 
-@tk.kernel(independent=2)
+@tk.kernel(independent=2, runtime=(0,))
 def linear_step(
     ker: tk.Block,
     outputs: Outputs[tk.Global],

@@ -8,12 +8,10 @@ from tinygrad import Tensor, dtypes
 
 import tinytk as tk
 
-from ..checks import shape_of
-from ..packing import Sequences
-from .arguments import Entry, Recurrence, T, Writes
+from ..segments import Segments, Timeline, most_slots
+from .arguments import Entry, Recurrence, T, Writes, sweep_kernel
 from .gates import gates_of
 from .normalize import Denominators, SharedDenominators
-from .segments import first_slot, slot_count
 from .state import State
 from .sweep import jobs
 
@@ -32,38 +30,38 @@ def entry_states(
     recurrence: Recurrence,
     writes: Writes[Tensor],
     initial: Tensor | None,
-    cu_seqlens: Tensor | None,
+    timeline: Timeline[Tensor],
+    parts: int,
     denominators: Denominators[Tensor] | None = None,
 ) -> Entry[Tensor]:
     """What each job of a sweep begins with. `denominators` are for the state's gradient."""
-    if recurrence.segment is None:
+    if parts == 1:
         return Entry(initial)
-    batches, heads, length, key_dim = shape_of(writes.k)
-    columns = shape_of(writes.v)[3] + recurrence.normalize
-    slots = batches, heads, slot_count(length, recurrence.segment, cu_seqlens)
+    batches, heads, length, key_dim = writes.k.shape
+    columns = writes.v.max_shape[3] + recurrence.normalize
+    slots = batches, heads, most_slots(timeline.cu_seqlens, parts)
     outputs = Summaries(
         added=tk.Output((*slots, key_dim, columns), dtypes.float32),
         log2_decays=None if writes.g is None else tk.Output(slots, dtypes.float32),
     )
-    (summaries,) = linear_summarise(outputs, writes, cu_seqlens, denominators, recurrence=recurrence)
+    (summaries,) = linear_summarise(outputs, writes, timeline, denominators, recurrence=recurrence)
     (starts,) = linear_carry(
         tk.Output((*slots, key_dim * columns), dtypes.float32),
         Summaries(summaries.added.flatten(3), summaries.log2_decays),
         None if initial is None else initial.flatten(2),
-        cu_seqlens,
-        length=length,
-        size=recurrence.segment,
+        timeline,
+        length,
         reverse=recurrence.reverse,
     )
     return Entry(initial, starts.reshape(summaries.added.shape))
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@sweep_kernel()
 def linear_summarise(
     ker: tk.Block,
     summaries: Summaries[tk.Global],
     writes: Writes[tk.Global],
-    cu_seqlens: tk.Global | None,
+    timeline: Timeline[tk.Global],
     denominators: Denominators[tk.Global] | None,
     *,
     recurrence: Recurrence,
@@ -75,7 +73,7 @@ def linear_summarise(
     All segments run in parallel. Nothing reads the state, so it never leaves registers.
     """
     k, v, g = writes
-    for job in jobs(ker, recurrence, writes, cu_seqlens, reads=0):
+    for job in jobs(ker, recurrence, writes, timeline, reads=0):
         state = State(job, Entry(), value_dim=v.shape[3])
         gates = gates_of(job, g)
         shared_denominators = SharedDenominators(job, denominators)
@@ -92,30 +90,31 @@ def linear_summarise(
                 job.segment_of(summaries.log2_decays).store(gates.log2_so_far)
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@sweep_kernel("initial")
 def linear_carry(
     ker: tk.Block,
     starts: tk.Global,
     summaries: Summaries[tk.Global],
     initial: tk.Global | None,
-    cu_seqlens: tk.Global | None,
+    timeline: Timeline[tk.Global],
+    length: tk.Scalar,
     *,
-    length: int,
-    size: int,
     reverse: bool,
 ) -> None:
-    """starts[n + 1] = exp2(log2_decays[n]) * starts[n] + added[n], over a sequence's segments of `size` tokens.
+    """starts[n + 1] = exp2(log2_decays[n]) * starts[n] + added[n], over a sequence's segments.
 
     The scan is serial, and parallel over the cells of the state, which is flat here. It loads several summaries before
     it uses the first, so that their latencies overlap.
     """
     batches, heads, _, state_size = starts.shape
     added, log2_decays = summaries
-    sequences = Sequences(ker, cu_seqlens, batches, length)
-    for number, head, cells in ker.work(sequences.count, heads, tk.blocks(state_size, _CELLS), persistent=False):
-        sequence = sequences[number]
-        first = first_slot(sequence, size, packed=cu_seqlens is not None)
-        count = tk.maximum((sequence.length + size - 1) // size, 1)
+    segments = Segments(ker, timeline, batches, tk.maximum(length, 0))
+    size, count_with_work = segments.size, segments.if_split(segments.sequences.count)
+    assert size is not None
+    for number, head, cells in ker.work(count_with_work, heads, tk.blocks(state_size, _CELLS), persistent=False):
+        sequence = segments.sequences[number]
+        first = sequence.first_slot(size)
+        count = ker.let(tk.maximum((sequence.length + size - 1) // size, 1))
         own = sequence.batch, head, slice(first, first + count)
         state = ker.zeros(1, _CELLS, wide=True)
         if initial is not None:

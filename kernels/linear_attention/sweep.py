@@ -9,9 +9,8 @@ from tinygrad import dtypes
 
 import tinytk as tk
 
-from ..packing import Sequences
+from ..segments import Segment, Segments, Timeline
 from .arguments import Recurrence, Writes
-from .segments import Segment, segment_at
 from .tiles import Tiles, padded, sweep_tiles
 
 
@@ -23,7 +22,7 @@ class Job:
     recurrence: Recurrence
     tile: Tiles
     segment: Segment
-    packed: bool
+    stop: tk.Int  # of the segment's tokens
     head: tk.Int
     key_dims: tk.Span
     value_dims: tk.Span
@@ -31,7 +30,7 @@ class Job:
     @property
     def chunks(self) -> tk.Blocks:
         """In the order of the sweep."""
-        chunks = tk.blocks(self.segment.stop, self.tile.chunk, self.segment.start)
+        chunks = tk.blocks(self.stop, self.tile.chunk, self.segment.start)
         return chunks.reversed() if self.recurrence.reverse else chunks
 
     def pipeline(self, *sources: tk.Global) -> Iterable[tuple[tk.Span, tuple[tk.SharedTile, ...]]]:
@@ -63,7 +62,7 @@ def jobs(
     ker: tk.Block,
     recurrence: Recurrence,
     writes: Writes[tk.Global],
-    cu_seqlens: tk.Global | None,
+    timeline: Timeline[tk.Global],
     *,
     reads: int,
     slices_keys: bool = False,
@@ -80,13 +79,16 @@ def jobs(
     tile = ker.choose(*sweep_tiles(ker.target, whole_dim, sliced_dim, reads, reduces))
     ker.launch(tile.warps, occupancy=tile.occupancy)
 
-    sequences = Sequences(ker, cu_seqlens, batches, length)
-    rows, slots = (sequences.count, 1) if recurrence.segment is None else sequences.slots(recurrence.segment)
+    segments = Segments(ker, timeline, batches, length)
+    rows, slots = segments.axes
+    if not reads:  # only later segments have a use for it
+        slots = segments.if_split(slots)
     whole = tk.Span(0, padded(whole_dim))
     for row, slot, head, part in ker.work(rows, slots, heads, tk.blocks(sliced_dim, tile.width)):
-        segment = segment_at(ker, sequences, row, slot, recurrence.segment)
+        segment = segments.at(row, slot)
+        stop = ker.let(tk.minimum(segment.end, segment.sequence.length))
         key_dims, value_dims = (part, whole) if slices_keys else (whole, part)
-        yield Job(ker, recurrence, tile, segment, cu_seqlens is not None, head, key_dims, value_dims)
+        yield Job(ker, recurrence, tile, segment, stop, head, key_dims, value_dims)
 
 
 class Prefetched:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tinygrad import Tensor
 from tinygrad.helpers import ceildiv, round_up
 
 import tinytk as tk
+
+from ..segments import Timeline, timeline_for
 
 # Tokens between the states saved for the gate's gradient. Every chunk size divides it, and it divides every segment.
 PERIOD = 64
@@ -73,17 +76,20 @@ def holds_whole_state(target: tk.Target, key_dim: int, value_dim: int) -> bool:
     return max(key_dim, value_dim) <= largest
 
 
-def segment_size(
+def time_parts(
     target: tk.Target, sequences: int, heads: int, length: int, key_dim: int, value_dim: int, packed: bool
-) -> int | None:
-    """How many tokens a job takes, or None for a whole sequence."""
+) -> int:
+    """The most segments into which time is split."""
     tile = sweep_tiles(target, key_dim, value_dim, reads=1)[0]
     jobs_per_sequence = max(heads * ceildiv(value_dim, tile.width), 1)
-    room = target.multiprocessors * tile.occupancy // jobs_per_sequence  # for this many sequences at once
+    room: int = target.multiprocessors * tile.occupancy // jobs_per_sequence  # for this many sequences at once
     # Splitting reads k and v twice, so it must at least double the jobs. Packed sequences may be of very uneven length.
     room_needed = max(sequences if packed else 2 * sequences, 2)
     if length < SHORTEST_SPLIT or sequences == 0 or room < room_needed:
-        return None
+        return 1
     # Each packed sequence may end in a short segment: smaller ones even that out.
-    parts = 2 * room if packed else room // sequences
-    return round_up(max(ceildiv(length, parts), SHORTEST_SEGMENT), PERIOD)
+    return 2 * room if packed else room // sequences
+
+
+def timeline_of(k: Tensor, cu_seqlens: Tensor | None, parts: int) -> Timeline[Tensor]:
+    return timeline_for(cu_seqlens, k.shape[2], parts, shortest=SHORTEST_SEGMENT, step=PERIOD)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
-import numpy as np
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
 
 import tinytk as tk
 
-from ..checks import check_tensors, concrete, shape_of
+from ..checks import check_tensors, concrete
 from ..repack import repacked
-from .passes import product, product_sum
-from .tiles import depth_parts
+from ..sizes import Size, is_one
+from .launches import launch
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -37,18 +37,11 @@ def _multiply(
     a: Tensor, b: Tensor, *, operand_dtype: DType, dtype: DType, order: tuple[int, ...] = ()
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """a @ b, for operands with the same batches. `dtype` and `order` are the result's."""
-    *batches, m, depth = shape_of(a)
-    n = shape_of(b)[-1]
+    *batches, m, _ = a.shape
+    n = b.shape[-1]
     left = _loadable(a, operand_dtype, uses=n, partner=b)
     right = _loadable(b, operand_dtype, uses=m, partner=a)
-    result = tk.Output((*batches, m, n), dtype, order=order)
-    parts = depth_parts(tk.target_for(a.device or b.device), math.prod(batches), m, n, depth)
-    if parts == 1:
-        (c,) = product(result, left, right, dtype=operand_dtype)
-    else:
-        per_part = tk.Output((*batches, parts, m, n), dtypes.float32)
-        (partial,) = product(per_part, left, right, dtype=operand_dtype, parts=parts)
-        (c,) = product_sum(result, partial)
+    c = launch(tk.Output((*batches, m, n), dtype, order=order), left, right, operand_dtype)
     return c, (a, b)
 
 
@@ -78,9 +71,9 @@ def _batched_product(a: Tensor, b: Tensor) -> Tensor:
     return _multiply(a, b, operand_dtype=target.operand_dtype(a.dtype, b.dtype), dtype=a.dtype)
 
 
-def _sharded_product(a: Tensor, b: Tensor, shape: tuple[int, ...], axis: int) -> Tensor:
+def _sharded_product(a: Tensor, b: Tensor, shape: tuple[Size, ...], axis: int) -> Tensor:
     """The sharded axis goes first. A weight is expanded along it, so that its gradient is summed over the devices."""
-    if b.ndim == 2 and math.prod(shape[:axis]) == 1:
+    if b.ndim == 2 and all(map(is_one, shape[:axis])):
         devices = len(a.device or ())
         tall = a.reshape(devices, math.prod(shape[:-1]) // devices, a.shape[-1])
         return _batched_product(tall, b.expand(devices, *b.shape)).reshape(shape)
@@ -91,16 +84,14 @@ def _sharded_product(a: Tensor, b: Tensor, shape: tuple[int, ...], axis: int) ->
     return _batched_product(a, b).transpose(0, axis)
 
 
-def _result_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
+def _result_shape(a: Tensor, b: Tensor) -> tuple[Size, ...]:
     check_tensors(a=a, b=b)
-    if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+    if a.ndim < 2 or b.ndim < 2 or a.shape[-1:] != b.shape[-2:-1]:
         raise ValueError(f"a must be [..., M, K] and b must be [K, N] or [..., K, N], got {_shapes(a, b)}")
-    *a_batches, m, _ = shape_of(a)
-    *b_batches, _, n = shape_of(b)
-    try:
-        batches = np.broadcast_shapes(a_batches, b_batches)
-    except ValueError:
-        raise ValueError(f"the leading axes of a and b must broadcast, got {_shapes(a, b)}") from None
+    pairs = list(itertools.zip_longest(a.shape[-3::-1], b.shape[-3::-1], fillvalue=1))[::-1]
+    if not all(is_one(x) or is_one(y) or x == y for x, y in pairs):
+        raise ValueError(f"the leading axes of a and b must broadcast, got {_shapes(a, b)}")
+    batches, m, n = (y if is_one(x) else x for x, y in pairs), a.shape[-2], b.shape[-1]
     return *batches, m, n
 
 
@@ -123,12 +114,12 @@ def _axis_in_result(x: Tensor, rank: int) -> int | None:
     return x.uop.axis + rank - x.ndim
 
 
-def _loadable(x: Tensor, dtype: DType, uses: int, partner: Tensor) -> Tensor:
+def _loadable(x: Tensor, dtype: DType, uses: Size, partner: Tensor) -> Tensor:
     copy = repacked(x, dtype, uses, partner)
     return x if copy is None else copy
 
 
-def _broadcast(x: Tensor, result_shape: tuple[int, ...]) -> Tensor:
+def _broadcast(x: Tensor, result_shape: tuple[Size, ...]) -> Tensor:
     return x.expand(*result_shape[:-2], *x.shape[-2:])
 
 

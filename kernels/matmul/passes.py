@@ -2,58 +2,69 @@
 
 from __future__ import annotations
 
-import math
-
 from tinygrad.dtype import DType
-from tinygrad.helpers import ceildiv, round_up
 
 import tinytk as tk
 
-from ..checks import power_of_two_from
-from .tiles import matmul_tiles
+from ..sizes import EVERY_AXIS, ceildiv
+from .tiles import Tiles, fallbacks
 
-_BAND = 16  # rows of tiles
-_SUM_ELEMENTS, _WIDEST_SUM = 1024, 256  # of a tile of product_sum
+_BAND_BITS = 4  # a band has up to 2 ** this rows of tiles
+_SUM_ELEMENTS = 1024  # of a tile of product_sum
+_AT_ONCE = 4  # parts that it loads together
 
 
-@tk.kernel(independent=1)
-def product(ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, *, dtype: DType, parts: int = 1) -> None:
+@tk.kernel(independent=1, runtime=EVERY_AXIS)
+def product(
+    ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, wanted: tk.Scalar | None, *, dtype: DType, tile: Tiles
+) -> None:
     """c = a @ b, multiplied in `dtype` and summed in float32. The operands may be padded with zeros.
 
     A job keeps one tile of c in registers while tiles of a and b arrive through a pipeline along the depth. Jobs go
     down a band of rows before they move right (grouped order), so that those running together share operands in L2.
-
-    With several `parts` (split-K), c has an axis for them before its rows, and each sums its own share of the depth.
+    For split-K, c has an axis of parts before its rows, and each sums its own share of the depth.
     """
     *batches, _, depth = a.shape
     m, n = c.shape[-2:]
-    tile = ker.choose(*matmul_tiles(ker.target, math.prod(batches) * parts, m, n))
+    is_split = len(c.shape) > len(a.shape)
+    parts = c.shape[-3] if is_split else 1
+    tile = ker.choose(*fallbacks(ker.target, tile))
     ker.launch(tile.warps)
-    share = round_up(ceildiv(depth, parts), tile.depth)
-    band_size = math.gcd(ceildiv(m, tile.rows), _BAND)
-    bands = tk.blocks(m, band_size * tile.rows)
+    down, across = tk.blocks(m, tile.rows), tk.blocks(n, tile.cols)
+    share = ker.let(ceildiv(ceildiv(depth, tile.depth), parts))
+    band_bits = ker.let(sum(down.count % 2**bits == 0 for bits in range(1, _BAND_BITS + 1)))
+    bands = _if_wanted(down.count >> band_bits, wanted)
 
-    for *batch, part, band, cols, row_in_band in ker.work(*batches, parts, bands, tk.blocks(n, tile.cols), band_size):
-        rows = tk.Span(band.start + row_in_band * tile.rows, tile.rows)
+    for *batch, part, band, place in ker.work(*batches, parts, bands, across.count << band_bits):
+        row_in_band = place & (1 << band_bits) - 1
+        rows, cols = down[(band << band_bits) + row_in_band], across[place >> band_bits]
         total = ker.zeros(tile.rows, tile.cols)
-        steps = tk.blocks(tk.minimum((part + 1) * share, depth), tile.depth, start=part * share)
+        start, stop = (tk.minimum(share * each, ceildiv(depth, tile.depth)) * tile.depth for each in (part, part + 1))
         a_panel = a[*batch, rows].cast(dtype).T  # a pipeline steps along the first axis
         b_panel = b[*batch, :, cols].cast(dtype)
-        for _, (a_tile, b_tile) in ker.pipeline(steps, a_panel, b_panel, stages=tile.stages):
+        for _, (a_tile, b_tile) in ker.pipeline(
+            tk.blocks(stop, tile.depth, start), a_panel, b_panel, stages=tile.stages
+        ):
             ker.mma(a_tile.T, b_tile, into=total)
-        matrix = (*batch, part) if parts > 1 else batch
+        matrix = (*batch, part) if is_split else batch
         c[*matrix, rows, cols] = total
 
 
-@tk.kernel(independent=1)
-def product_sum(ker: tk.Block, c: tk.Global, partial: tk.Global) -> None:
+@tk.kernel(independent=1, runtime=EVERY_AXIS)
+def product_sum(ker: tk.Block, c: tk.Global, partial: tk.Global, wanted: tk.Scalar | None, *, width: int) -> None:
     """c = the sum over p of partial[..., p, :, :].
 
     Split-K's reduction. A block adds one tile's parts in a fixed order, so every run gives the same bits.
     """
     *batches, parts, m, n = partial.shape
-    width = min(power_of_two_from(n), _WIDEST_SUM)
-    height = _SUM_ELEMENTS // width
-    for *batch, rows, cols in ker.work(*batches, tk.blocks(m, height), tk.blocks(n, width), persistent=False):
-        terms = [ker.load(partial[*batch, part, rows, cols], wide=4) for part in range(parts)]
-        c[*batch, rows, cols] = sum(terms[1:], start=terms[0])
+    tiles = tk.blocks(_if_wanted(m, wanted), _SUM_ELEMENTS // width), tk.blocks(n, width)
+    for *batch, rows, cols in ker.work(*batches, *tiles, persistent=False):
+        total = ker.zeros(rows.size, cols.size, wide=4)
+        for group in ker.range(tk.blocks(parts, _AT_ONCE)):
+            terms = [ker.load(partial[*batch, group.start + i, rows, cols], wide=4) for i in range(_AT_ONCE)]
+            total.assign(sum(terms, start=total))
+        c[*batch, rows, cols] = total
+
+
+def _if_wanted(count: tk.Int, wanted: tk.Scalar | None) -> tk.Int:
+    return count if wanted is None else tk.where(wanted != 0, count, 0)

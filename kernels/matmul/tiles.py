@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import NamedTuple
 
+import numpy as np
 from tinygrad.helpers import ceildiv, round_up
 
 import tinytk as tk
@@ -27,6 +29,8 @@ _FOR_WARPGROUPS = [
     Tiles(64, 64, 64, 4, 8),
 ]
 _MOST_PARTS = 16
+_KERNELS = 3  # for one weight, since each takes time to compile
+_SAMPLED_ROWS = [2**power for power in range(6, 15)]
 
 # Costs are in the time of one multiply-add on one multiprocessor.
 _LOAD_COST = 32  # of bringing in one element of an operand
@@ -34,23 +38,53 @@ _LAUNCH_COST = 12_000_000  # of the kernel that adds parts
 _PARTIAL_COST = 8  # of each element that it reads
 
 
-def matmul_tiles(target: tk.Target, batches: int, rows: int, cols: int) -> list[Tiles]:
-    """The fastest first, for `ker.choose`."""
-    return sorted(_candidates(target), key=lambda tile: _cost_per_depth(target, tile, batches, rows, cols))
+class Problem(NamedTuple):
+    batches: int
+    rows: int
+    cols: int
+    depth: int
+
+
+class Schedule(NamedTuple):
+    tile: Tiles
+    parts: int  # into which the sum is cut, so that a small result fills the GPU
+
+
+def fallbacks(target: tk.Target, tile: Tiles) -> list[Tiles]:
+    """For `ker.choose`: `tile`, and then the smaller ones."""
+    candidates = _candidates(target)
+    return candidates[candidates.index(tile) :]
 
 
 @functools.lru_cache(maxsize=1024)
-def depth_parts(target: tk.Target, batches: int, rows: int, cols: int, depth: int) -> int:
-    """Into how many parts to cut the sum, so that a small result fills the GPU."""
+def schedule_for(target: tk.Target, problem: Problem) -> Schedule:
+    kernels = _shortlist(target, problem._replace(rows=0))
+    return min(
+        (_best_for(target, problem, *kernel) for kernel in kernels), key=lambda each: cost(target, problem, each)
+    )
 
-    def cost(parts: int) -> int:
-        tile = matmul_tiles(target, batches * parts, rows, cols)[0]
-        share = round_up(ceildiv(depth, parts), tile.depth)
-        multiplying = share * _cost_per_depth(target, tile, batches * parts, rows, cols)
-        adding = _LAUNCH_COST + _PARTIAL_COST * parts * batches * rows * cols if parts > 1 else 0
-        return multiplying + adding
 
-    return min(range(1, _MOST_PARTS + 1), key=cost) if target.overlaps_products else 1
+def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> int:
+    (batches, rows, cols, depth), (tile, parts) = problem, schedule
+    share = round_up(max(ceildiv(depth, parts), 1), tile.depth)
+    adding = _LAUNCH_COST + _PARTIAL_COST * parts * batches * rows * cols if parts > 1 else 0
+    return int(share * _cost_per_depth(target, tile, batches * parts, rows, cols) + adding)
+
+
+def _best_for(target: tk.Target, problem: Problem, tile: Tiles, is_split: bool) -> Schedule:
+    counts = range(2, _MOST_PARTS + 1) if is_split else [1]
+    return min((Schedule(tile, parts) for parts in counts), key=lambda each: cost(target, problem, each))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shortlist(target: tk.Target, problem: Problem) -> tuple[tuple[Tiles, bool], ...]:
+    """The few kernels, each a tile and whether the sum is cut, that between them serve any number of rows best."""
+    kernels = list(itertools.product(_candidates(target), (False, True) if target.overlaps_products else (False,)))
+    samples = [problem._replace(rows=rows) for rows in _SAMPLED_ROWS]
+    costs = np.array([[cost(target, x, _best_for(target, x, *kernel)) for x in samples] for kernel in kernels], float)
+    excess = np.log1p(costs)
+    choices = np.array(list(itertools.combinations(range(len(kernels)), min(len(kernels), _KERNELS))))
+    return tuple(kernels[index] for index in choices[excess[choices].min(axis=1).sum(axis=1).argmin()])
 
 
 def _candidates(target: tk.Target) -> list[Tiles]:

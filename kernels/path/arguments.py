@@ -7,7 +7,8 @@ import numbers
 from tinygrad import Tensor, dtypes
 from tinygrad.uop.ops import UOp
 
-from ..checks import as_int32, check_head_dim, check_tensors, concrete, int_tensor, shape_of
+from ..checks import as_int32, check_head_dim, check_only_time_varies, check_tensors, concrete, int_tensor
+from ..sizes import Size
 
 LARGEST_DIM = 128
 
@@ -19,15 +20,16 @@ class Arguments(dict[str, Tensor]):
         self._head_first = head_first
         if g is not None:
             tensors["g"] = g
-        check_tensors(bool_allowed=False, symbolic_allowed=False, **tensors)
+        check_tensors(bool_allowed=False, **tensors)
         for name, tensor in tensors.items():
             rank = 3 if name in ("beta", "g") else 4
             if tensor.ndim != rank:
                 raise ValueError(f"{name} must have {rank} axes, {self._axes(rank)}, got shape {tensor.shape}")
+            check_only_time_varies(name, tensor, 2 if head_first else 1)
             self[name] = self.turned(concrete(tensor))
 
-        _, heads, _, dim = shape_of(self["q"])
-        self.key_heads = shape_of(self["k"])[1]
+        _, heads, _, dim = self["q"].max_shape
+        self.key_heads = self["k"].max_shape[1]
         if heads == 0 or self.key_heads == 0 or heads % self.key_heads:
             shapes = f"q {tensors['q'].shape} and k {tensors['k'].shape}"
             raise ValueError(f"k's heads must divide q's; got {shapes}, read as {self._axes(4)}")
@@ -38,11 +40,11 @@ class Arguments(dict[str, Tensor]):
         return tensor if self._head_first else tensor.transpose(1, 2)
 
     def value_dim(self, name: str) -> int:
-        dim = shape_of(self[name])[3]
+        dim = self[name].max_shape[3]
         check_head_dim(name, dim, LARGEST_DIM)
         return dim
 
-    def require(self, name: str, *shape: int) -> None:
+    def require(self, name: str, *shape: Size) -> None:
         """That the tensor has this shape, if it was given."""
         if name in self and self[name].shape != shape:
             needed = shape if self._head_first else (shape[0], shape[2], shape[1], *shape[3:])

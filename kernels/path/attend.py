@@ -16,12 +16,12 @@ from .gates import IN_BLOCK, plane
 from .groups import Attended, Attention
 from .matrices import tril
 from .tiles import far_tiles, row_launches
-from .tree import Node, Plan, group_size, places
+from .tree import Extent, Node, Plan, group_size, places, tree_kernel
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel("attended.levels", "attended.gates")
 def path_far(
-    ker: tk.Block, far: Attention[tk.Global], attended: Attended[tk.Global], cu_seqlens: tk.Global | None, *, plan: Plan
+    ker: tk.Block, far: Attention[tk.Global], attended: Attended[tk.Global], extent: Extent[tk.Global], *, plan: Plan
 ) -> None:
     """o = softmax(scale * s) v, over the keys that a query meets at levels 1 and up.
 
@@ -30,7 +30,7 @@ def path_far(
     tile = ker.choose(*far_tiles(ker.target, plan.block))
     ker.launch(tile.warps)
 
-    for place, head in places(ker, plan, cu_seqlens, far.o, tile.rows, costs="rising"):
+    for place, head in places(ker, plan, extent, far.o, tile.rows, costs="rising"):
         out = ker.zeros(tile.rows, far.o.shape[3])
         softmax = OnlineSoftmax(ker, tile, plan.factor)
         for node in place.nodes(1):
@@ -40,14 +40,14 @@ def path_far(
         far.o[place.at(head)] = out * tk.where(total == 0, 0, 1 / total)
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel("attended.levels", "attended.gates")
 def path_near(
     ker: tk.Block,
     result: Attention[tk.Global],
     far: Attention[tk.Global],
     local: tk.Global,
     attended: Attended[tk.Global],
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     *,
     plan: Plan,
 ) -> None:
@@ -62,7 +62,7 @@ def path_near(
     tile = Tiles(plan.block, plan.block, launch.warps, 1)
     group = group_size(result.o, attended.v)
 
-    for place, head in places(ker, plan, cu_seqlens, result.o, costs="uneven"):
+    for place, head in places(ker, plan, extent, result.o, costs="uneven"):
         here = place.at(head)
         softmax = OnlineSoftmax(ker, tile, plan.factor)
         far_lse = ker.load(far.lse[here])

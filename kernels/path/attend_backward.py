@@ -24,7 +24,7 @@ from .gates import IN_BLOCK, plane
 from .groups import Attended, Levels, T, Upstream
 from .matrices import above, triu
 from .tiles import far_key_tiles, far_query_tiles, near_backward_launches
-from .tree import Node, Place, Plan, group_size, places, query_heads
+from .tree import Extent, Node, Place, Plan, group_size, places, query_heads, tree_kernel
 
 NEAR_MARGINS = 4  # planes: the rows and the columns of level 0, then those of the diagonal
 
@@ -59,24 +59,24 @@ def _log_weights(plan: Plan, scores: tk.RegisterTile, lse: tk.Tile) -> tk.Regist
     return plan.logits(scores) * plan.factor - lse
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel()
 def path_delta(
-    ker: tk.Block, delta: tk.Global, o: tk.Global, do: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan
+    ker: tk.Block, delta: tk.Global, o: tk.Global, do: tk.Global, extent: Extent[tk.Global], *, plan: Plan
 ) -> None:
     """delta = rowsum(o * do). A job is a few rows."""
-    for place, head in places(ker, plan, cu_seqlens, o, min(plan.block, 32), persistent=False):
+    for place, head in places(ker, plan, extent, o, min(plan.block, 32), persistent=False):
         o_tile = ker.load(place.of(o, head)[place.rows, head_span(o)], wide=True)
         do_tile = ker.load(place.of(do, head)[place.rows, head_span(o)], wide=True)
         delta[place.at(head)] = (o_tile * do_tile).sum(1)
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel("attended.levels", "attended.gates", "grads.k", "grads.q", "grads.margins")
 def path_far_keys(
     ker: tk.Block,
     grads: FarKeyGrads[tk.Global],
     attended: Attended[tk.Global],
     upstream: Upstream[tk.Global],
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     *,
     plan: Plan,
 ) -> None:
@@ -90,7 +90,7 @@ def path_far_keys(
     tile = ker.choose(*far_key_tiles(ker.target, plan.block, max(dim, value_dims.size), gated=gates is not None))
     ker.launch(tile.warps)
 
-    for place, key_head in places(ker, plan, cu_seqlens, levels.k, tile.cols, costs="falling"):
+    for place, key_head in places(ker, plan, extent, levels.k, tile.cols, costs="falling"):
         dv = ker.zeros(tile.cols, value_dims.size)
         own_values = place.of(v, key_head)[place.rows, value_dims].cast(levels.k.dtype)
         with ker.fetch(own_values, stages=tile.held_stages) as values:
@@ -157,13 +157,13 @@ class _QueryTile(NamedTuple):
     delta: tk.RegisterTile
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel("attended.levels", "attended.gates", "grads")
 def path_far_queries(
     ker: tk.Block,
     grads: FarQueryGrads[tk.Global],
     attended: Attended[tk.Global],
     upstream: Upstream[tk.Global],
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     *,
     plan: Plan,
 ) -> None:
@@ -175,7 +175,7 @@ def path_far_queries(
     tile = ker.choose(*far_query_tiles(ker.target, plan.block))
     ker.launch(tile.warps)
 
-    for place, head in places(ker, plan, cu_seqlens, grads.q, tile.rows, costs="rising"):
+    for place, head in places(ker, plan, extent, grads.q, tile.rows, costs="rising"):
         lse = ker.load(upstream.lse[place.at(head)])
         delta = ker.load(upstream.delta[place.at(head)])
         with ker.fetch(place.of(upstream.do, head)[place.rows, head_span(attended.v)].cast(dtype)) as do:
@@ -227,7 +227,7 @@ def _sweep_sibling_keys(
         grads.margins[place.batch, head, node.level - 1, place.slot] = margin.sum(1)
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel("attended.levels", "attended.gates", "grads.margins")
 def path_near_backward(
     ker: tk.Block,
     grads: NearGrads[tk.Global],
@@ -235,7 +235,7 @@ def path_near_backward(
     local: tk.Global,
     attended: Attended[tk.Global],
     upstream: Upstream[tk.Global],
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     *,
     plan: Plan,
 ) -> None:
@@ -250,7 +250,7 @@ def path_near_backward(
     ker.launch(launch.warps, occupancy=launch.occupancy)
     group = group_size(levels.q, levels.k)
 
-    for place, key_head in places(ker, plan, cu_seqlens, levels.k, costs="uneven"):
+    for place, key_head in places(ker, plan, extent, levels.k, costs="uneven"):
         leaf = place.node(0)
         own_values = place.of(attended.v, key_head)[place.rows, value_dims].cast(levels.k.dtype)
         with ker.fetch(own_values, far_dv[place.at(key_head)], stages=launch.stages) as (values, far_dv_tile):

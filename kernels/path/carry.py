@@ -10,12 +10,12 @@ import tinytk as tk
 from .groups import WY, Levels
 from .matrices import identity
 from .tiles import row_launches, square_launches
-from .tree import Place, Plan, group_size, places, whole_sequences
+from .tree import Extent, Place, Plan, group_size, places, tree_kernel, whole_sequences
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel()
 def path_products(
-    ker: tk.Block, products: tk.Global, wy: WY[tk.Global], cu_seqlens: tk.Global | None, *, plan: Plan
+    ker: tk.Block, products: tk.Global, wy: WY[tk.Global], extent: Extent[tk.Global], *, plan: Plan
 ) -> None:
     """R = the product of I - u^T w over a node's blocks, for each node that is crossed.
 
@@ -27,15 +27,15 @@ def path_products(
     launch = ker.choose(*square_launches(ker.target, dim))
     ker.launch(launch.warps, occupancy=launch.occupancy)
 
-    for place, head in places(ker, plan, cu_seqlens, wy.u, costs="uneven"):
+    for place, head in places(ker, plan, extent, wy.u, costs="uneven"):
 
         def block_after(step: tk.Scalar) -> tuple[tk.Global, ...]:
             there = place.batch, head, place.slot_of(place.index + step)
             return wy.w[there], wy.u[there]
 
-        steps = _largest_crossed_size(place)
+        steps = _largest_crossed_size(ker, place)
         product = identity(ker, dim)
-        for step, (w, u) in ker.pipeline(ker.let(steps), block_after, stages=launch.stages):
+        for step, (w, u) in ker.pipeline(steps, block_after, stages=launch.stages):
             along = ker.mma(product.cast(dtype), u.T)
             ker.mma((-along).cast(dtype), w, into=product)
             size = step + 1
@@ -43,23 +43,22 @@ def path_products(
                 products[place.batch, head, place.node_number(place.index, size)] = product
 
 
-def _largest_crossed_size(place: Place) -> tk.Int:
+def _largest_crossed_size(ker: tk.Block, place: Place) -> tk.Scalar:
     """Among the nodes that start at `place`, or 0."""
-    size: tk.Int = 0
-    for level in range(place.plan.levels):
-        node = place.node(level)
-        size = tk.where(node.starts_here & node.is_crossed, node.size, size)
-    return size
+    size = ker.variable(place.index & -place.index)
+    for _ in ker.while_(lambda: (size > 0) & (place.index + size >= place.count)):
+        size //= 2
+    return ker.let(tk.minimum(size, place.count))
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel("levels")
 def path_carry(
     ker: tk.Block,
     levels: Levels[tk.Global],
     q_start: tk.Global,
     k_end: tk.Global,
     products: tk.Global,
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     *,
     plan: Plan,
 ) -> None:
@@ -71,7 +70,7 @@ def path_carry(
     ker.launch(launch.warps, occupancy=launch.occupancy)
     group = group_size(q_start, k_end)
 
-    for place, head in places(ker, plan, cu_seqlens, q_start):
+    for place, head in places(ker, plan, extent, q_start):
         key_head = head // group
         q = ker.load(q_start[place.at(head)])
         k = ker.load(k_end[place.at(key_head)])
@@ -90,9 +89,9 @@ def path_carry(
                         k.assign(ker.mma(k, product))
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel()
 def path_cache(
-    ker: tk.Block, cache: tk.Global, k_end: tk.Global, wy: WY[tk.Global], cu_seqlens: tk.Global | None, *, plan: Plan
+    ker: tk.Block, cache: tk.Global, k_end: tk.Global, wy: WY[tk.Global], extent: Extent[tk.Global], *, plan: Plan
 ) -> None:
     """cache = k_end R, where R is the product of all the sequence's later blocks.
 
@@ -103,7 +102,7 @@ def path_cache(
     launch = ker.choose(*square_launches(ker.target, dims.size))
     ker.launch(launch.warps)
 
-    for place, head in whole_sequences(ker, plan, cu_seqlens, wy.u):
+    for place, head in whole_sequences(ker, plan, extent, wy.u):
 
         def block_at(rows: tk.Span) -> tuple[tk.Global, ...]:
             there = place.batch, head, place.slot_of(rows.start // plan.block)

@@ -10,7 +10,7 @@ import tinytk as tk
 from .groups import WY, Levels, T
 from .matrices import split
 from .tiles import descend_launches, row_launches, square_launches
-from .tree import Node, Plan, group_size, places, query_heads
+from .tree import Extent, Node, Plan, group_size, places, query_heads, tree_kernel
 
 
 class MeetingGrads(NamedTuple, Generic[T]):
@@ -20,14 +20,14 @@ class MeetingGrads(NamedTuple, Generic[T]):
     near: T  # at level 0
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel("crossed_grads", "met.far")
 def path_carry_backward(
     ker: tk.Block,
     leaf_grads: tk.Global,
     crossed_grads: tk.Global,
     met: MeetingGrads[tk.Global],
     products: tk.Global,
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     *,
     plan: Plan,
     keys: bool,
@@ -42,7 +42,7 @@ def path_carry_backward(
     ker.launch(launch.warps, occupancy=launch.occupancy)
     group = group_size(leaf_grads, products)
 
-    for place, head in places(ker, plan, cu_seqlens, leaf_grads, costs="uneven"):
+    for place, head in places(ker, plan, extent, leaf_grads, costs="uneven"):
         grads = ker.zeros(plan.block, dim)
         for node in place.nodes(downward=True):
             rows = node.key_rows if keys else node.query_rows
@@ -60,13 +60,13 @@ def path_carry_backward(
         leaf_grads[place.at(head)] = grads
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel("levels", "crossed_grads")
 def path_products_backward(
     ker: tk.Block,
     product_grads: tk.Global,
     levels: Levels[tk.Global],
     crossed_grads: Levels[tk.Global],
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     *,
     plan: Plan,
 ) -> None:
@@ -82,7 +82,7 @@ def path_products_backward(
         for _, (left_tile, right_tile) in ker.pipeline(spans, left, right, stages=launch.stages):
             ker.mma(left_tile.T, right_tile, into=total)
 
-    for place, key_head in places(ker, plan, cu_seqlens, levels.k, costs="uneven"):
+    for place, key_head in places(ker, plan, extent, levels.k, costs="uneven"):
         for node in place.nodes():
             with ker.when(node.starts_here & node.is_crossed):
                 spans = node.sibling.spans(plan.block)
@@ -97,14 +97,14 @@ def path_products_backward(
                 product_grads[place.batch, key_head, node.number] = grads
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel()
 def path_descend(
     ker: tk.Block,
     tree_grads: WY[tk.Global],
     product_grads: tk.Global,
     products: tk.Global,
     wy: WY[tk.Global],
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     *,
     plan: Plan,
 ) -> None:
@@ -121,7 +121,7 @@ def path_descend(
     held = ker.shared(dim, dim, dtype)
     parts = tk.blocks(dim, depth)
 
-    for place, head in places(ker, plan, cu_seqlens, wy.u):
+    for place, head in places(ker, plan, extent, wy.u):
         w = ker.load(wy.w[place.at(head)])
         u = ker.load(wy.u[place.at(head)])
         for node in place.nodes(downward=True):

@@ -10,10 +10,11 @@ from typing import Generic, NamedTuple
 import tinytk as tk
 
 from .groups import T
-from .tree import Plan, places, whole_sequences
+from .tree import Extent, Plan, places, tree_kernel, whole_sequences
 
 IN_BLOCK = 0  # the plane of `gates` that holds the running sum within each block
 _SCAN = 512  # the tokens of one step of backward's scan
+_PLANES = 8  # that it loads together
 
 
 class Margins(NamedTuple, Generic[T]):
@@ -32,14 +33,14 @@ def plane(level: tk.Int) -> tk.Int:
     return level + 1
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
-def path_gates(ker: tk.Block, gates: tk.Global, g: tk.Global, cu_seqlens: tk.Global | None, *, plan: Plan) -> None:
+@tree_kernel("gates")
+def path_gates(ker: tk.Block, gates: tk.Global, g: tk.Global, extent: Extent[tk.Global], *, plan: Plan) -> None:
     """In a right child, query i gets g_start + ... + g_i. In a left child, key j gets g_{j+1} + ... + g_end.
 
     The job at a node's first block scans the whole node, away from the boundary with its sibling.
     """
     ker.launch(1)
-    for place, head in places(ker, plan, cu_seqlens, g, persistent=False):
+    for place, head in places(ker, plan, extent, g, persistent=False):
 
         def read(start: tk.Int) -> tk.RegisterTile:
             return ker.load(place.of(g, head)[None, tk.Span(start, plan.block)], wide=True) * 1.0
@@ -62,21 +63,22 @@ def path_gates(ker: tk.Block, gates: tk.Global, g: tk.Global, cu_seqlens: tk.Glo
                     total += terms.sum(1)
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel("margins")
 def path_gates_backward(
-    ker: tk.Block, dg: tk.Global, margins: Margins[tk.Global], cu_seqlens: tk.Global | None, *, plan: Plan
+    ker: tk.Block, dg: tk.Global, margins: Margins[tk.Global], extent: Extent[tk.Global], *, plan: Plan
 ) -> None:
     """dg_t = scale * (the sum of the margins of the tokens from t on), since g_t is in the scores of all j < t <= i.
 
     A job scans one sequence back from its end.
     """
-    for place, head in whole_sequences(ker, plan, cu_seqlens, dg):
+    for place, head in whole_sequences(ker, plan, extent, dg):
         slots = slice(place.first_slot * plan.block, (place.first_slot + place.count) * plan.block)
         total = ker.zeros(1, 1)
         for span in ker.range(tk.blocks(place.count * plan.block, _SCAN).reversed()):
             terms = ker.zeros(1, _SCAN, wide=True)
             for planes in margins:
-                for number in range(planes.shape[2]):
-                    terms += planes[place.batch, head, number, slots][None, span]
+                for group in ker.range(tk.blocks(planes.shape[2], _PLANES)):
+                    for number in range(_PLANES):
+                        terms += planes[place.batch, head, group.start + number, slots][None, span]
             place.of(dg, head)[None, span] = (terms.cumsum(1, reverse=True) + total) * plan.scale
             total += terms.sum(1)

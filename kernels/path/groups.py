@@ -13,7 +13,7 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
-from ..checks import shape_of
+from ..sizes import Size
 
 T = TypeVar("T")
 
@@ -98,6 +98,6 @@ class Upstream(NamedTuple, Generic[T]):
     delta: T  # rowsum(o * do)
 
 
-def per_head(like: Tensor, *shape: int, dtype: DType = dtypes.float32, zeroed: bool = False) -> tk.Output:
+def per_head(like: Tensor, *shape: Size, dtype: DType = dtypes.float32, zeroed: bool = False) -> tk.Output:
     """An intermediate with `like`'s batch and heads."""
-    return tk.Output((*shape_of(like)[:2], *shape), dtype, zeroed)
+    return tk.Output((*like.max_shape[:2], *shape), dtype, zeroed)

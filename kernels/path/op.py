@@ -9,14 +9,15 @@ from tinygrad.uop.ops import UOp
 
 import tinytk as tk
 
-from ..checks import check_flags, scale_or_default, shape_of, warn_if_swapped
+from ..checks import check_flags, scale_or_default, warn_if_swapped
 from ..packing import check_cu_seqlens
+from ..sizes import largest
 from .arguments import Arguments, check_position
 from .backward import backward
 from .forward import Results, Saved, forward, plan_for
 from .groups import Inputs, Tokens
 from .step import Cache, step
-from .tree import Plan
+from .tree import LONGEST, Plan
 
 
 def path_attention(
@@ -43,17 +44,20 @@ def path_attention(
     """
     check_flags(use_cache=use_cache, deterministic=deterministic, head_first=head_first)
     given = Arguments(head_first, g, q=q, k=k, v=v, w=w, beta=beta)
-    batch, heads, length, dim = shape_of(given["q"])
+    batch, heads, longest, dim = given["q"].max_shape
+    length = given["q"].shape[2]
+    if longest > LONGEST:
+        raise ValueError(f"q may have at most {LONGEST} tokens, got {longest}")
     given.require("k", batch, given.key_heads, length, dim)
     given.require("v", batch, given.key_heads, length, given.value_dim("v"))
     given.require("w", batch, given.key_heads, length, dim)
     given.require("beta", batch, given.key_heads, length)
     given.require("g", batch, heads, length)
-    warn_if_swapped(heads, length, head_first)
-    bounds = check_cu_seqlens(cu_seqlens, batch, length, q)
+    warn_if_swapped(heads, longest, head_first)
+    bounds = check_cu_seqlens(cu_seqlens, batch, longest, q)
 
     inputs = Inputs(given["q"], given["k"], given["v"], given["w"], given["beta"], given.get("g"))
-    plan = plan_for(inputs, bounds, scale_or_default(scale, dim))
+    plan = plan_for(inputs, scale_or_default(scale, dim))
     o, key_cache = _attention(inputs, bounds, plan=plan, use_cache=use_cache, deterministic=deterministic)
     return given.turned(o), None if key_cache is None else given.turned(key_cache)
 
@@ -97,16 +101,16 @@ def path_attention_step(
     """
     check_flags(head_first=head_first)
     given = Arguments(head_first, g, q=q, k=k, w=w, beta=beta, key_cache=key_cache, value_cache=value_cache)
-    batch, heads, _, dim = shape_of(given["q"])
-    capacity = shape_of(given["key_cache"])[2]
+    batch, heads, _, dim = given["q"].max_shape
+    capacity = given["key_cache"].shape[2]
     given.require("q", batch, heads, 1, dim)
     given.require("k", batch, given.key_heads, 1, dim)
     given.require("w", batch, given.key_heads, 1, dim)
     given.require("beta", batch, given.key_heads, 1)
-    given.require("key_cache", batch, given.key_heads, max(capacity, 1), dim)
+    given.require("key_cache", batch, given.key_heads, 1 if largest(capacity) == 0 else capacity, dim)
     given.require("value_cache", batch, given.key_heads, capacity, given.value_dim("value_cache"))
     given.require("g", batch, heads, capacity)
-    position = check_position(position, batch, capacity, q)
+    position = check_position(position, batch, largest(capacity), q)
 
     token = Tokens(given["q"], given["k"], given["w"], given["beta"])
     cache = Cache(given["key_cache"], given["value_cache"], given.get("g"))

@@ -9,16 +9,16 @@ import tinytk as tk
 from .groups import Leaves, Solved, Tokens
 from .matrices import below, split, split_mma, square_indices, tril
 from .tiles import solve_launches
-from .tree import Plan, group_size, places, power_of_two, query_heads
+from .tree import Extent, Plan, group_size, places, query_heads, tree_kernel
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel()
 def path_solve(
     ker: tk.Block,
     leaves: Leaves[tk.Global],
     solved: Solved[tk.Global],
     tokens: Tokens[tk.Global],
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     *,
     plan: Plan,
 ) -> None:
@@ -33,7 +33,7 @@ def path_solve(
     launch = ker.choose(*solve_launches(ker.target, plan.block, dims.size))
     ker.launch(launch.warps, occupancy=launch.occupancy)
 
-    for place, key_head in places(ker, plan, cu_seqlens, tokens.k):
+    for place, key_head in places(ker, plan, extent, tokens.k):
         here = place.at(key_head)
         given_w = ker.load(place.of(tokens.w, key_head)[place.rows, dims], wide=True)
         given_k = ker.load(place.of(tokens.k, key_head)[place.rows, dims], wide=True)
@@ -87,7 +87,7 @@ def _invert(ker: tk.Block, lower: tk.RegisterTile, dtype: DType) -> tk.RegisterT
 
     inverse: tk.RegisterTile = tk.where(row == col, 1.0, tk.where(row // 2 == col // 2, lower, 0.0))
     for turn in ker.range(rounds):
-        width = ker.let(2 * power_of_two(turn, rounds))
+        width = ker.let(2 << turn)
         left = inverse.cast(dtype)
         right = ker.share(left)
         in_corner = ((row ^ col) >= width) & ((row ^ col) < 2 * width)

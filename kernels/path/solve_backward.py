@@ -12,7 +12,7 @@ import tinytk as tk
 from .groups import WY, Leaves, Solved, Split, T, Tokens
 from .matrices import below, split_mma, triu
 from .tiles import solve_backward_launches
-from .tree import Place, Plan, group_size, places, query_heads
+from .tree import Extent, Place, Plan, group_size, places, query_heads, tree_kernel
 
 
 class SolveSaved(NamedTuple, Generic[T]):
@@ -24,14 +24,14 @@ class SolveSaved(NamedTuple, Generic[T]):
     solved: Solved[T]
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"])
+@tree_kernel()
 def path_solve_backward(
     ker: tk.Block,
     grads: Tokens[tk.Global],
     leaf_grads: Leaves[tk.Global],
     tree_grads: WY[tk.Global],
     saved: SolveSaved[tk.Global],
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     *,
     plan: Plan,
 ) -> None:
@@ -55,7 +55,7 @@ def path_solve_backward(
     # Step 4's terms with q can wait, which trades registers for shared memory.
     postpones = group == 1 and ker.target.overlaps_products
 
-    for place, key_head in places(ker, plan, cu_seqlens, saved.k):
+    for place, key_head in places(ker, plan, extent, saved.k):
         here = place.at(key_head)
         with _loaded(ker, place, key_head, leaf_grads, tree_grads, saved) as (block, first_head):
             sums = _zero_sums(ker, plan.block, dims.size)

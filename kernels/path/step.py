@@ -6,17 +6,17 @@ import math
 from typing import Generic, NamedTuple
 
 from tinygrad import Tensor, dtypes
-from tinygrad.helpers import ceildiv
 
 import tinytk as tk
 
 from ..attention.tiles import head_span
-from ..checks import shape_of
+from ..sizes import ceildiv, is_one
 from .groups import T, Tokens, per_head
 from .tree import group_size, query_heads
 
 _KEYS = 64  # of a chunk
 _CHUNKS = 32  # of one step of the merge
+_RUNTIME = {"*": (0, 2), "partials.stats": (0, 3)}
 _PEAK, _TOTAL, _GATE = range(3)  # the planes of `Partials.stats`
 
 
@@ -38,7 +38,7 @@ class Partials(NamedTuple, Generic[T]):
 def step(token: Tokens[Tensor], cache: Cache[Tensor], position: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The output, and the next key cache."""
     q = token.q
-    _, _, capacity, value_dim = shape_of(cache.values)
+    _, _, capacity, value_dim = cache.values.shape
     chunks = ceildiv(capacity, _KEYS)
     new_keys, partials = path_step(
         tk.Output.like(cache.keys, dtype=dtypes.float32),
@@ -52,12 +52,12 @@ def step(token: Tokens[Tensor], cache: Cache[Tensor], position: Tensor, scale: f
     return o, new_keys
 
 
-def _clamped_position(ker: tk.Block, position: tk.Global, batch: tk.Scalar, capacity: int) -> tk.Scalar:
-    given = position[batch if position.shape[0] > 1 else 0].item()
+def _clamped_position(ker: tk.Block, position: tk.Global, batch: tk.Scalar, capacity: tk.Int) -> tk.Scalar:
+    given = position[0 if is_one(position.shape[0]) else batch].item()
     return ker.let(tk.minimum(tk.maximum(given, 0), capacity - 1))
 
 
-@tk.kernel(independent=2)
+@tk.kernel(independent=2, runtime=_RUNTIME)
 def path_step(
     ker: tk.Block,
     new_keys: tk.Global,
@@ -104,7 +104,7 @@ def path_step(
                     partials.stats[batch, head, plane, tk.Span(chunk, 1)] = statistic
 
 
-@tk.kernel(independent=2)
+@tk.kernel(independent=2, runtime=_RUNTIME)
 def path_step_merge(ker: tk.Block, o: tk.Global, partials: Partials[tk.Global], position: tk.Global) -> None:
     """o = sum(share * sums) / sum(share * total), where a chunk's share is exp(its peak + the later chunks' gates).
 

@@ -11,7 +11,7 @@ from tinygrad.helpers import round_up
 import tinytk as tk
 
 from ..attention.tiles import Tiles
-from ..checks import power_of_two_from
+from ..sizes import power_of_two_from
 
 
 class Launch(NamedTuple):

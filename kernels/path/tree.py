@@ -6,66 +6,47 @@ so their tiles have no edges.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
-
-from tinygrad.helpers import ceildiv
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias
 
 import tinytk as tk
 
 from ..attention.sweeps import LOG2_E
 from ..packing import Sequence, Sequences
+from .groups import T
 
 # How a job's cost goes along time. An uneven one repeats, with a period that is a power of two.
 Costs: TypeAlias = Literal["rising", "falling", "uneven"] | None
 
 
+LONGEST = 2**26  # tokens, so that every row of an intermediate is numbered in 32 bits
+_MOST_LEVELS = 22  # of so many tokens, in the smallest blocks
+
+
+def tree_kernel(*by_level: str) -> Callable[[Callable[..., None]], tk.Kernel]:
+    """Batch and time are run-time values, and so are the planes of the tensors at the paths `by_level`."""
+    return tk.kernel(independent=2, whole=["extent"], runtime={"*": (0, 2), **dict.fromkeys(by_level, (0, 2, 3))})
+
+
+class Extent(NamedTuple, Generic[T]):
+    """What decides a call's trees."""
+
+    cu_seqlens: T | None
+    length: Any  # a size at the call, and a Scalar in the kernel
+
+
 @dataclass(frozen=True)
 class Plan:
-    """What every kernel of one call must agree on."""
+    """What every kernel of one call is compiled for."""
 
     block: int  # the tokens of one leaf
-    length: int
-    sequences: int | None  # None unless packed
     scale: float
 
     @property
     def pair(self) -> int:
         """The tokens of two blocks."""
         return 2 * self.block
-
-    @property
-    def packed(self) -> bool:
-        return self.sequences is not None
-
-    @property
-    def slots(self) -> int:
-        if self.sequences is None:
-            return self._most_blocks
-        return 2 * (self.length // self.pair + self.sequences)
-
-    @property
-    def tokens(self) -> int:
-        """Of all the slots."""
-        return self.slots * self.block
-
-    @property
-    def levels(self) -> int:
-        return (self._most_blocks - 1).bit_length()
-
-    @property
-    def query_tokens(self) -> int:
-        """The most queries at one level."""
-        return self.tokens // 2
-
-    @property
-    def key_tokens(self) -> int:
-        """The most keys at one level. A left child is whole however short its sibling is, so this can exceed half."""
-        if self.packed:
-            return self.tokens
-        sizes = [2**level for level in range(self.levels)]
-        return self.block * max(ceildiv(self.slots, size) // 2 * size for size in sizes)
 
     @property
     def defers_scale(self) -> bool:
@@ -80,30 +61,21 @@ class Plan:
         """exp2(factor * logit) is a weight."""
         return scores if self.defers_scale else scores * self.scale
 
-    @property
-    def _most_blocks(self) -> int:
-        return 2 * max(ceildiv(self.length, self.pair), 1)
-
-
-def power_of_two(exponent: tk.Int, limit: int) -> tk.Int:
-    """For an exponent below `limit`, which may be a run-time value."""
-    power: tk.Int = 1
-    for candidate in range(1, limit):
-        power = tk.where(exponent == candidate, 2**candidate, power)
-    return power
-
 
 class Place:
     """A job's `size` tokens, from `position` in their sequence."""
 
-    def __init__(self, ker: tk.Block, plan: Plan, sequence: Sequence, position: tk.Scalar, size: int) -> None:
+    def __init__(
+        self, ker: tk.Block, plan: Plan, levels: tk.Scalar, sequence: Sequence, position: tk.Scalar, size: int
+    ) -> None:
         self._ker = ker
         self._tokens = sequence.tokens
         self.plan = plan
+        self._levels = levels
         self.batch = sequence.batch
         self.index = position // plan.block  # of its block, in the sequence
         self.count = (sequence.length + (plan.pair - 1)) // plan.pair * 2  # the sequence's blocks
-        self.first_slot = ker.let((sequence.tokens.start // plan.pair + sequence.number) * 2) if plan.packed else 0
+        self.first_slot = ker.let(sequence.first_slot(plan.pair) * 2)
         self.rows = tk.Span(position, size)  # its tokens, in the sequence
         self.slot = tk.Span(self.first_slot * plan.block + position, size)  # and in an intermediate
 
@@ -121,14 +93,14 @@ class Place:
 
     def node(self, level: tk.Int) -> Node:
         """The node that holds this place at `level`."""
-        size = self._ker.let(power_of_two(level, self.plan.levels))
+        size = self._ker.let(1 << level)
         start = self.index ^ (self.index & (size - 1))
         return Node(self, level, size, start)
 
     def nodes(self, lowest: int = 0, *, downward: bool = False) -> Iterator[Node]:
         """A loop over the nodes that hold this place."""
-        for step in self._ker.range(self.plan.levels - lowest):
-            yield self.node(self.plan.levels - 1 - step if downward else lowest + step)
+        for step in self._ker.range(self._levels - lowest):
+            yield self.node(tk.maximum(self._levels - 1 - step, 0) if downward else lowest + step)
 
     def node_number(self, start: tk.Scalar, size: tk.Scalar) -> tk.Scalar:
         """Of the node of `size` blocks from `start`, in the tree's order from left to right."""
@@ -220,7 +192,7 @@ class Node:
 def places(
     ker: tk.Block,
     plan: Plan,
-    cu_seqlens: tk.Global | None,
+    extent: Extent[tk.Global],
     like: tk.Global,
     size: int | None = None,
     *,
@@ -231,16 +203,24 @@ def places(
     batches, heads = like.shape[:2]
     size = size or plan.block
     per_pair = plan.pair // size
-    sequences = Sequences(ker, cu_seqlens, batches, plan.length)
-    for row, head, step in _jobs(ker, batches, heads, plan.tokens // size, costs, persistent):
+    sequences, levels = _trees(ker, plan, extent, batches)
+    rows, pairs = sequences.slots(plan.pair)
+    for row, head, step in _jobs(ker, rows, heads, pairs * per_pair, costs, persistent):
         sequence, pair = sequences.block_at(row, step // per_pair, plan.pair)
-        place = Place(ker, plan, sequence, pair.start + step % per_pair * size, size)
+        place = Place(ker, plan, levels, sequence, pair.start + step % per_pair * size, size)
         with ker.when(place.index < place.count):
             yield place, head
 
 
+def _trees(ker: tk.Block, plan: Plan, extent: Extent[tk.Global], batches: tk.Int) -> tuple[Sequences, tk.Scalar]:
+    """The sequences, and the levels that the longest could have."""
+    length = tk.minimum(tk.maximum(extent.length, 0), LONGEST)
+    levels = 1 + sum(length > plan.pair << level for level in range(_MOST_LEVELS))
+    return Sequences(ker, extent.cu_seqlens, batches, length), ker.let(levels)
+
+
 def _jobs(
-    ker: tk.Block, batches: int, heads: int, steps: int, costs: Costs, persistent: bool
+    ker: tk.Block, batches: tk.Int, heads: int, steps: tk.Int, costs: Costs, persistent: bool
 ) -> Iterator[tuple[tk.Scalar, tk.Scalar, tk.Scalar]]:
     if costs == "uneven":  # with time as the slowest axis, the dear steps do not all fall to the same few blocks
         for step, row, head in ker.work(steps, batches, heads, persistent=persistent):
@@ -250,12 +230,12 @@ def _jobs(
 
 
 def whole_sequences(
-    ker: tk.Block, plan: Plan, cu_seqlens: tk.Global | None, like: tk.Global
+    ker: tk.Block, plan: Plan, extent: Extent[tk.Global], like: tk.Global
 ) -> Iterator[tuple[Place, tk.Scalar]]:
     """The kernel's jobs: each sequence's first block with each of `like`'s heads."""
-    sequences = Sequences(ker, cu_seqlens, like.shape[0], plan.length)
+    sequences, levels = _trees(ker, plan, extent, like.shape[0])
     for number, head in ker.work(sequences.count, like.shape[1]):
-        yield Place(ker, plan, sequences[number], ker.let(0), plan.block), head
+        yield Place(ker, plan, levels, sequences[number], ker.let(0), plan.block), head
 
 
 def group_size(of_queries: tk.Global, of_keys: tk.Global) -> int:

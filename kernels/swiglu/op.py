@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 
 from tinygrad import Tensor
+from tinygrad.helpers import all_int
 
 import tinytk as tk
 
-from ..checks import check_flags, check_shape, check_tensors, concrete, shape_of
+from ..checks import check_flags, check_shape, check_tensors, concrete
+from ..sizes import Size
 from .passes import Gradients, swiglu_forward, swiglu_gradients
 
 
@@ -20,9 +22,7 @@ def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
         x = x.transpose(0, axis)
         y = None if y is None else y.transpose(0, axis)
         return swiglu(x, y).transpose(0, axis)
-    x = _as_matrix(x)
-    y = None if y is None else _as_matrix(y)
-    return _swiglu(x, y).reshape(shape)
+    return _from_rows(_swiglu(_as_rows(x), None if y is None else _as_rows(y)), shape)
 
 
 def swiglu_backward(
@@ -36,24 +36,23 @@ def swiglu_backward(
     check_flags(with_output=with_output)
     shape = _output_shape(x, y)
     check_shape("grad", grad, shape, "of the output")
-    grad_matrix = _as_matrix(grad)
-    x_matrix = _as_matrix(x)
-    y_matrix = None if y is None else _as_matrix(y)
+    grad_rows = _as_rows(grad)
+    x_rows = _as_rows(x)
+    y_rows = None if y is None else _as_rows(y)
     outputs = Gradients(
-        dx=tk.Output.like(x_matrix),
-        dy=None if y_matrix is None else tk.Output.like(y_matrix),
-        out=tk.Output.like(x_matrix, shape=grad_matrix.shape) if with_output else None,
+        dx=tk.Output.like(x_rows),
+        dy=None if y_rows is None else tk.Output.like(y_rows),
+        out=tk.Output.like(x_rows, shape=grad_rows.shape) if with_output else None,
     )
-    (found,) = swiglu_gradients(outputs, grad_matrix, x_matrix, y_matrix)
-    dx = found.dx.reshape(x.shape)
-    dy = None if found.dy is None else found.dy.reshape(shape)
-    out = None if found.out is None else found.out.reshape(shape)
+    (found,) = swiglu_gradients(outputs, grad_rows, x_rows, y_rows)
+    dx = _from_rows(found.dx, x.shape)
+    dy = None if found.dy is None else _from_rows(found.dy, shape)
+    out = None if found.out is None else _from_rows(found.out, shape)
     return dx, dy, out
 
 
 @tk.op
 def _swiglu(x: Tensor, y: Tensor | None) -> tuple[Tensor, tuple[Tensor, Tensor | None]]:
-    """On matrices."""
     (out,) = swiglu_forward(tk.Output.like(x, shape=_output_shape(x, y)), x, y)
     return out, (x, y)
 
@@ -64,17 +63,19 @@ def _gradients(grad: Tensor, inputs: tuple[Tensor, Tensor | None]) -> dict[str, 
     return {"x": dx, "y": dy}
 
 
-def _output_shape(x: Tensor, y: Tensor | None) -> tuple[int, ...]:
+def _output_shape(x: Tensor, y: Tensor | None) -> tuple[Size, ...]:
     check_tensors(x=x)
     if x.ndim == 0:
         raise ValueError("x must have at least one axis, got a scalar")
     if y is not None:
         check_tensors(y=y)
-        check_shape("y", y, shape_of(x), "of x")
-        return shape_of(x)
-    *outer, width = shape_of(x)
-    if width % 2:
-        raise ValueError(f"without y, x holds both halves, so its last axis must be even; got {x.shape}")
+        check_shape("y", y, x.shape, "of x")
+        return x.shape
+    *outer, width = x.shape
+    if not isinstance(width, int) or width % 2:
+        raise ValueError(
+            f"without y, x holds both halves, so its last axis must be even, and not symbolic; got {x.shape}"
+        )
     return *outer, width // 2
 
 
@@ -92,6 +93,15 @@ def _sharded_axis(x: Tensor, y: Tensor | None) -> int | None:
     return axis
 
 
-def _as_matrix(x: Tensor) -> Tensor:
-    *outer, width = shape_of(x)
-    return concrete(x).reshape(math.prod(outer), width)
+def _as_rows(x: Tensor) -> Tensor:
+    """A matrix. A symbolic axis cannot be merged with others in place, so it becomes the rows of several."""
+    *outer, width = x.shape
+    return concrete(x).reshape(math.prod(outer), width) if all_int(outer) else concrete(x).transpose(_time(x.shape), -2)
+
+
+def _from_rows(x: Tensor, shape: tuple[Size, ...]) -> Tensor:
+    return x.reshape(shape) if all_int(shape[:-1]) else x.transpose(_time(shape), -2)
+
+
+def _time(shape: tuple[Size, ...]) -> int:
+    return max(axis for axis, size in enumerate(shape[:-1]) if not isinstance(size, int))

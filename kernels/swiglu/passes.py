@@ -1,4 +1,4 @@
-"""SwiGLU's two kernels, on matrices. Without `y`, each row of `x` holds the gate and then the value, as does dx's."""
+"""SwiGLU's two kernels. Without `y`, each row of `x` holds the gate and then the value, as does dx's."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 import tinytk as tk
 
-from ..checks import power_of_two_from
+from ..sizes import EVERY_AXIS, power_of_two_from
 
 T = TypeVar("T")
 
 _TILE_ELEMENTS, _WIDEST = 2048, 256
+_ALL_BUT_LAST = range(-len(EVERY_AXIS), -1)
 
 
 class Gradients(NamedTuple, Generic[T]):
@@ -20,7 +21,7 @@ class Gradients(NamedTuple, Generic[T]):
     out: T | None  # the forward result again, for a caller that did not keep it
 
 
-@tk.kernel(independent=1)
+@tk.kernel(independent=1, runtime=_ALL_BUT_LAST)
 def swiglu_forward(ker: tk.Block, out: tk.Global, x: tk.Global, y: tk.Global | None) -> None:
     """out = silu(gate) * value, where silu(gate) = gate * sigmoid(gate).
 
@@ -33,7 +34,7 @@ def swiglu_forward(ker: tk.Block, out: tk.Global, x: tk.Global, y: tk.Global | N
         out[here] = gate * tk.sigmoid(gate) * value
 
 
-@tk.kernel(independent=1)
+@tk.kernel(independent=1, runtime=_ALL_BUT_LAST)
 def swiglu_gradients(
     ker: tk.Block, results: Gradients[tk.Global], grad: tk.Global, x: tk.Global, y: tk.Global | None
 ) -> None:
@@ -58,11 +59,12 @@ def swiglu_gradients(
 def _halves(x: tk.Global, y: tk.Global | None) -> tuple[tk.Global, tk.Global]:
     if y is not None:
         return x, y
-    half = x.shape[1] // 2
-    return x[:, :half], x[:, half:]
+    half = x.shape[-1] // 2
+    return x[..., :half], x[..., half:]
 
 
-def _tiles(ker: tk.Block, matrix: tk.Global) -> Iterator[tuple[tk.Span, tk.Span]]:
-    rows, cols = matrix.shape
-    width = min(power_of_two_from(cols), _WIDEST)
-    return ker.work(tk.blocks(rows, _TILE_ELEMENTS // width), tk.blocks(cols, width), persistent=False)
+def _tiles(ker: tk.Block, x: tk.Global) -> Iterator[tuple[tk.Scalar | tk.Span, ...]]:
+    *batches, rows, widest = x.shape
+    width = min(power_of_two_from(widest), _WIDEST)
+    tiles = tk.blocks(rows, _TILE_ELEMENTS // width), tk.blocks(x.length(-1), width)
+    return ker.work(*batches, *tiles, persistent=False)

@@ -15,6 +15,7 @@ from ..language.spans import blocks
 from ..targets.choose import target_for
 from . import program
 from .numbers import Numbers
+from .options import frozen
 from .specialisation import Specialisation
 from .views import Devices, Strided
 
@@ -26,10 +27,16 @@ def zeroed(buffer: UOp, sizes: Sequence[sint], device: Devices) -> UOp:
     real = largest[0], sizes[split] * math.prod(buffer.max_shape[split + 1 :])
     numbers = Numbers()
     memory = numbers.describe("memory", Strided.dense(buffer.dtype, largest), real, runtime=(0, 1))
-    kernel = Specialisation(_zero_fill, (replace(memory, written=True, initialised=False),), (), target_for(device))
+    has_short_rows = isinstance(sizes[split], UOp) and math.prod(buffer.max_shape[split + 1 :]) < 16
+    options = frozen({"height": 32 if has_short_rows else 1})
+    kernel = Specialisation(
+        _zero_fill, (replace(memory, written=True, initialised=False),), options, target_for(device)
+    )
     return buffer.after(program.launch(kernel, device, [buffer], numbers.values, buffer.nbytes()))
 
 
-def _zero_fill(ker: Block, memory: Global) -> None:
-    for row, span in ker.work(memory.shape[0], blocks(memory.shape[1], 4096), persistent=False):
-        memory[row, None, span] = ker.zeros(1, span.size, memory.dtype, wide=16 // memory.dtype.itemsize)
+def _zero_fill(ker: Block, memory: Global, *, height: int) -> None:
+    for rows, cols in ker.work(
+        blocks(memory.shape[0], height), blocks(memory.shape[1], 4096 // height), persistent=False
+    ):
+        memory[rows, cols] = ker.zeros(rows.size, cols.size, memory.dtype, wide=16 // memory.dtype.itemsize)

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import tinytk as tk
 
-from ..packing import Sequence, Sequences
+from ..packing import Sequence
+from ..segments import Segment, Segments, Timeline
 from .maps import Map
 from .tiles import RUN, Tiles
 
@@ -19,28 +20,21 @@ _DECAY, _ADDED = range(2)  # along the third axis of a tensor of maps, [batch, s
 
 
 @dataclass(frozen=True)
-class Segment:
-    """One job: some columns of some of one sequence's steps, counted from its start."""
+class Job:
+    """Some columns of one segment."""
 
     ker: tk.Block
     tile: Tiles
-    sequence: Sequence
-    slot: tk.Int
-    steps: tk.Span
+    segment: Segment
+    size: tk.Scalar | None  # of every segment, if time is split
     cols: tk.Span
 
     @property
-    def is_first(self) -> tk.Scalar | bool:
-        return self.steps.start == 0
-
-    @property
-    def is_last(self) -> tk.Scalar | bool:
-        """With packing, a few segments lie past their sequence's end. An empty sequence has one."""
-        exists = self.is_first | (self.steps.start < self.sequence.length)
-        return (self.steps.stop >= self.sequence.length) & exists
+    def sequence(self) -> Sequence:
+        return self.segment.sequence
 
     def chunks_before(self, stop: tk.Int) -> tk.Blocks:
-        return tk.blocks(tk.minimum(self.steps.stop, stop), self.tile.steps, start=self.steps.start)
+        return tk.blocks(tk.minimum(self.segment.end, stop), self.tile.steps, start=self.segment.start)
 
     @property
     def chunks(self) -> tk.Blocks:
@@ -59,14 +53,14 @@ class Segment:
     def store(self, x: tk.Global, chunk: tk.Span, values: tk.RegisterTile) -> None:
         """The padding after the last sequence gets zeros."""
         sequence = self.sequence
-        if isinstance(sequence.length, int):  # not packed
+        if not sequence.is_packed:
             self.steps_of(x)[chunk] = values
         else:
             with_padding = x[0, sequence.tokens.start : sequence.padding.stop, self.cols]
             with_padding[chunk] = tk.where(chunk.indices < sequence.length, values, 0)
 
     def store_map(self, maps: tk.Global, whole: Map) -> None:
-        own = maps[self.sequence.batch, self.slot, :, None, self.cols]
+        own = maps[self.sequence.batch, self.segment.slot, :, None, self.cols]
         own[_DECAY] = whole.decay
         own[_ADDED] = whole.added
 
@@ -79,21 +73,23 @@ class Segment:
         state = self.zero_row()
         if outermost is not None:
             state.assign(self.state_of(outermost))
-        if maps is not None:
-            distance = self.sequence.length - 1 - self.steps.start if reverse else self.steps.start
-            count = distance // self.tile.segment
+        if maps is not None and self.size is not None:
+            count = (self.sequence.length - 1 - self.segment.start) // self.size if reverse else self.segment.number
             for i in self.ker.range(count):
-                slot = self.slot + (count - i if reverse else i - count)
+                slot = self.segment.slot + (count - i if reverse else i - count)
                 other = maps[self.sequence.batch, slot, :, None, self.cols]
                 state.assign(state * other[_DECAY] + other[_ADDED])
         return state
 
 
-def segments(ker: tk.Block, tile: Tiles, shape: tuple[int, ...], cu_seqlens: tk.Global | None) -> Iterator[Segment]:
-    """This block's jobs."""
+def jobs(
+    ker: tk.Block, tile: Tiles, shape: tuple[tk.Int, ...], timeline: Timeline[tk.Global], *, only_if_split: bool = False
+) -> Iterator[Job]:
     batches, length, width = shape
-    sequences = Sequences(ker, cu_seqlens, batches, length)
     ker.launch(tile.warps)
-    for row, slot, cols in ker.work(*sequences.slots(tile.segment), tk.blocks(width, tile.cols)):
-        sequence, steps = sequences.block_at(row, slot, tile.segment)
-        yield Segment(ker, tile, sequence, slot, steps, cols)
+    segments = Segments(ker, timeline, batches, length)
+    rows, slots = segments.axes
+    for row, slot, cols in ker.work(
+        rows, segments.if_split(slots) if only_if_split else slots, tk.blocks(width, tile.cols)
+    ):
+        yield Job(ker, tile, segments.at(row, slot), segments.size, cols)

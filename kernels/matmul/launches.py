@@ -1,0 +1,62 @@
+"""Chooses a product's kernels, and launches them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tinygrad import Tensor, UOp, dtypes
+from tinygrad.dtype import DType
+
+import tinytk as tk
+
+from ..sizes import Size, largest, size_class
+from .passes import product, product_sum
+from .tiles import Problem, Schedule, cost, schedule_for
+
+_SHORT = 64  # a symbolic size, when it is small
+
+
+def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    """No one schedule suits every value of a symbolic size. Two are then launched, of which one finds no jobs."""
+    target = tk.target_for(a.device or b.device)
+    *batches, rows, cols = result.shape
+    sizes = (math.prod(batches), rows, cols, a.shape[-1])
+    longest = max((largest(size) for size in sizes if isinstance(size, UOp)), default=0)
+    for_short, for_long = (schedule_for(target, _up_to(limit, sizes)) for limit in (_SHORT, longest))
+
+    def suits_short(limit: int) -> bool:
+        return cost(target, _up_to(limit, sizes), for_short) < cost(target, _up_to(limit, sizes), for_long)
+
+    limits = (_SHORT << doublings for doublings in range((longest // _SHORT).bit_length()))
+    limit = max(filter(suits_short, limits), default=0)
+    if not limit or isinstance(a.device or b.device, tuple):
+        return _run(for_long, result, result.shape, a, b, dtype, wanted=None)
+    is_short = math.prod((size <= limit).where(1, 0) for size in sizes if isinstance(size, UOp))
+    short_shape = (*batches, *(size.minimum(limit) if isinstance(size, UOp) else size for size in (rows, cols)))
+    c = _run(for_long, result, result.shape, a, b, dtype, wanted=1 - is_short)
+    return _run(for_short, tk.InPlace(c), short_shape, a, b, dtype, wanted=is_short)
+
+
+def _up_to(limit: int, sizes: Sequence[Size]) -> Problem:
+    return Problem(*(min(largest(size), limit) if isinstance(size, UOp) else size for size in sizes))
+
+
+def _run(
+    schedule: Schedule,
+    result: tk.Output | tk.InPlace,
+    shape: Sequence[Size],
+    a: Tensor,
+    b: Tensor,
+    dtype: DType,
+    wanted: Size | None,
+) -> Tensor:
+    c: Tensor
+    if schedule.parts == 1:
+        (c,) = product(result, a, b, wanted, dtype=dtype, tile=schedule.tile)
+        return c
+    *batches, rows, cols = shape
+    per_part = tk.Output((*batches, schedule.parts, rows, cols), dtypes.float32)
+    (partial,) = product(per_part, a, b, wanted, dtype=dtype, tile=schedule.tile)
+    (c,) = product_sum(result, partial, wanted, width=size_class(largest(cols), (16, 64, 256)))
+    return c
