@@ -21,7 +21,8 @@ def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
     """No one schedule suits every value of a symbolic size. Two are then launched, of which one finds no jobs."""
     target = tk.target_for(a.device or b.device)
     *batches, rows, cols = result.shape
-    sizes = (math.prod(batches), rows, cols, a.shape[-1])
+    sums_batch = a.ndim > len(result.shape)
+    sizes = (math.prod(batches), rows, cols, a.shape[-1], a.shape[0] if sums_batch else 1)
     longest = max((largest(size) for size in sizes if isinstance(size, UOp)), default=0)
     for_short, for_long = (schedule_for(target, _up_to(limit, sizes)) for limit in (_SHORT, longest))
 
@@ -39,7 +40,8 @@ def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType) -> Tensor:
 
 
 def _up_to(limit: int, sizes: Sequence[Size]) -> Problem:
-    return Problem(*(min(largest(size), limit) if isinstance(size, UOp) else size for size in sizes))
+    batches, rows, cols, *summed = (min(largest(size), limit) if isinstance(size, UOp) else size for size in sizes)
+    return Problem(batches, rows, cols, math.prod(summed))
 
 
 def _run(
@@ -52,11 +54,12 @@ def _run(
     wanted: Size | None,
 ) -> Tensor:
     c: Tensor
+    options = {"dtype": dtype, "tile": schedule.tile, "sums_batch": a.ndim > len(shape)}
     if schedule.parts == 1:
-        (c,) = product(result, a, b, wanted, dtype=dtype, tile=schedule.tile)
+        (c,) = product(result, a, b, wanted, **options)
         return c
     *batches, rows, cols = shape
     per_part = tk.Output((*batches, schedule.parts, rows, cols), dtypes.float32)
-    (partial,) = product(per_part, a, b, wanted, dtype=dtype, tile=schedule.tile)
+    (partial,) = product(per_part, a, b, wanted, **options)
     (c,) = product_sum(result, partial, wanted, width=size_class(largest(cols), (16, 64, 256)))
     return c

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
+from tinygrad.helpers import all_int
 
 import tinytk as tk
 
 from ..checks import check_tensors, concrete
 from ..repack import repacked
-from ..sizes import Size, is_one
+from ..sizes import Size, is_one, last_symbolic_axis
 from .launches import launch
 
 
@@ -26,23 +28,30 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     axis = _sharded_axis(a, b, len(shape))
     if axis is not None:
         return _sharded_product(a, b, shape, axis)
-    if b.ndim == 2:  # one tall product, so that b's gradient is one product too
-        tall = a.reshape(math.prod(shape[:-1]), a.shape[-1])
-        return _batched_product(tall, b).reshape(shape)
-    return _batched_product(_broadcast(a, shape), _broadcast(b, shape))
+    if b.ndim > 2:
+        return _batched_product(_broadcast(a, shape), _broadcast(b, shape))
+    if all_int(shape[:-1]):  # one tall product, so that b's gradient is one product too
+        return _batched_product(a.reshape(math.prod(shape[:-1]), a.shape[-1]), b).reshape(shape)
+    # A symbolic axis cannot be merged with others in place, so those become a batch.
+    time = last_symbolic_axis(shape[:-1])
+    *outer, rows, depth = (a := a.transpose(time, -2)).shape
+    batch = [] if is_one(math.prod(outer)) else [math.prod(outer)]
+    return _batched_product(a.reshape(*batch, rows, depth), b).reshape(*outer, rows, shape[-1]).transpose(time, -2)
 
 
 @tk.op
 def _multiply(
-    a: Tensor, b: Tensor, *, operand_dtype: DType, dtype: DType, order: tuple[int, ...] = ()
+    a: Tensor, b: Tensor, *, operand_dtype: DType, dtype: DType, rank: int, order: tuple[int, ...] = ()
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """a @ b, for operands with the same batches. `dtype` and `order` are the result's."""
-    *batches, m, _ = a.shape
-    n = b.shape[-1]
-    left = _loadable(a, operand_dtype, uses=n, partner=b)
-    right = _loadable(b, operand_dtype, uses=m, partner=a)
-    c = launch(tk.Output((*batches, m, n), dtype, order=order), left, right, operand_dtype)
-    return c, (a, b)
+    """a @ b, for operands with the same batches. `dtype`, `rank` and `order` are the result's.
+
+    An operand may lack a single batch axis, and is then broadcast. If the result lacks it, that is a sum over it.
+    """
+    batches = max(a.shape[:-2], b.shape[:-2], key=len)
+    shape = (*batches, a.shape[-2], b.shape[-1])
+    left = _broadcast(_loadable(a, operand_dtype, uses=shape[-1], partner=b), shape)
+    right = _broadcast(_loadable(b, operand_dtype, uses=shape[-2], partner=a), shape)
+    return launch(tk.Output(shape[-rank:], dtype, order=order), left, right, operand_dtype), (a, b)
 
 
 @_multiply.gradient
@@ -61,14 +70,15 @@ def _gradients(dc: Tensor, operands: tuple[Tensor, Tensor], *, dtype: DType, **_
 def _product_like(like: Tensor, left: Tensor, right: Tensor, operand_dtype: DType) -> Tensor:
     """left @ right, stored as `like` is. So a weight that came transposed gets its gradient transposed."""
     order = tk.Output.like(like).order
+    multiply = functools.partial(_multiply, operand_dtype=operand_dtype, dtype=like.dtype, rank=like.ndim)
     if order[-1] == like.ndim - 1:
-        return _multiply(left, right, operand_dtype=operand_dtype, dtype=like.dtype, order=order)
-    return _transposed(_multiply(_transposed(right), _transposed(left), operand_dtype=operand_dtype, dtype=like.dtype))
+        return multiply(left, right, order=order)
+    return _transposed(multiply(_transposed(right), _transposed(left)))
 
 
 def _batched_product(a: Tensor, b: Tensor) -> Tensor:
     target = tk.target_for(a.device or b.device)
-    return _multiply(a, b, operand_dtype=target.operand_dtype(a.dtype, b.dtype), dtype=a.dtype)
+    return _multiply(a, b, operand_dtype=target.operand_dtype(a.dtype, b.dtype), dtype=a.dtype, rank=a.ndim)
 
 
 def _sharded_product(a: Tensor, b: Tensor, shape: tuple[Size, ...], axis: int) -> Tensor:

@@ -6,7 +6,7 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
-from ..sizes import EVERY_AXIS, ceildiv
+from ..sizes import EVERY_AXIS, at_least, ceildiv
 from .tiles import Tiles, fallbacks
 
 _BAND_BITS = 4  # a band has up to 2 ** this rows of tiles
@@ -16,38 +16,49 @@ _AT_ONCE = 4  # parts that it loads together
 
 @tk.kernel(independent=1, runtime=EVERY_AXIS)
 def product(
-    ker: tk.Block, c: tk.Global, a: tk.Global, b: tk.Global, wanted: tk.Scalar | None, *, dtype: DType, tile: Tiles
+    ker: tk.Block,
+    c: tk.Global,
+    a: tk.Global,
+    b: tk.Global,
+    wanted: tk.Scalar | None,
+    *,
+    dtype: DType,
+    tile: Tiles,
+    sums_batch: bool,
 ) -> None:
     """c = a @ b, multiplied in `dtype` and summed in float32. The operands may be padded with zeros.
 
     A job keeps one tile of c in registers while tiles of a and b arrive through a pipeline along the depth. Jobs go
     down a band of rows before they move right (grouped order), so that those running together share operands in L2.
-    For split-K, c has an axis of parts before its rows, and each sums its own share of the depth.
+    For split-K, c has an axis of parts before its rows, and each sums its own share of the steps. With `sums_batch`
+    the steps also run through the operands' one batch axis.
     """
-    *batches, _, depth = a.shape
-    m, n = c.shape[-2:]
-    is_split = len(c.shape) > len(a.shape)
-    parts = c.shape[-3] if is_split else 1
     tile = ker.choose(*fallbacks(ker.target, tile))
     ker.launch(tile.warps)
-    down, across = tk.blocks(m, tile.rows), tk.blocks(n, tile.cols)
-    share = ker.let(ceildiv(ceildiv(depth, tile.depth), parts))
+    batches = () if sums_batch else a.shape[:-2]
+    is_split = len(c.shape) > len(batches) + 2
+    parts = c.shape[-3] if is_split else 1
+    down, across = tk.blocks(c.shape[-2], tile.rows), tk.blocks(c.shape[-1], tile.cols)
+    along = tk.blocks(a.shape[-1], tile.depth)
+    steps = along.count * a.shape[0] if sums_batch else along.count
+    share = ker.let(ceildiv(steps, parts))
     band_bits = ker.let(sum(down.count % 2**bits == 0 for bits in range(1, _BAND_BITS + 1)))
     bands = _if_wanted(down.count >> band_bits, wanted)
 
     for *batch, part, band, place in ker.work(*batches, parts, bands, across.count << band_bits):
         row_in_band = place & (1 << band_bits) - 1
         rows, cols = down[(band << band_bits) + row_in_band], across[place >> band_bits]
+        first = ker.let(tk.minimum(share * part, steps))
+
+        def operands(turn: tk.Scalar) -> tuple[tk.Global, tk.Global]:
+            step, per_batch = first + turn, at_least(along.count, 1)
+            matrix, depths = ([step // per_batch], along[step % per_batch]) if sums_batch else (batch, along[step])
+            return a[*matrix, rows, depths].cast(dtype), b[*matrix, depths, cols].cast(dtype)
+
         total = ker.zeros(tile.rows, tile.cols)
-        start, stop = (tk.minimum(share * each, ceildiv(depth, tile.depth)) * tile.depth for each in (part, part + 1))
-        a_panel = a[*batch, rows].cast(dtype).T  # a pipeline steps along the first axis
-        b_panel = b[*batch, :, cols].cast(dtype)
-        for _, (a_tile, b_tile) in ker.pipeline(
-            tk.blocks(stop, tile.depth, start), a_panel, b_panel, stages=tile.stages
-        ):
-            ker.mma(a_tile.T, b_tile, into=total)
-        matrix = (*batch, part) if is_split else batch
-        c[*matrix, rows, cols] = total
+        for _, (a_tile, b_tile) in ker.pipeline(tk.minimum(share, steps - first), operands, stages=tile.stages):
+            ker.mma(a_tile, b_tile, into=total)
+        c[*batch, *[part] * is_split, rows, cols] = total
 
 
 @tk.kernel(independent=1, runtime=EVERY_AXIS)

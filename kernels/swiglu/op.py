@@ -10,7 +10,7 @@ from tinygrad.helpers import all_int
 import tinytk as tk
 
 from ..checks import check_flags, check_shape, check_tensors, concrete
-from ..sizes import Size
+from ..sizes import Size, last_symbolic_axis
 from .passes import Gradients, swiglu_forward, swiglu_gradients
 
 
@@ -96,12 +96,12 @@ def _sharded_axis(x: Tensor, y: Tensor | None) -> int | None:
 def _as_rows(x: Tensor) -> Tensor:
     """A matrix. A symbolic axis cannot be merged with others in place, so it becomes the rows of several."""
     *outer, width = x.shape
-    return concrete(x).reshape(math.prod(outer), width) if all_int(outer) else concrete(x).transpose(_time(x.shape), -2)
+    return (
+        concrete(x).reshape(math.prod(outer), width)
+        if all_int(outer)
+        else concrete(x).transpose(last_symbolic_axis(outer), -2)
+    )
 
 
 def _from_rows(x: Tensor, shape: tuple[Size, ...]) -> Tensor:
-    return x.reshape(shape) if all_int(shape[:-1]) else x.transpose(_time(shape), -2)
-
-
-def _time(shape: tuple[Size, ...]) -> int:
-    return max(axis for axis, size in enumerate(shape[:-1]) if not isinstance(size, int))
+    return x.reshape(shape) if all_int(shape[:-1]) else x.transpose(last_symbolic_axis(shape[:-1]), -2)

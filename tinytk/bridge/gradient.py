@@ -11,6 +11,7 @@ from typing import Any
 
 from tinygrad import Device, Tensor, UOp
 from tinygrad.dtype import strong_dtype
+from tinygrad.helpers import argsort
 from tinygrad.uop.ops import Ops
 
 from ..adapter import marks
@@ -164,4 +165,16 @@ def _attached(results: Sequence[UOp], index: int, hub: UOp, inputs: Sequence[UOp
 def _seen_as(result: UOp, gradient: UOp, inputs: Sequence[UOp]) -> UOp:
     """The result's gradient, from that of the marked value under it."""
     value, views = _under_views(result, inputs)
-    return _under(views, resharded(gradient, value.device or "", axis_of(value)))
+    gradient = resharded(gradient, value.device or "", axis_of(value))
+    while views and _undoes(gradient, views[-1]):
+        gradient, views = gradient.src[0], views[:-1]
+    return _under(views, gradient)
+
+
+def _undoes(gradient: UOp, view: UOp) -> bool:
+    """Whether `gradient` was just taken back through `view`. Slicing what was just padded would cost a copy."""
+    if gradient.op is not (Ops.PAD if view.op is Ops.SHRINK else view.op) or gradient.src[0].shape != view.shape:
+        return False
+    if view.op is Ops.SHRINK:
+        return [start for start, _ in gradient.marg] == [start for start, _ in view.marg]
+    return view.op is Ops.RESHAPE or list(gradient.marg) == list(argsort(view.marg))
