@@ -112,3 +112,10 @@ def test_updates_that_cannot_be_made(cpu):
         add_to_row(tk.InPlace(cache), row, 0)[0].sum().gradient(row)
     with pytest.raises(TypeError, match="runtime must name parameters"):
         tk.kernel(runtime={"y": (0,)})(lambda ker, x: None)
+
+
+def test_a_graph_can_be_built_before_its_symbolic_grid_is_known(cpu):
+    length = UOp.variable("length", 1, 50).bind(40)
+    linear, _ = scale(tk.Output((length, 8), F32), tensor(randn(50, 8))[:length], 2.0)[0].linear_with_vars()
+    (launch,) = (call.src[0].arg for call in linear.src)
+    assert launch.launch_dims(dict.fromkeys((variable.expr for variable in launch.vars), 0))[0] == (1, 1, 1)

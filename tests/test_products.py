@@ -43,7 +43,10 @@ def test_every_operand_dtype(run, kinds):
         (a, x), (b, y), (turned, z) = operand((64, 80), kinds[0], 0), operand((32, 80), kinds[1], 1), operand((80, 32), kinds[1], 2)
         got = computed(products, ((2, 64, 32), dtypes.int32 if kinds[0] == dtypes.int8 else F32), a, b, turned, compiles=True)
     x, y, z = (each.astype(np.float64) for each in (x, y, z))
-    np.testing.assert_allclose(np.vstack([got[0], got[1, :16]]), np.vstack([x @ (y.T + z), x[:16, :32] @ y[:, :32].T]), atol=3e-5 * (kinds[0] == F32), rtol=0)
+    want = np.vstack([x @ (y.T + z), x[:16, :32] @ y[:, :32].T])
+    has_14_bit_sums = run == "gpu" and "gpu:sm_80" in GPU and kinds[0] in (E4M3, E5M2)  # Hopper's, within each of the six products
+    limit = 6 * 2**-13 * abs(want).max() if has_14_bit_sums else 3e-5 * (kinds[0] == F32)
+    np.testing.assert_allclose(np.vstack([got[0], got[1, :16]]), want, atol=limit, rtol=0)
 
 
 @pytest.mark.parametrize("name, kind, instruction", [
@@ -67,3 +70,14 @@ def test_tf32_keeps_float32s_range_and_its_infinities(target):
 
     a, b = np.diag([2.0**100, 2.0**-100, np.inf, *[1] * 13]), np.full((16, 16), 1.5)
     assert np.array_equal(computed(product, ((16, 16), F32), a, b), np.diag(a)[:, None] * b)
+
+
+def test_a_long_fp8_sum_keeps_float32s_precision(target):
+    def long_sum(ker, out, x):
+        total = ker.full(64, 64, 2.0**20)
+        with ker.fetch(x) as tile:
+            ker.mma(tile, tile.T, into=total)
+        out[:] = total
+
+    halves = exactly(np.full((64, 32), 0x30, np.uint8)).bitcast(E4M3).contiguous()  # 0.5
+    assert (computed(long_sum, ((64, 64), F32), halves) == 2**20 + 8).all()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
+from dataclasses import replace
 
 from tinygrad import Tensor, UOp, dtypes
-from tinygrad.uop.ops import resolve
 
 from ..checks import as_int32, check_head_dim, check_shape, check_tensors, concrete, int_tensor
-from .scores import FARTHEST
+from .scores import FARTHEST, Scoring
 
 
 def heads_first(q: Tensor, k: Tensor, v: Tensor, head_first: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,10 +78,14 @@ def window(given: tuple[int | None, int | None] | None) -> tuple[int | None, int
     return left, right
 
 
-def sees_last_key(q: Tensor, k: Tensor, right: int | None) -> bool:
-    """Whether the last query does, when the first stands at position 0."""
-    queries, keys = q.shape[2], k.shape[2]
-    return right is None or queries is keys or resolve(queries + right >= keys, default=False)
+def with_known_ends(scoring: Scoring, q: Tensor, k: Tensor) -> Scoring:
+    """For one sequence whose first query stands at position 0."""
+    if scoring.right is None:
+        return replace(scoring, sees_last_key=True)
+    excess = scoring.right + (0 if q.shape[2] is k.shape[2] else q.shape[2] - k.shape[2])
+    if not isinstance(excess, int):
+        return scoring
+    return replace(scoring, sees_last_key=excess >= 0, ends_on_diagonal=excess == 0)
 
 
 def _number(name: str, given: object) -> float:

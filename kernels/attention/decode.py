@@ -40,7 +40,7 @@ def in_parts(
         tk.Output((*q.shape[:3], splits, v.shape[3]), dtypes.float32),
         tk.Output((*q.shape[:3], splits, 2), dtypes.float32),
         inputs,
-        scoring=replace(scoring, sees_last_key=False),
+        scoring=replace(scoring, sees_last_key=False, ends_on_diagonal=False),
     )
     by_head = (batch, heads, length, splits, -1)
     factor = scoring.factor(inputs.mask)

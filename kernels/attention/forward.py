@@ -101,6 +101,7 @@ def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnorma
         operands,
         scores.key_blocks(rows, tile.cols).reversed(),
         logits=lambda products, cols: scores.logits(products, Patch(rows, cols)),
+        later_logits=lambda products, cols: scores.logits(products, Patch(rows, cols, before_last_key=True)),
         dropped=lambda weights, cols: scores.dropped(weights, Patch(rows, cols)),
     )
     return Unnormalised(out, softmax.peak, softmax.total.sum(1), scores.factor)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal, TypedDict, Unpack, overload
 
 from tinygrad import Tensor, UOp
@@ -100,7 +99,7 @@ def flash_attention(
     offset = arguments.q_offset(q_offset, q)
     bounds = check_cu_seqlens(cu_seqlens, batch, k.max_shape[2], q)
     if bounds is None and offset is None:
-        scoring = replace(scoring, sees_last_key=arguments.sees_last_key(q, k, scoring.right))
+        scoring = arguments.with_known_ends(scoring, q, k)
     seeds = arguments.seeds(q) if scoring.dropout else None
 
     inputs = Inputs(q, k, v, mask, offset, seeds)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
@@ -36,6 +36,7 @@ class Scoring:
     key_dtype: DType | None = None  # what queries and keys are rounded to, if not the usual
     shared_position: bool = False  # the rows are the heads of one query, not consecutive queries
     sees_last_key: bool = False  # some query is sure to, so the keys need no edge but their tensor's
+    ends_on_diagonal: bool = False  # the last query's limit is the last key, so no query's lies beyond it
 
     def factor(self, mask: Tensor | tk.Global | None) -> float:
         """exp2(factor * logit) is a weight. Where it can, the scale waits to be fused with that multiplication."""
@@ -57,6 +58,7 @@ class Patch(NamedTuple):
     rows: tk.Span  # queries
     cols: tk.Span  # keys
     transposed: bool = False  # the tile is held keys by queries
+    before_last_key: bool = False  # it is known not to reach past the keys that are seen
 
     def oriented(self, tile: tk.Tile) -> tk.Tile:
         """From queries by keys, to the way that the scores are held."""
@@ -173,12 +175,13 @@ class Scores:
         rows, cols = patch.rows, patch.cols
         left, right = self.scoring.left, self.scoring.right
         positions = self._positions(rows)
-        on_edge = cols.stop > self.seen.stop
+        has_ragged_end = not (patch.before_last_key or self.scoring.ends_on_diagonal)
+        on_edge = has_ragged_end and cols.stop > self.seen.stop
         first: tk.Tile | int | None = None
-        last = self.seen.stop - 1
+        last: Any = self.seen.stop - 1
         if right is not None:
             on_edge |= cols.stop - 1 > positions.start + right
-            last = tk.minimum(positions.indices + right, last)
+            last = tk.minimum(positions.indices + right, last) if has_ragged_end else positions.indices + right
         if left is not None:
             on_edge |= cols.start < positions.stop - 1 - left
             first = positions.indices - left

@@ -101,18 +101,22 @@ def sweep_keys(
     blocks: tk.Blocks,
     logits: Adjust,
     dropped: Adjust = lambda weights, _: weights,
+    later_logits: Adjust | None = None,
 ) -> None:
     """For each of `blocks` of keys, at least one:  p = softmax.step(logits(q @ k.T)),  out = decay * out + p @ v.
 
     With `tile.skewed` the values run a block behind the keys, so that their product overlaps the next block's softmax,
-    and warpgroups start their products in turn (ping-pong).
+    and warpgroups start their products in turn (ping-pong). The first block then has code of its own, so the others
+    can use `later_logits`, if that is cheaper.
     """
     keys = ker.stream(blocks, operands.k, stages=tile.stages)
     values = ker.stream(blocks, operands.v, stages=tile.stages)
 
-    def weigh(products: tk.RegisterTile, cols: tk.Span) -> tuple[tk.RegisterTile, tk.RegisterTile]:
+    def weigh(
+        products: tk.RegisterTile, cols: tk.Span, adjust: Adjust = logits
+    ) -> tuple[tk.RegisterTile, tk.RegisterTile]:
         keys.release()
-        weights, decay = softmax.step(logits(products, cols))
+        weights, decay = softmax.step(adjust(products, cols))
         return dropped(weights, cols), decay
 
     with ker.fetch(operands.q, stages=tile.held_stages) as queries:
@@ -131,7 +135,7 @@ def sweep_keys(
             with ker.turn():
                 products = ker.mma(queries, key_tile.T)
                 ker.mma(waiting, values.take(), into=out)
-            weights, decay = weigh(products, cols)
+            weights, decay = weigh(products, cols, later_logits or logits)
             values.release()
             waiting.assign(weights)
             out.rescale(decay)

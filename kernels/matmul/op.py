@@ -16,6 +16,12 @@ from ..checks import check_tensors, concrete
 from ..repack import repacked
 from ..sizes import Size, is_one, last_symbolic_axis
 from .launches import launch
+from .tiles import Axis
+
+# What each axis of a product becomes.
+_IN_DA: dict[Axis, Axis] = {"rows": "rows", "cols": "depth", "depth": "cols"}
+_IN_DB: dict[Axis, Axis] = {"rows": "depth", "cols": "cols", "depth": "rows"}
+_TRANSPOSED: dict[Axis, Axis] = {"rows": "cols", "cols": "rows", "depth": "depth"}
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -41,7 +47,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 @tk.op
 def _multiply(
-    a: Tensor, b: Tensor, *, operand_dtype: DType, dtype: DType, rank: int, order: tuple[int, ...] = ()
+    a: Tensor,
+    b: Tensor,
+    *,
+    operand_dtype: DType,
+    dtype: DType,
+    rank: int,
+    order: tuple[int, ...] = (),
+    tokens: Axis = "rows",
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """a @ b, for operands with the same batches. `dtype`, `rank` and `order` are the result's.
 
@@ -51,29 +64,31 @@ def _multiply(
     shape = (*batches, a.shape[-2], b.shape[-1])
     left = _broadcast(_loadable(a, operand_dtype, uses=shape[-1], partner=b), shape)
     right = _broadcast(_loadable(b, operand_dtype, uses=shape[-2], partner=a), shape)
-    return launch(tk.Output(shape[-rank:], dtype, order=order), left, right, operand_dtype), (a, b)
+    return launch(tk.Output(shape[-rank:], dtype, order=order), left, right, operand_dtype, tokens), (a, b)
 
 
 @_multiply.gradient
-def _gradients(dc: Tensor, operands: tuple[Tensor, Tensor], *, dtype: DType, **_: object) -> dict[str, Tensor]:
+def _gradients(
+    dc: Tensor, operands: tuple[Tensor, Tensor], *, dtype: DType, tokens: Axis, **_: object
+) -> dict[str, Tensor]:
     """da = dc @ b^T, and db = a^T @ dc."""
     a, b = operands
     dc = dc.cast(dtype)
     # A float32 gradient may be of any size, so it must not be rounded to float16.
     dc_rounded = dtypes.bfloat16 if dtype == dtypes.float32 else dtype
     target = tk.target_for(dc.device)
-    da = _product_like(a, dc, _transposed(b), target.operand_dtype(dc_rounded, b.dtype))
-    db = _product_like(b, _transposed(a), dc, target.operand_dtype(dc_rounded, a.dtype))
+    da = _product_like(a, dc, _transposed(b), target.operand_dtype(dc_rounded, b.dtype), _IN_DA[tokens])
+    db = _product_like(b, _transposed(a), dc, target.operand_dtype(dc_rounded, a.dtype), _IN_DB[tokens])
     return {"a": da, "b": db}
 
 
-def _product_like(like: Tensor, left: Tensor, right: Tensor, operand_dtype: DType) -> Tensor:
+def _product_like(like: Tensor, left: Tensor, right: Tensor, operand_dtype: DType, tokens: Axis) -> Tensor:
     """left @ right, stored as `like` is. So a weight that came transposed gets its gradient transposed."""
     order = tk.Output.like(like).order
     multiply = functools.partial(_multiply, operand_dtype=operand_dtype, dtype=like.dtype, rank=like.ndim)
     if order[-1] == like.ndim - 1:
-        return multiply(left, right, order=order)
-    return _transposed(multiply(_transposed(right), _transposed(left)))
+        return multiply(left, right, order=order, tokens=tokens)
+    return _transposed(multiply(_transposed(right), _transposed(left), tokens=_TRANSPOSED[tokens]))
 
 
 def _batched_product(a: Tensor, b: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from tinygrad.helpers import ceildiv, round_up
@@ -30,12 +30,15 @@ _FOR_WARPGROUPS = [
 ]
 _MOST_PARTS = 16
 _KERNELS = 3  # for one weight, since each takes time to compile
-_SAMPLED_ROWS = [2**power for power in range(6, 15)]
+_SAMPLED_TOKENS = [2**power for power in range(6, 15)]
 
 # Costs are in the time of one multiply-add on one multiprocessor.
 _LOAD_COST = 32  # of bringing in one element of an operand
 _LAUNCH_COST = 12_000_000  # of the kernel that adds parts
 _PARTIAL_COST = 8  # of each element that it reads
+
+
+Axis: TypeAlias = Literal["rows", "cols", "depth"]
 
 
 class Problem(NamedTuple):
@@ -57,8 +60,9 @@ def fallbacks(target: tk.Target, tile: Tiles) -> list[Tiles]:
 
 
 @functools.lru_cache(maxsize=1024)
-def schedule_for(target: tk.Target, problem: Problem) -> Schedule:
-    kernels = _shortlist(target, problem._replace(rows=0))
+def schedule_for(target: tk.Target, problem: Problem, tokens: Axis) -> Schedule:
+    """`tokens` is the axis whose size differs from call to call."""
+    kernels = _shortlist(target, problem._replace(**{tokens: 0}), tokens)
     return min(
         (_best_for(target, problem, *kernel) for kernel in kernels), key=lambda each: cost(target, problem, each)
     )
@@ -77,10 +81,10 @@ def _best_for(target: tk.Target, problem: Problem, tile: Tiles, is_split: bool) 
 
 
 @functools.lru_cache(maxsize=1024)
-def _shortlist(target: tk.Target, problem: Problem) -> tuple[tuple[Tiles, bool], ...]:
-    """The few kernels, each a tile and whether the sum is cut, that between them serve any number of rows best."""
+def _shortlist(target: tk.Target, problem: Problem, tokens: Axis) -> tuple[tuple[Tiles, bool], ...]:
+    """The few kernels, each a tile and whether the sum is cut, that between them serve any number of tokens best."""
     kernels = list(itertools.product(_candidates(target), (False, True) if target.overlaps_products else (False,)))
-    samples = [problem._replace(rows=rows) for rows in _SAMPLED_ROWS]
+    samples = [problem._replace(**{tokens: count}) for count in _SAMPLED_TOKENS]
     costs = np.array([[cost(target, x, _best_for(target, x, *kernel)) for x in samples] for kernel in kernels], float)
     excess = np.log1p(costs)
     choices = np.array(list(itertools.combinations(range(len(kernels)), min(len(kernels), _KERNELS))))

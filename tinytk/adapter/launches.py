@@ -52,6 +52,10 @@ class _Launch(ProgramInfo):
     def is_symbolic(self) -> bool:
         return not all_int(self.numbers)
 
+    def launch_dims(self, var_vals: dict[str, int]) -> Any:
+        """A CUDA graph is built from the kernels' own Variables alone, and given the rest at each replay."""
+        return super().launch_dims({_more_blocks(self.identity): 0} | var_vals)
+
     def derived(self, given: dict[str, int]) -> dict[str, int]:
         """The values of its Variables, from those of the user's."""
         if not self.is_symbolic:
@@ -81,7 +85,6 @@ def launch(
 def _program(binary: Binary, numbers: tuple[Any, ...], blocks: Blocks, estimates: Estimates) -> UOp:
     names = list(map(_name, numbers))
     identity = hashlib.sha256(binary.key + f"{names} {binary.reads} {hash(blocks)}".encode()).hexdigest()[:32]
-    # A CUDA graph is built with every Variable at 0, and a launch needs a block.
     grid = blocks(numbers) if all_int(numbers) else _variable(_more_blocks(identity), dtypes.int32) + 1
     slots = tuple(range(len(binary.writes)))
     info = _Launch(

@@ -15,7 +15,7 @@ from ..ir.record import Record
 from ..ir.scalar import INT32, Int, Scalar, assume, bounds, expression, known, maximum, scalar, uop, where
 from ..ir.statements import Assign, Branch, Let, Loop, Open, Statement, Store, Work, walk
 from ..ir.tensors import GlobalWindow
-from ..ir.variables import block_index, index_below
+from ..ir.variables import block_index, index_below, variable_like
 from .hardware import Hardware
 from .jobs import Dependence, partial_sum_stores
 from .rewriter import Rewriter
@@ -87,11 +87,11 @@ class _Dealer(Rewriter):
         return self._in_order(work) if work.costs is None or self._blocks == 1 else self._balanced(work)
 
     def _in_order(self, work: Work) -> Loop:
-        total = self._product(work.counts)
+        total, steps = self._product(work.counts), _Steps(work)
         has_one_each = bounds(total)[1] <= self._blocks
         loop, turn = _loop(1 if has_one_each else self._share_of(total))
         job = turn * self._blocks + self._block
-        body = _job(work, _digits(index_below(job, total), work.counts))
+        body = steps.then_job(steps.digits(index_below(job, total), work.counts))
         return replace(loop, body=_only_if(job < total, body, work) if has_one_each else body)
 
     def _balanced(self, work: Work) -> Loop:
@@ -102,22 +102,25 @@ class _Dealer(Rewriter):
         """
         *outer, last = work.counts
         blocks, block, half = self._blocks, self._block, (last + 1) // 2
-        total, rows, pairs = (self._product([*outer, count]) for count in (last, 1, half))
+        before, choosing, steps = _Steps(work), _Steps(work), _Steps(work)
+        total, rows, pairs = (before.let(self._product([*outer, count])) for count in (last, 1, half))
         fills_well = total * 100 >= (pairs + (blocks - 1)) // blocks * (2 * blocks * _GOOD_BALANCE)
-        paired = (total > blocks) & fills_well
+        paired = before.let((total > blocks) & fills_well)
         rounds = 1 if bounds(total)[1] <= blocks else (total + (blocks - 1)) // blocks
-        loop, turn = _loop(where(paired, self._share_of(pairs) * 2, rounds))
+        loop, turn = _loop(before.let(where(paired, self._share_of(pairs) * 2, rounds)))
+        divisor = before.let(maximum(where(paired, half, rows), 1))  # one division serves either order
+        for statement in before.statements:
+            self.add(statement)
+
         is_even = turn % 2 == 0
-        pair = turn // 2 * blocks + block
-        job = turn * blocks + where(is_even, block, blocks - 1 - block)
-        # One division serves either order.
-        number, divisor = index_below(where(paired, pair, job), total), maximum(where(paired, half, rows), 1)
-        quotient, remainder = number // divisor, number % divisor
+        number = (turn >> paired) * blocks + where(paired | is_even, block, blocks - 1 - block)
+        number = choosing.let(assume(number, 0, bounds(total)[1] + blocks))
+        quotient, remainder = choosing.divided(number, divisor)
+        exists = (number < total) & (~paired | is_even | (remainder < last // 2))
         row = index_below(where(paired, quotient, remainder), rows)
         rank = where(paired, where(is_even, remainder, last - 1 - remainder), quotient)  # from the dearest
-        exists = where(paired, is_even | (remainder < last // 2), job < total)
-        body = _job(work, [*_digits(row, outer), last - 1 - rank if work.costs == "rising" else rank])
-        return replace(loop, body=_only_if(exists, body, work))
+        body = steps.then_job([*steps.digits(row, outer), last - 1 - rank if work.costs == "rising" else rank])
+        return replace(loop, body=[*choosing.statements, *_only_if(exists, body, work)])
 
     def _product(self, counts: Sequence[Int]) -> Scalar:
         product = scalar(math.prod(counts))
@@ -132,21 +135,40 @@ def _loop(count: Int) -> tuple[Loop, Scalar]:
     return Loop(index), index_below(Scalar(index), count)
 
 
-def _job(work: Work, values: Sequence[Scalar]) -> list[Statement]:
-    pairs = zip(work.indices, values, strict=True)
-    return [*(Let(index, value, where=work.where) for index, value in pairs if known(index) is None), *work.body]
+class _Steps:
+    """Scalars that are each computed once. A division by a run-time value takes a GPU hundreds of cycles."""
+
+    def __init__(self, work: Work):
+        self._work = work
+        self.statements: list[Statement] = []
+
+    def let(self, value: Scalar) -> Scalar:
+        if known(value) is not None:
+            return value
+        self.statements.append(Let(result := variable_like("dealing", value), value, where=self._work.where))
+        return result
+
+    def divided(self, number: Scalar, divisor: Scalar) -> tuple[Scalar, Scalar]:
+        if known(divisor) is not None:
+            return number // divisor, number % divisor
+        quotient = self.let(number // divisor)
+        return quotient, index_below(number - assume(quotient * divisor, 0, bounds(number)[1]), divisor)
+
+    def digits(self, number: Scalar, counts: Sequence[Int]) -> list[Scalar]:
+        """Of a number below the product of `counts`. The last is the fastest."""
+        digits = []
+        for axis in reversed(range(len(counts))):
+            size = maximum(counts[axis], 1)
+            is_top = known(math.prod(counts[:axis])) == 1  # which needs no division
+            number, digit = (scalar(0), index_below(number, size)) if is_top else self.divided(number, size)
+            digits.append(digit)
+        return digits[::-1]
+
+    def then_job(self, values: Sequence[Scalar]) -> list[Statement]:
+        work, pairs = self._work, zip(self._work.indices, values, strict=True)
+        indices = (Let(index, value, where=work.where) for index, value in pairs if known(index) is None)
+        return [*self.statements, *indices, *work.body]
 
 
 def _only_if(condition: Scalar, body: list[Statement], work: Work) -> list[Statement]:
     return body if known(condition) else [Branch(condition, body=body, where=work.where)]
-
-
-def _digits(number: Scalar, counts: Sequence[Int]) -> list[Scalar]:
-    """Of a number below the product of `counts`. The last is the fastest."""
-    digits = []
-    for axis in reversed(range(len(counts))):
-        size = maximum(counts[axis], 1)
-        is_top = known(math.prod(counts[:axis])) == 1  # which needs no division
-        digits.append(index_below(number, size) if is_top else number % size)
-        number = scalar(0) if is_top else number // size
-    return digits[::-1]

@@ -12,3 +12,4 @@ class Hardware:
     fragment: Layout  # of a 16 x 16 tile in one warp: a product's result, and its left operand
     row_padding: int = 0  # the bytes after each row of a shared tile; with none, a GPU's tiles are swizzled
     has_loader: bool = False  # whether streams are loaded by warps of their own, which makes persistent blocks pay
+    rounds_fp8_sums: bool = False  # to fewer bits than float32's, so that they must not be carried between products

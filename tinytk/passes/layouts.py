@@ -36,7 +36,7 @@ from ..ir.statements import (
 )
 from ..ir.tensors import GlobalWindow
 from ..ir.tiles import Cut, Operand, Registers, Shape, SharedBuffer, SharedWindow, Window
-from ..ir.uops import HALVES
+from ..ir.uops import FP8, HALVES
 from ..ir.variables import Function, index_below, variable
 from . import emulation
 from .hardware import Hardware
@@ -221,7 +221,8 @@ class _Layouts(Rewriter):
     def _product(self, product: Product) -> None:
         result, warps = product.result, product.result.warps
         layout = self._default_layout(result.shape, warps)
-        if self._layout(result) != layout or result in (product.a, product.b):
+        loses_bits = product.accumulate and product.a.dtype in FP8 and self._hardware.rounds_fp8_sums
+        if self._layout(result) != layout or result in (product.a, product.b) or loses_bits:
             apart = self._new(layout, result.dtype, warps)
             self._product(Product(apart, product.a, product.b, accumulate=False))
             before, term = variable("x", result.dtype), variable("x", result.dtype)

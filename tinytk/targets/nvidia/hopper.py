@@ -91,7 +91,7 @@ _TARGET = Target(
 
 FAMILY = Family(
     targets=(_TARGET,),
-    hardware=Hardware(FRAGMENT_LAYOUT, has_loader=True),
+    hardware=Hardware(FRAGMENT_LAYOUT, has_loader=True, rounds_fp8_sums=True),
     emitter=HopperEmitter,
     rules={
         **COMMON,
