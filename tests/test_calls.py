@@ -1,5 +1,6 @@
 """What a call passes at run time: numbers, lengths, and tensors to update in place."""
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import tinytk as tk
 from .support import F32, array, computed, exactly, kernels_run, randn, tensor, traced
 
 # isort: split
-from tinygrad import Tensor, TinyJit, UOp, dtypes, function
+from tinygrad import Context, Tensor, TinyJit, UOp, dtypes, function
+from tinygrad.engine import realize
 
 
 @tk.kernel(runtime=(0,))
@@ -119,3 +121,17 @@ def test_a_graph_can_be_built_before_its_symbolic_grid_is_known(cpu):
     linear, _ = scale(tk.Output((length, 8), F32), tensor(randn(50, 8))[:length], 2.0)[0].linear_with_vars()
     (launch,) = (call.src[0].arg for call in linear.src)
     assert launch.launch_dims(dict.fromkeys((variable.expr for variable in launch.vars), 0))[0] == (1, 1, 1)
+
+
+def test_a_launch_without_jobs_is_left_out_of_the_graph():
+    @TinyJit
+    def step(x, length):
+        rows = length.maximum(10) - 10
+        return Tensor.realize(*(scale(tk.Output((size, 8), F32), x[:size], 2.0)[0] for size in (length, rows, length + 1)))
+
+    sizes, run = [], realize.exec_graph
+    with Context(DEV="NULL"), tk.use_target("sm_80"), mock.patch.object(realize, "exec_graph", lambda *given: sizes.append(len(given[2].src[0].src)) or run(*given)):
+        x = Tensor.empty(60, 8)
+        for length in 20, 20, 5, 30, 10:
+            step(x, UOp.variable("length", 1, 50).bind(length))
+    assert sizes == [3, 2, 3, 2]

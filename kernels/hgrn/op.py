@@ -40,7 +40,7 @@ def hgrn(
         check_tensors(initial_state=initial_state)
         check_shape("initial_state", initial_state, (sequences, width), "[sequences, width]")
 
-    tile, parts = hgrn_schedule(tk.target_for(x.device or g.device), batch, length, width)
+    tile, parts = hgrn_schedule(tk.target_for(x.device or g.device), batch, x.shape[1], width)
     inputs = Inputs(concrete(x), concrete(g), initial_state)
     o, final = _scan(
         inputs, bounds, tile=tile, parts=parts, final_shape=(sequences, width) if output_final_state else None

@@ -8,7 +8,7 @@ from tinygrad.helpers import ceildiv
 
 import tinytk as tk
 
-from ..sizes import power_of_two_from, size_class
+from ..sizes import Size, largest, power_of_two_from, size_class
 
 # Adjacent columns for each thread. Few, so that a thread holds many steps and little of the scan crosses threads.
 RUN = 2
@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
     stages: int = 4
 
 
-def hgrn_schedule(target: tk.Target, batch: int, length: int, width: int) -> tuple[Tiles, int]:
+def hgrn_schedule(target: tk.Target, batch: int, length: Size, width: int) -> tuple[Tiles, int]:
     """The tiles, and the most segments into which time is split."""
 
     def jobs(cols: int) -> int:
@@ -39,5 +39,7 @@ def hgrn_schedule(target: tk.Target, batch: int, length: int, width: int) -> tup
         blocks = 4 * target.multiprocessors if target.is_gpu else 1
         most_steps = 64
         warps, stages = 8, 4
-    steps = size_class(length, (16, 64, most_steps))
-    return Tiles(steps, cols, warps, stages), max(blocks // jobs(cols), 1) if length > steps else 1
+    if not isinstance(length, int):  # it may turn out short, and a tile takes as long however little it holds
+        most_steps = min(most_steps, 128)
+    steps = size_class(largest(length), (16, 64, most_steps))
+    return Tiles(steps, cols, warps, stages), max(blocks // jobs(cols), 1) if largest(length) > steps else 1

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -56,13 +56,13 @@ class _Launch(ProgramInfo):
         """A CUDA graph is built from the kernels' own Variables alone, and given the rest at each replay."""
         return super().launch_dims({_more_blocks(self.identity): 0} | var_vals)
 
-    def derived(self, given: dict[str, int]) -> dict[str, int]:
-        """The values of its Variables, from those of the user's."""
+    def derived(self, given: dict[str, int]) -> dict[str, int] | None:
+        """The values of its Variables, from those of the user's. None if it then has no blocks."""
         if not self.is_symbolic:
             return self.constants
         values = [sym_infer(number, given) for number in self.numbers]  # type: ignore[arg-type]
         named = {variable.expr: value for variable, value in zip(self.vars, values, strict=True)}
-        return named | {_more_blocks(self.identity): self.blocks(values) - 1}
+        return named | {_more_blocks(self.identity): blocks - 1} if (blocks := self.blocks(values)) else None
 
 
 def launch(
@@ -85,7 +85,7 @@ def launch(
 def _program(binary: Binary, numbers: tuple[Any, ...], blocks: Blocks, estimates: Estimates) -> UOp:
     names = list(map(_name, numbers))
     identity = hashlib.sha256(binary.key + f"{names} {binary.reads} {hash(blocks)}".encode()).hexdigest()[:32]
-    grid = blocks(numbers) if all_int(numbers) else _variable(_more_blocks(identity), dtypes.int32) + 1
+    grid = max(blocks(numbers), 1) if all_int(numbers) else _variable(_more_blocks(identity), dtypes.int32) + 1
     slots = tuple(range(len(binary.writes)))
     info = _Launch(
         binary.name,
@@ -185,7 +185,22 @@ _schedules = _Schedules()
 
 # ---- running ----
 
-_symbolic_in_graph: weakref.WeakKeyDictionary[UOp, list[_Launch]] = weakref.WeakKeyDictionary()
+
+class _Graph:
+    """Even a launch that does nothing takes a microsecond, so each set of such launches gets a graph without them."""
+
+    def __init__(self, graph: UOp):
+        self.symbolic = list(dict.fromkeys(each for each in _launches(graph.src[0]) if each.is_symbolic))
+        self._pruned: dict[frozenset[str], UOp] = {}
+
+    def without(self, graph: UOp, idle: frozenset[str]) -> UOp:
+        if idle and idle not in self._pruned:
+            calls = (call for call in graph.src[0].src if getattr(call.src[0].arg, "identity", None) not in idle)
+            self._pruned[idle] = graph.replace(src=(graph.src[0].replace(src=tuple(calls)),))
+        return self._pruned.get(idle, graph)
+
+
+_graphs: weakref.WeakKeyDictionary[UOp, _Graph] = weakref.WeakKeyDictionary()
 _tinygrads_runtime, _tinygrads_unwrap = realize.get_runtime, realize.unwrap_multi
 
 
@@ -202,19 +217,23 @@ def _unwrap_with_constants(call: UOp, resolved: list[UOp]) -> Iterator[tuple[Any
 
 
 def _run_kernel(ctx: realize.ExecContext, call: UOp, ast: UOp) -> list[float | None] | None:
-    return realize.exec_kernel(_extended(ctx, [ast.arg]), call, ast) if isinstance(ast.arg, _Launch) else None
+    if not isinstance(ast.arg, _Launch):
+        return None
+    values = ast.arg.derived(ctx.var_vals)
+    return [] if values is None else realize.exec_kernel(_extended(ctx, [values]), call, ast)
 
 
 def _run_graph(ctx: realize.ExecContext, call: UOp, ast: UOp) -> list[float | None] | None:
-    if ast not in _symbolic_in_graph:
-        _symbolic_in_graph[ast] = list(dict.fromkeys(each for each in _launches(ast.src[0]) if each.is_symbolic))
-    return realize.exec_graph(_extended(ctx, symbolic), call, ast) if (symbolic := _symbolic_in_graph[ast]) else None
+    if ast not in _graphs:
+        _graphs[ast] = _Graph(ast)
+    if not (derived := {each.identity: each.derived(ctx.var_vals) for each in _graphs[ast].symbolic}):
+        return None
+    graph = _graphs[ast].without(ast, frozenset(identity for identity, values in derived.items() if values is None))
+    return realize.exec_graph(_extended(ctx, filter(None, derived.values())), call, graph) if graph.src[0].src else []
 
 
-def _extended(context: realize.ExecContext, launches: Sequence[_Launch]) -> realize.ExecContext:
-    values = dict(context.var_vals)
-    for each in launches:
-        values |= each.derived(context.var_vals)
+def _extended(context: realize.ExecContext, more: Iterable[dict[str, int]]) -> realize.ExecContext:
+    values = {name: value for each in (context.var_vals, *more) for name, value in each.items()}
     fields: dict[str, Any] = vars(context) | {"var_vals": values}
     return realize.ExecContext(**fields)
 

@@ -128,7 +128,7 @@ def _shortest_run(built: Built, arguments: list[Scratch], numbers: Sequence[int]
     if built.scratch_bytes:
         arguments = [*arguments, Scratch(bytes(built.scratch_bytes), device)]
     used = built.used(numbers)
-    run = functools.partial(timed_run, built.binary, arguments, used, built.blocks(used), device)
+    run = functools.partial(timed_run, built.binary, arguments, used, max(built.blocks(used), 1), device)
     times = [run()]
     deadline = time.perf_counter() + _SECONDS
     while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and time.perf_counter() < deadline):

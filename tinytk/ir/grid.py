@@ -17,14 +17,15 @@ class Grid:
     blocks: int = 1
     jobs: UOp | None = None  # an expression of the launch's numbers
     most_jobs: int = 0
+    stores_outside_jobs: bool = True
 
     def launched(self, numbers: Mapping[int, int]) -> int:
-        """`numbers` has each value by its slot."""
+        """`numbers` has each value by its slot. A launch of no blocks would do nothing."""
         if self.jobs is None:
             return self.blocks
         if (jobs := _evaluated(self.jobs, numbers)) > self.most_jobs:
             raise ValueError(f"this call has {jobs} jobs, and its kernel takes at most {self.most_jobs}")
-        return max(min(jobs, self.blocks), 1)
+        return max(min(jobs, self.blocks), int(self.stores_outside_jobs))
 
 
 def host_can_evaluate(expression: UOp) -> bool:

@@ -13,7 +13,7 @@ from ..ir import uops
 from ..ir.grid import Grid, host_can_evaluate
 from ..ir.record import Record
 from ..ir.scalar import INT32, Int, Scalar, assume, bounds, expression, known, maximum, scalar, uop, where
-from ..ir.statements import Assign, Branch, Let, Loop, Open, Statement, Store, Work, walk
+from ..ir.statements import Assign, Branch, Let, Loop, Open, Print, Statement, Store, Work, walk
 from ..ir.tensors import GlobalWindow
 from ..ir.variables import block_index, index_below, variable_like
 from .hardware import Hardware
@@ -54,7 +54,9 @@ def _grid_for(record: Record, hardware: Hardware, work: Work) -> Grid:
         blocks = most_jobs = INT32[1] // threads
     else:  # only the device knows the count
         blocks = target.multiprocessors * max(_RESIDENT_THREADS // threads, 1)
-    return Grid(max(min(bounds(total)[1], blocks), 1), jobs, most_jobs)
+    outside = walk([statement for statement in record.body if statement is not work])
+    has_effects = any(isinstance(statement, Store | Print) for statement in outside)
+    return Grid(max(min(bounds(total)[1], blocks), 1), jobs, most_jobs, has_effects)
 
 
 def _for_the_host(value: Scalar, body: Sequence[Statement]) -> UOp | None:
