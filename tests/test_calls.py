@@ -132,6 +132,6 @@ def test_a_launch_without_jobs_is_left_out_of_the_graph():
     sizes, run = [], realize.exec_graph
     with Context(DEV="NULL"), tk.use_target("sm_80"), mock.patch.object(realize, "exec_graph", lambda *given: sizes.append(len(given[2].src[0].src)) or run(*given)):
         x = Tensor.empty(60, 8)
-        for length in 20, 20, 5, 30, 10:
+        for length in 20, 5, 5, 30, 10:
             step(x, UOp.variable("length", 1, 50).bind(length))
-    assert sizes == [3, 2, 3, 2]
+    assert sizes == [2, 2, 3, 2]

@@ -1,11 +1,15 @@
-"""The wheel, the tutorial and the code in the docs."""
+"""The wheel, the tutorial, the gallery and the code in the docs."""
 import re
+import runpy
 import shutil
 import zipfile
 
 import pytest
 
 from .support import ROOT, run_python
+
+# isort: split
+from tinygrad import Tensor
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
@@ -41,3 +45,13 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks))
     done = run_python(tmp_path / "page.py")
     assert blocks and done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("kernel", sorted((ROOT / "examples/gallery").glob("*.py")), ids=lambda path: path.stem)
+def test_the_gallery(target, kernel):
+    """Each file checks its own result."""
+    source = kernel.read_text()
+    assert "assert " in source and not re.search(r"\._[a-z]|from tinytk\.", source)
+    assert kernel.name in (ROOT / "docs/tutorial.md").read_text()
+    Tensor.manual_seed(0)
+    runpy.run_path(str(kernel))

@@ -92,3 +92,13 @@ def test_topk_is_a_stable_sort(target, kind):
     keys = np.where(np.isnan(x), -np.inf, x)
     values, columns = computed(largest, [((4, 5), F32), ((4, 5), dtypes.int32)], x.astype(kind))
     assert np.array_equal(columns, np.argsort(-keys, 1, kind="stable")[:, :5]) and np.array_equal(values, np.take_along_axis(keys, columns, 1))
+
+
+def test_tiles_of_indices_gather_from_registers(target):
+    def gathered(ker, along, rows, cols, x, i):
+        tile, index = ker.load(x), ker.load(i)
+        along[:], rows[:], cols[:] = tile[tk.Span(0, 16).indices, index], tile[index[0]], tile[::2, index[0] + 30]
+
+    x, i = rounded(randn(16, 32), BF16), np.random.default_rng(0).integers(0, 16, (16, 8), np.uint8)
+    want = [np.take_along_axis(x, i, 1), x[i[0]], np.pad(x, ((0, 0), (0, 16)))[::2, i[0] + 30]]
+    assert all(map(np.array_equal, computed(gathered, [(each.shape, F32) for each in want], tensor(x, BF16), i), want))

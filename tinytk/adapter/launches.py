@@ -228,6 +228,7 @@ def _run_graph(ctx: realize.ExecContext, call: UOp, ast: UOp) -> list[float | No
         _graphs[ast] = _Graph(ast)
     if not (derived := {each.identity: each.derived(ctx.var_vals) for each in _graphs[ast].symbolic}):
         return None
+    realize.get_graph_runtime(ast, ctx.input_uops)  # tinygrad takes its statistics from the whole graph
     graph = _graphs[ast].without(ast, frozenset(identity for identity, values in derived.items() if values is None))
     return realize.exec_graph(_extended(ctx, filter(None, derived.values())), call, graph) if graph.src[0].src else []
 

@@ -8,6 +8,7 @@ from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
 
 from . import floats, uops
+from .arithmetic import maximum, minimum, where
 from .scalar import (
     Int,
     Scalar,
@@ -16,12 +17,9 @@ from .scalar import (
     element,
     expression,
     known,
-    maximum,
-    minimum,
     scalar,
     split_constant,
     uop,
-    where,
     with_facts_of,
 )
 

@@ -13,7 +13,8 @@ from tinygrad.dtype import DType
 
 from ..errors import KernelError
 from ..ir import uops
-from ..ir.scalar import INT32, Int, Scalar, assume, bounds, dtype_of, integer, known, maximum, minimum, scalar, uop
+from ..ir.arithmetic import maximum, minimum
+from ..ir.scalar import INT32, Int, Scalar, assume, bounds, dtype_of, integer, known, scalar, uop
 from ..ir.statements import Loop, PassTurn, Release, TakeTurn, Work
 from ..ir.target import Target
 from ..ir.variables import MOST_THREADS, index_below, variable

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from tinygrad import dtypes
 from tinygrad.uop.ops import Ops
 
-from ..ir.scalar import Scalar, float_op, integer, maximum, scalar, where
+from ..ir.arithmetic import float_op, maximum, where
+from ..ir.scalar import Scalar, integer, scalar
 
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F  # 2^168 / 2 pi
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(5)]

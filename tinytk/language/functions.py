@@ -11,8 +11,10 @@ from tinygrad import dtypes
 from tinygrad.uop.ops import Ops
 
 from ..errors import KernelError
+from ..ir import arithmetic
 from ..ir import scalar as scalars
-from ..ir.scalar import Scalar, float_op, uop
+from ..ir.arithmetic import float_op
+from ..ir.scalar import Scalar, uop
 from . import elementary
 from .regions import traced_function
 from .tile import RegisterTile, Tile, elementwise, in_registers, scan_tiles, scope_of
@@ -29,15 +31,15 @@ def apply(function: Callable[..., Any], *operands: Any) -> Any:
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """Selects. The side that is not chosen never reaches the result, even if it is NaN."""
-    return elementwise(scalars.where, condition, if_true, if_false)
+    return elementwise(arithmetic.where, condition, if_true, if_false)
 
 
 def maximum(a: Any, b: Any) -> Any:
-    return elementwise(scalars.maximum, a, b)
+    return elementwise(arithmetic.maximum, a, b)
 
 
 def minimum(a: Any, b: Any) -> Any:
-    return elementwise(scalars.minimum, a, b)
+    return elementwise(arithmetic.minimum, a, b)
 
 
 def exp2(x: Any) -> Any:
@@ -77,7 +79,7 @@ def fmod(a: Any, b: Any) -> Any:
 
     def of_scalars(a: Scalar, b: Scalar) -> Scalar:
         rest = a % b
-        return scalars.where((rest != 0) & ((a < 0) ^ (b < 0)), rest - b, rest)
+        return arithmetic.where((rest != 0) & ((a < 0) ^ (b < 0)), rest - b, rest)
 
     return elementwise(of_scalars, a, b)
 
@@ -94,7 +96,7 @@ def floor(x: Any) -> Any:
         if not scalars.is_float(x):
             return x
         whole = float_op(Ops.TRUNC, x)  # tinygrad has no op that rounds down
-        return scalars.where(x < whole, whole - 1, whole)
+        return arithmetic.where(x < whole, whole - 1, whole)
 
     return elementwise(of_scalar, x)
 
@@ -115,7 +117,7 @@ def tanh(x: Any) -> Any:
     def of_scalar(given: Scalar) -> Scalar:
         x = Scalar(uop(given, dtypes.float32))
         square = x * x  # near zero the series avoids the cancellation in the closed form
-        return scalars.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 2 * sigmoid(2 * x) - 1)
+        return arithmetic.where(square < 0.01, x + x * square * (square * (2 / 15) - 1 / 3), 2 * sigmoid(2 * x) - 1)
 
     return elementwise(of_scalar, x)
 

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tinygrad import dtypes
-
-from ..errors import KernelError
 from ..ir import uops
-from ..ir.scalar import Scalar, assume, expression, integer, scalar, uop, where, with_facts_of
+from ..ir.arithmetic import where
+from ..ir.scalar import Scalar, assume, expression, integer, scalar, uop, with_facts_of
 from ..ir.tensors import GlobalWindow, Interval
 from ..ir.variables import COL, ROW, index_below, variable
 from . import boards
-from .tile import Formula, Tile, broadcast_shape, in_registers
+from .tile import Formula, Tile, broadcast_shape, check_indices, in_registers
 
 _NOWHERE = -1
 
@@ -42,8 +40,7 @@ class Gather:
 
     def index(self, tile: Tile, size: int) -> Scalar:
         """Into an axis of `size`, as an expression of the position."""
-        if not dtypes.is_int(tile.dtype):
-            raise KernelError(f"a tile of indices holds integers, not {tile.dtype}")
+        check_indices(tile)
         row, col = (x if extent > 1 else scalar(0) for x, extent in zip(self._position, tile._shape2d, strict=True))
         found = _element(tile, row, col)
         # Bounded, it needs no wider arithmetic than the tensor does.

@@ -13,7 +13,8 @@ from tinygrad.dtype import DType
 
 from ..errors import KernelError
 from ..ir import uops
-from ..ir.scalar import Int, Scalar, assume, check_dtype, integer, known, maximum, minimum, scalar
+from ..ir.arithmetic import maximum, minimum
+from ..ir.scalar import Int, Scalar, assume, check_dtype, integer, known, scalar
 from ..ir.statements import Atomic, Store
 from ..ir.tensors import GlobalWindow, Interval, Parameter, at_position
 from .gather import Gather

@@ -18,13 +18,18 @@ class Run:
     size: int
 
 
-def cuts_of(key: object, shape: Shape) -> tuple[Cut, Cut]:
+def by_axis(key: object) -> tuple[object, object]:
     keys = list(key) if isinstance(key, tuple) else [key]
     rest = next((place for place, each in enumerate(keys) if each is ...), len(keys))
     keys[rest : rest + 1] = [slice(None)] * (2 - len(keys) + (rest < len(keys)))
     if len(keys) > 2:
-        raise KernelError(f"too many indices for a {shape} tile")
-    return _cut(keys[0], shape[0]), _cut(keys[1], shape[1])
+        raise KernelError("too many indices for a tile, which has two axes")
+    return keys[0], keys[1]
+
+
+def cuts_of(key: object, shape: Shape) -> tuple[Cut, Cut]:
+    rows, cols = by_axis(key)
+    return cut_of(rows, shape[0]), cut_of(cols, shape[1])
 
 
 def take(tile: Registers, cuts: tuple[Cut, Cut]) -> Registers:
@@ -33,7 +38,7 @@ def take(tile: Registers, cuts: tuple[Cut, Cut]) -> Registers:
     return result
 
 
-def _cut(key: object, size: int) -> Cut:
+def cut_of(key: object, size: int) -> Cut:
     if isinstance(key, Run):
         return Cut(integer(key.start), 1, key.size)
     if isinstance(key, slice):

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from ..errors import KernelError
-from ..ir.scalar import Int, Scalar, index, maximum
+from ..ir.arithmetic import maximum
+from ..ir.scalar import Int, Scalar, index
 from .slices import Run
 from .tile import Tile, positions
 

@@ -11,6 +11,7 @@ from tinygrad.dtype import DType
 
 from ..errors import KernelError
 from ..ir import floats, uops
+from ..ir.arithmetic import maximum, minimum, where
 from ..ir.operators import InPlaceOperators, Operators
 from ..ir.scalar import (
     Int,
@@ -20,11 +21,9 @@ from ..ir.scalar import (
     check_fits,
     dtype_of,
     expression,
-    maximum,
-    minimum,
+    integer,
     reinterpreted,
     scalar,
-    where,
     with_facts_of,
     with_type,
 )
@@ -185,7 +184,9 @@ class RegisterTile(Tile, InPlaceOperators):
         return _write(self, *_traced(lambda x: x, [value], self._scope))
 
     def __getitem__(self, key: Any) -> RegisterTile:
-        """A copy of a part. An integer keeps its axis, with size 1."""
+        """A copy of a part. An integer keeps its axis, with size 1, and tiles of indices gather."""
+        if any(isinstance(each, Tile) for each in slices.by_axis(key)):
+            return _gathered(self, key)
         part = slices.take(self._value, slices.cuts_of(key, self.shape))
         return RegisterTile(part, self._scope, writable=False)
 
@@ -298,6 +299,30 @@ def _factor(tile: object) -> Registers | SharedWindow:
     if isinstance(tile, Tile) and isinstance(tile._value, Registers | SharedWindow):
         return tile._value
     raise KernelError("mma takes register or shared tiles. Bring global memory in with load(), fetch() or pipeline()")
+
+
+def _gathered(tile: RegisterTile, key: Any) -> RegisterTile:
+    """Through shared memory. A row's index and a column's broadcast together; a slice stands for all its positions."""
+    keys = slices.by_axis(key)
+    indices: list[Tile] = []
+    for axis, each in enumerate(keys):
+        if isinstance(each, Tile):
+            check_indices(each)
+            indices.append(each.T if not isinstance(keys[1 - axis], Tile) and each._shape2d[axis] == 1 else each)
+        else:
+            cut = slices.cut_of(each, tile.shape[axis])
+            if cut.size > 1 and 1 not in broadcast_shape(keys[1 - axis]):
+                raise KernelError("a slice beside a matrix of indices would give three axes. Index both axes by tiles")
+            indices.append(positions(cut.size, axis=axis) * cut.step + cut.start)
+    board = boards.publish(tile._value)
+    shape = broadcast_shape(*indices)
+    found = _mapped(lambda row, col: board.element(integer(row), integer(col)), indices, shape, tile._scope, tile.dtype)
+    return RegisterTile(found._value, tile._scope, writable=False)
+
+
+def check_indices(tile: Tile) -> None:
+    if not dtypes.is_int(tile.dtype):
+        raise KernelError(f"a tile of indices holds integers, not {tile.dtype}")
 
 
 def _first_equal(tile: RegisterTile, wanted: RegisterTile, axis: int) -> RegisterTile:

@@ -10,8 +10,9 @@ from tinygrad.dtype import AddrSpace, DType
 from tinygrad.uop.ops import AxisType, Ops
 
 from ..ir import uops
+from ..ir.arithmetic import where
 from ..ir.program import Step
-from ..ir.scalar import Int, Number, Scalar, expression, known, scalar, uop, where
+from ..ir.scalar import Int, Number, Scalar, expression, known, scalar, uop
 from ..ir.statements import NOWHERE
 from ..ir.variables import cell_of, index_below, register_of, variable, variable_like
 

@@ -9,10 +9,11 @@ from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
 
 from ..ir import floats, uops
+from ..ir.arithmetic import where
 from ..ir.layout import Format, Layout
 from ..ir.program import Program, Step
 from ..ir.record import Record
-from ..ir.scalar import Int, Scalar, assume, expression, scalar, uop, where
+from ..ir.scalar import Int, Scalar, assume, expression, scalar, uop
 from ..ir.shared import SharedView
 from ..ir.statements import Atomic, Statement
 from ..ir.tensors import GlobalWindow, Parameter

@@ -24,9 +24,9 @@ def _assign(code: Emitter, assign: statements.Assign) -> None:
     code.assign(assign.variable, assign.value)
 
 
-def _loop(code: Emitter, loop: statements.Loop) -> None:
-    with code.under(loop.index, None if loop.going is None else expression(loop.going)):
-        code.lower(loop.body)
+def loop(code: Emitter, statement: statements.Loop) -> None:
+    with code.under(statement.index, None if statement.going is None else expression(statement.going)):
+        code.lower(statement.body)
 
 
 def _branch(code: Emitter, branch: statements.Branch) -> None:
@@ -77,7 +77,7 @@ def _print(code: Emitter, statement: statements.Print) -> None:
 COMMON: Rules = {
     statements.Let: _let,
     statements.Assign: _assign,
-    statements.Loop: _loop,
+    statements.Loop: loop,
     statements.Branch: _branch,
     statements.Declare: arithmetic.declare,
     statements.Map: arithmetic.map_elements,

@@ -8,8 +8,9 @@ from typing import TypeAlias
 from tinygrad import UOp
 
 from ..ir import uops
+from ..ir.arithmetic import where
 from ..ir.planned import ScanCarry, ScanDigit
-from ..ir.scalar import Int, Scalar, expression, scalar, where
+from ..ir.scalar import Int, Scalar, expression, scalar
 from ..ir.tiles import Registers
 from .emitter import Emitter
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from ..ir import floats
+from ..ir.arithmetic import where
 from ..ir.planned import Pick
-from ..ir.scalar import Scalar, assume, scalar, where
+from ..ir.scalar import Scalar, assume, scalar
 from ..ir.tiles import Cut, Registers
 from .emitter import Emitter
 

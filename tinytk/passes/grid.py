@@ -10,9 +10,10 @@ from dataclasses import replace
 from tinygrad import UOp
 
 from ..ir import uops
+from ..ir.arithmetic import maximum, where
 from ..ir.grid import Grid, host_can_evaluate
 from ..ir.record import Record
-from ..ir.scalar import INT32, Int, Scalar, assume, bounds, expression, known, maximum, scalar, uop, where
+from ..ir.scalar import INT32, Int, Scalar, assume, bounds, expression, known, scalar, uop
 from ..ir.statements import Assign, Branch, Let, Loop, Open, Print, Statement, Store, Work, walk
 from ..ir.tensors import GlobalWindow
 from ..ir.variables import block_index, index_below, variable_like

@@ -11,10 +11,11 @@ from tinygrad.uop.ops import AxisType, Ops
 
 from ..adapter import compilers
 from ..ir import uops
+from ..ir.arithmetic import maximum, minimum, where
 from ..ir.layout import FRAGMENT, Axis, Digit, Layout
 from ..ir.program import Step
 from ..ir.record import Record
-from ..ir.scalar import Scalar, element, expression, is_float, maximum, minimum, scalar, uop, where
+from ..ir.scalar import Scalar, element, expression, is_float, scalar, uop
 from ..ir.statements import Atomic, Product
 from ..ir.target import Target
 from ..ir.tiles import Registers

@@ -12,9 +12,10 @@ from tinygrad import UOp, dtypes
 from tinygrad.uop.ops import AxisType, Ops
 
 from ...ir import uops
+from ...ir.arithmetic import minimum, where
 from ...ir.layout import Axis, Digit, Layout
 from ...ir.record import Record
-from ...ir.scalar import Scalar, minimum, uop, where
+from ...ir.scalar import Scalar, uop
 from ...ir.statements import Open, Product, Release, Statement, Store, Take, walk
 from ...ir.target import Target
 from ...ir.tensors import GlobalWindow

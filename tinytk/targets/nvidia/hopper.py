@@ -6,15 +6,17 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tinygrad import dtypes
+from tinygrad.uop.ops import Ops
 
 from ...ir import planned, statements, uops
 from ...ir.planned import Reserve
 from ...ir.record import Record
+from ...ir.scalar import Scalar
 from ...ir.shared import Allocation
 from ...ir.statements import Open, Statement, Store
 from ...ir.target import Target
 from ...ir.tensors import GlobalWindow
-from ...lowering import fragments
+from ...lowering import fragments, rules
 from ...lowering.rules import COMMON
 from ...passes.hardware import Hardware
 from ...passes.rewriter import Rewriter
@@ -73,6 +75,14 @@ def _reserve(record: Record, plan: Plan) -> Record:
     return replace(record, body=_CopyEngine(record, plan).rewrite(record.body))
 
 
+def _loop(code: HopperEmitter, loop: statements.Loop) -> None:
+    """ptxas would compute the count from the launch's numbers again in every turn, while the tensor cores wait."""
+    count = loop.index.src[0]
+    if count.op is Ops.LOAD and any(isinstance(statement, planned.StartProduct) for statement in loop.body):
+        code.assign(Scalar(count), Scalar(code.uniform(count)))
+    rules.loop(code, loop)
+
+
 def _proxy_fence(code: HopperEmitter, statement: planned.ProxyFence) -> None:
     code.add(ptx.PROXY_FENCE())
 
@@ -95,6 +105,7 @@ FAMILY = Family(
     emitter=HopperEmitter,
     rules={
         **COMMON,
+        statements.Loop: _loop,
         statements.Product: fragments.multiply,
         planned.StartProduct: wgmma.start,
         planned.WaitForProducts: wgmma.wait,

@@ -10,9 +10,10 @@ from tinygrad.dtype import DType
 from tinygrad.uop.ops import AxisType, Ops
 
 from ...ir import uops
+from ...ir.arithmetic import where
 from ...ir.layout import Axis, Digit, Layout
 from ...ir.planned import Reserve
-from ...ir.scalar import Int, Scalar, divides, known, uop, where
+from ...ir.scalar import Int, Scalar, divides, known, uop
 from ...ir.shared import Allocation, SharedView
 from ...ir.statements import Atomic
 from ...ir.tensors import GlobalWindow

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from tinygrad import UOp, dtypes
 
 from ...ir import uops
-from ...ir.scalar import Int, Scalar, alignment, bounds, known, maximum, minimum, uop, where
+from ...ir.arithmetic import maximum, minimum, where
+from ...ir.scalar import Int, Scalar, alignment, bounds, known, uop
 from ...ir.shared import Arrangement
 from ...ir.tensors import GlobalWindow, Interval, Parameter
 from ...ir.tiles import Shape

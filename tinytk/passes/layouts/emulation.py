@@ -5,9 +5,9 @@ from __future__ import annotations
 from tinygrad import dtypes
 from tinygrad.dtype import DType
 
-from ..ir.scalar import where
-from ..ir.uops import FP8, TF32_BITS
-from ..ir.variables import Function, variable
+from ...ir.arithmetic import where
+from ...ir.uops import FP8, TF32_BITS
+from ...ir.variables import Function, variable
 
 
 def as_halves(dtype: DType) -> tuple[DType, list[Function]]:

@@ -1,0 +1,34 @@
+"""RMSNorm and its gradient. The number of rows is a run-time value, so a new length compiles nothing."""
+
+from tinygrad import Tensor
+
+import tinytk as tk
+
+
+@tk.kernel(runtime={"out": (0,), "x": (0,)})
+def rms_norm(ker: tk.Block, out: tk.Global, x: tk.Global, gain: tk.Global) -> None:
+    for rows in ker.work(tk.blocks(x.shape[0], 4), persistent=False):
+        tile = ker.load(x[rows], wide=True)
+        out[rows] = tile * tk.rsqrt((tile * tile).sum(1) / x.shape[1] + 1e-6) * gain[None]
+
+
+@tk.kernel(runtime={"*": (0,), "dgain": (), "gain": ()})
+def backward(ker: tk.Block, dx: tk.Global, dgain: tk.Global, dy: tk.Global, x: tk.Global, gain: tk.Global) -> None:
+    for rows in ker.work(tk.blocks(x.shape[0], 4), persistent=False):
+        tile, upstream = ker.load(x[rows], wide=True), ker.load(dy[rows], wide=True)
+        inverse = tk.rsqrt((tile * tile).sum(1) / x.shape[1] + 1e-6)
+        unit, scaled = tile * inverse, upstream * gain[None]
+        dx[rows] = (scaled - unit * (scaled * unit).sum(1) / x.shape[1]) * inverse
+        dgain[None].atomic_add((upstream * unit).sum(0))
+
+
+@rms_norm.gradient
+def _(grads: dict[str, Tensor], out: Tensor, x: Tensor, gain: Tensor) -> dict[str, Tensor]:
+    dx, dgain = backward(tk.Output.like(x), tk.Output.like(gain, zeroed=True), grads["out"], x, gain)
+    return {"x": dx, "gain": dgain}
+
+
+x, gain = Tensor.randn(37, 256), Tensor.randn(256)
+ours, theirs = rms_norm(tk.Output.like(x), x, gain)[0], x * (x.square().mean(1, keepdim=True) + 1e-6).rsqrt() * gain
+for got, want in zip(*([y, *y.square().sum().gradient(x, gain)] for y in (ours, theirs)), strict=True):
+    assert (got - want).abs().max().item() < 1e-4 * want.abs().max().item()

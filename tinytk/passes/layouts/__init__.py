@@ -1,0 +1,3 @@
+from .assign import assign_layouts, find_layout
+
+__all__ = ["assign_layouts", "find_layout"]

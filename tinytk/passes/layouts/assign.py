@@ -1,0 +1,78 @@
+"""The layout pass: decides which thread holds each element, and how each shared tile is arranged.
+
+Afterwards a statement's register operands have the layouts that it needs. Where one did not, it has gone through
+shared memory; and reductions and scans have become steps within a thread, within a warp and across warps.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...ir.layout import Layout
+from ...ir.record import Record
+from ...ir.statements import (
+    Allocate,
+    Declare,
+    Insert,
+    Load,
+    Map,
+    Open,
+    Product,
+    Reduce,
+    Scan,
+    Share,
+    Slice,
+    Statement,
+    Transpose,
+)
+from ...ir.tiles import Registers
+from ..hardware import Hardware
+from . import collectives, products, slices
+from .moves import Moves
+
+
+def assign_layouts(record: Record, hardware: Hardware) -> Record:
+    layouts = _Layouts(record, hardware)
+    body = layouts.rewrite(record.body)
+    return replace(record, body=body, formats=layouts.formats, arrangements=layouts.arrangements)
+
+
+def find_layout(record: Record, tile: Registers, hardware: Hardware) -> Layout:
+    """A tile's layout depends only on the statements before it, so `record` may be unfinished."""
+    return assign_layouts(record, hardware).formats[tile].layout
+
+
+class _Layouts(Moves):
+    def visit(self, statement: Statement) -> None:
+        match statement:
+            case Declare(tile=tile, like=None):
+                self.declare(tile, self.default_layout(tile.shape, tile.warps, statement.wide))
+            case Declare(tile=tile, like=Registers() as like):
+                self.declare(tile, self.layout_like(tile, like))
+            case Map():
+                self.map(statement.result, statement.operands, statement.function)
+            case Load():
+                self.load(statement.result, statement.source)
+            case Transpose():
+                self.transposed(statement.tile, statement.result)
+            case Slice():
+                slices.take(self, statement)
+            case Insert():
+                slices.insert(self, statement)
+            case Reduce():
+                collectives.reduce_tile(self, statement)
+            case Scan():
+                collectives.scan_tiles(self, statement)
+            case Product():
+                products.multiply(self, statement)
+            case Share():
+                self.shared(statement.tile, statement.target)
+            case Allocate():
+                self.arrange(statement.buffer, transposed=False)
+                self.add(statement)
+            case Open():
+                for slot, source in zip(statement.queue.slots, statement.queue.sources, strict=True):
+                    self.arrange(slot, transposed=source.is_by_columns)  # so that copying needs no transpose
+                self.add(statement)
+            case _:
+                super().visit(statement)
