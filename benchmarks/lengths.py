@@ -15,6 +15,7 @@ from unittest import mock
 
 from tinytk import kernels
 from tinytk.bridge import program
+from tinytk.bridge.specialisation import Specialisation
 
 # isort: split
 from tinygrad import Device, Tensor, TinyJit, UOp, dtypes
@@ -27,7 +28,7 @@ Op = Callable[..., Tensor]
 
 SHORT, LONGEST = 64, 4096
 OPS: dict[str, tuple[Op, list[Shape]]] = {
-    "attention": (lambda *x: kernels.flash_attention(*x, is_causal=True), [(2, 16, None, 128)] * 3),
+    "attention": (lambda q, k, v: kernels.flash_attention(q, k, v, is_causal=True), [(2, 16, None, 128)] * 3),
     "linear": (lambda q, k, v, g: kernels.linear_attention(q, k, v, g=g)[0], [(2, 8, None, 128)] * 3 + [(2, 8, None)]),
     "path": (lambda *x: kernels.path_attention(*x)[0], [(2, 8, None, 64)] * 4 + [(2, 8, None)]),
     "hgrn": (lambda *x: kernels.hgrn(*x)[0], [(2, None, 1024)] * 2),
@@ -57,8 +58,14 @@ def many_lengths(op: Op, shapes: Sequence[Shape]) -> str:
     """The most variants of a kernel, what a new length adds, and the peak resident memory after 100 and 200."""
     edges = [1, 2, 16, 17, 64, 100, 256, 8192]
     lengths = random.Random(0).sample([*edges, *random.Random(1).sample(range(257, 8192), 192)], 200)
-    built, extra, megabytes, build = set(), [], [], program.build
-    with mock.patch.object(program, "build", lambda kernel, device: built.add(kernel) or build(kernel, device)):
+    built: set[Specialisation] = set()
+    extra, megabytes, build = [], [], program.build
+
+    def watched(kernel: Specialisation, device: str) -> program.Built:
+        built.add(kernel)
+        return build(kernel, device)
+
+    with mock.patch.object(program, "build", watched):
         for length in lengths:
             before = len(built)
             first, again = seconds(op, shapes, length), seconds(op, shapes, length)
