@@ -26,12 +26,18 @@ def add_to_row(ker, cache, row, position):
         cache[batch, position] += row[batch]
 
 
+@tk.kernel
+def add(ker, total, x):
+    total += x
+
+
 def test_numbers_of_each_kind(target):
     def numbers(ker, floats, whole, rate, count, large, flag):
         floats[0], whole[0], whole[1], whole[2] = rate, count, large, tk.where(flag, 7, 8)
+        whole[3], whole[4] = ker.variable(large), tk.where(ker.zeros(1, 1) == 0, large, 0)
 
-    floats, whole = computed(numbers, [((1,), F32), ((3,), dtypes.int64)], 0.1, np.int32(-5), 2**40, False, compiles=True)
-    assert floats[0] == np.float32(0.1) and whole.tolist() == [-5, 2**40, 8]
+    floats, whole = computed(numbers, [((1,), F32), ((5,), dtypes.int64)], 0.1, np.int32(-5), 2**40, np.False_, compiles=True)
+    assert floats[0] == np.float32(0.1) and whole.tolist() == [-5, 2**40, 8, 2**40, 2**40]
 
 
 def test_new_numbers_and_lengths_compile_nothing():
@@ -135,3 +141,26 @@ def test_a_launch_without_jobs_is_left_out_of_the_graph():
         for length in 20, 5, 5, 30, 10:
             step(x, UOp.variable("length", 1, 50).bind(length))
     assert sizes == [2, 2, 3, 2]
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 2)], ids=str)
+@pytest.mark.parametrize("precompile", [False, True])
+def test_an_update_inside_a_function_happens_once(cpu, shape, precompile):
+    @function(precompile=precompile)
+    def counted(count, step):
+        scratch = step * 2
+        add(tk.InPlace(scratch), step)
+        return add(tk.InPlace(count), scratch)[0].max() + 0.5
+
+    count, step = tensor(np.zeros(shape)), tensor(np.ones(shape))
+    jitted = TinyJit(lambda count, step: counted(count, step).contiguous().realize())
+    assert [jitted(count, step).item() for _ in range(4)] == [3.5, 6.5, 9.5, 12.5] and (array(count) == 12).all()
+
+
+def test_an_update_leaves_an_equal_expression_alone(cpu):
+    ones = tensor(np.ones(4))
+    mean, square = ones * 0, ones * 0
+    add(tk.InPlace(mean), ones)
+    assert (array(mean) == 1).all() and (array(square) == 0).all()
+    with pytest.raises(ValueError, match="through a bitcast"):
+        add(tk.InPlace(ones.bitcast(dtypes.int32)), square)

@@ -144,3 +144,21 @@ def test_the_device_can_decide_how_many_jobs_there_are(target):
             out[job] = job + 1
 
     assert computed(counted, ((8,), I32, True), np.array([1, 0, 1, 1, 1], np.int32)).tolist() == [1, 2, 3, 4, 5, 0, 0, 0]
+
+
+def test_a_place_that_depends_on_a_scopes_index_is_that_scopes(target):
+    def own(ker, out, ids, x):
+        ker.launch(8)
+        with ker.fetch(ids) as shared:
+            for row in ker.range(ker.warp.index, 16, ker.warp.count):
+                out[0, row] = shared[row].item() + tk.Span(row, 1).indices.item()
+            rows = ker.warpgroup.part(tk.Span(0, 16))
+            out[1, rows] = x[shared[rows]] * 2
+
+    ids, x = np.arange(16, dtype=np.int32)[::-1] * 2, np.arange(32, dtype=np.int32) ** 2
+    assert np.array_equal(computed(own, ((2, 16), I32), ids, x), [ids + np.arange(16), x[ids] * 2])
+
+
+def test_a_blocks_tile_takes_no_index_that_differs_by_warp(simulated):
+    with pytest.raises(tk.KernelError, match="differs among the warps"):
+        computed(lambda ker, out: out.store(ker.zeros(16, 16)[ker.warp.index]), ((1, 16), F32))

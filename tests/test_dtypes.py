@@ -146,3 +146,15 @@ def test_no_elementwise_uop_of_tinygrads_is_missing():
     covered = """ADD AND BITCAST CAST CDIV CMOD CMPEQ CMPLT CMPNE EXP2 FDIV FLOORDIV FLOORMOD LOG2 MAX MUL MULACC NEG OR POW RECIPROCAL SHL SHR SIN SQRT
     SUB THREEFRY TRUNC WHERE XOR"""
     assert {op.name for op in GroupOp.Elementwise} == set(covered.split())
+
+
+def test_what_wraps_and_what_promotes(main_target):
+    def edges(ker, out, small, whole):
+        tile = ker.load(whole)
+        assert tk.concatenate([tile, tile.cast(dtypes.fp8e4m3)]).dtype == F32
+        out[0], out[1], out[2] = small ** small.cast(dtypes.uint8), tile * 2654435761, tile & 0xFFFFFFFF
+        out[3] = tk.where(~tk.reduce(lambda a, b: a & b, tile > 0, True, 0), 5, 6)
+
+    small, whole = np.array([191, 3], np.uint8), np.array([-7, 100_000], np.int32)
+    want = [small**small, whole * np.uint32(2654435761).view(np.int32), whole, [5, 5]]
+    assert np.array_equal(computed(edges, ((4, 2), dtypes.int32), small, whole), want)

@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+import numpy as np
 from tinygrad import Device, Tensor, UOp
 from tinygrad.dtype import strong_dtype
 from tinygrad.helpers import to_tuple
 from tinygrad.uop.ops import Ops, to_max_shape
 
-from ..adapter.aliases import replace_under_views
+from ..adapter.aliases import refuse_gradient, replace_under_views
 from ..targets.choose import target_for
 from . import in_place, program, revisions, sharding
 from .groups import Structure, own_name
@@ -24,7 +25,7 @@ from .specialisation import Specialisation
 from .views import Devices, Strided, allocate
 from .zeros import zeroed
 
-Leaves: TypeAlias = Output | InPlace | Tensor | UOp | numbers.Real | None
+Leaves: TypeAlias = Output | InPlace | Tensor | UOp | numbers.Real | np.bool_ | None
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ class Call:
         self._updated = {name: x.tensor for name, x in given.items() if isinstance(x, InPlace)}
         tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)} | self._updated
         self.device = _common_device(tensors)
-        for tensor in self._updated.values():
-            in_place.give_memory(tensor, self.device)
+        for name, tensor in self._updated.items():
+            in_place.give_memory(name, tensor, self.device)
         self._inputs = {name: x.uop.cast(strong_dtype(x.dtype)) for name, x in tensors.items()}
         self._whole = {name for name in given if name.split(".")[0] in definition.whole}
         name = definition.function.__name__
@@ -61,7 +62,7 @@ class Call:
         arguments = tuple(self._describe(name) if name in tensors or name in self._outputs else None for name in given)
         if self._updated:
             in_place.check_apart(set(self._updated), {name: (self.bases[name], self.views[name]) for name in tensors})
-        scalars = {name: _plain(x) for name, x in given.items() if isinstance(x, UOp | numbers.Real)}
+        scalars = {name: _plain(x) for name, x in given.items() if isinstance(x, UOp | numbers.Real | np.bool_)}
         described = tuple((name, self.numbers.scalar(name, x)) for name, x in scalars.items())
         target = target_for(self.device)
         self.kernel = Specialisation(definition.function, arguments, options, target, described, structures)
@@ -74,7 +75,7 @@ class Call:
         moved = sum(view.size * view.dtype.itemsize for view in self.views.values())
         for name in self._inputs.keys() - self._updated.keys() if self._updated else ():
             buffers[name] = in_place.seen_by_gradients(self._inputs[name], buffers[name])
-        grad_fxn = in_place.refuse_gradient if self._updated else None
+        grad_fxn = refuse_gradient if self._updated else None
         call = program.launch(self.kernel, self.device, list(buffers.values()), self.numbers.values, moved, grad_fxn)
         updated = list(dict.fromkeys(x.uop.base for x in self._updated.values() if 0 not in x.max_shape))
         before = [*(buffers[name] for name in self._outputs), *updated]
@@ -131,8 +132,10 @@ class Call:
 
 def _plain(number: Any) -> float | UOp:
     """numpy's numbers as Python's."""
-    if isinstance(number, UOp | bool):
+    if isinstance(number, UOp):
         return number
+    if isinstance(number, bool | np.bool_):
+        return bool(number)
     return int(number) if isinstance(number, numbers.Integral) else float(number)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NoReturn
 
 import numpy as np
 from tinygrad import Tensor, UOp
@@ -29,13 +28,19 @@ class InPlace:
             raise TypeError(f"InPlace takes a Tensor, got {type(self.tensor).__name__}")
 
 
-def give_memory(tensor: Tensor, device: str | tuple[str, ...]) -> None:
-    """If it is still to be computed. Its views then share that memory."""
-    if tensor.uop.base.device is None:  # a constant, which unrelated Tensors share
+def give_memory(name: str, tensor: Tensor, device: str | tuple[str, ...]) -> None:
+    """If it is still to be computed. As with `assign`, other Tensors share that memory only if this one is a view."""
+    base = tensor.uop.base
+    if in_memory(base):
+        return
+    if base.op is Ops.BITCAST and in_memory(memory_under(base.src[0])):
+        raise ValueError(f"{own_name(name)} cannot be updated in place through a bitcast. Use bitcast() in the kernel")
+    if in_memory(result := unmarked(base)):  # a kernel's
+        replace_under_views(base, result)
+    elif base.device is None or tensor.uop is base:  # equal expressions are one UOp, so unrelated Tensors may have it
         tensor.replace(Tensor(tensor.uop.cast(strong_dtype(tensor.dtype)).clone(device)))
-    elif not in_memory(base := tensor.uop.base):
-        value = unmarked(base)  # a kernel's result already has memory
-        replace_under_views(base, value if in_memory(value) else base.clone())
+    else:
+        replace_under_views(base, base.clone())
 
 
 def check_writable(name: str, tensor: UOp, place: Place) -> None:
@@ -65,10 +70,6 @@ def seen_by_gradients(tensor: UOp, base: UOp) -> UOp:
     while tensor.op in GroupOp.Movement and tensor.src[0] is not base:
         tensor = tensor.src[0]
     return UOp(Ops.CONTIGUOUS, src=(tensor,)) if tensor.op is Ops.RESHAPE and base.op is Ops.BUFFER else base
-
-
-def refuse_gradient(*_: object, **__: object) -> NoReturn:
-    raise RuntimeError("a Tensor that a kernel has updated in place has no gradient. detach() it, or use an Output")
 
 
 def _overlap(one: Strided, other: Strided) -> bool:

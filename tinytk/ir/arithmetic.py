@@ -169,11 +169,9 @@ def _shift_right(a: Scalar, b: Scalar) -> Scalar:
 def _power(a: Scalar, b: Scalar) -> Scalar:
     if is_float(a) or is_float(b):
         return _float_power(a.cast(dtypes.float32), b.cast(dtypes.float32))
-    # Beyond 63 only 0, 1 and -1 have powers that fit, and those depend on the parity alone.
-    exponent = where((b >= 0) & (b < 64), b, 62 + b % 2)
     result, square = with_type(scalar(1), dtypes.int64), with_type(a, dtypes.int64)
-    for bit in range(6):
-        result, square = where(exponent & 1 << bit != 0, result * square, result), square * square
+    for bit in range(max(b._high, 1).bit_length()):
+        result, square = where(b & 1 << bit != 0, result * square, result), square * square
     return where((b < 0) & (abs(a) != 1), 0, integer(result))
 
 

@@ -137,7 +137,7 @@ def with_type(x: Scalar, dtype: DType) -> Scalar:
 
 def dtype_of(x: Scalar) -> DType:
     """Of the tile that would hold it."""
-    return x._type or (dtypes.int32 if x.dtype == dtypes.int64 else x.dtype)
+    return x._type or x.dtype
 
 
 def check_dtype(dtype: DType) -> DType:

@@ -123,8 +123,7 @@ class Block(Scope):
     def variable(self, value: float | Scalar | Variable, dtype: DType | None = None) -> Variable:
         """A scalar that `assign` and the in-place operators change. It has `value`'s dtype unless given another."""
         first = scalar(value)
-        is_wide = known(first) is not None and first.dtype == dtypes.int64
-        return Variable(first, dtype or (dtypes.int64 if is_wide else dtype_of(first)))
+        return Variable(first, dtype or dtype_of(first))
 
     def let(self, value: float | Scalar) -> Scalar:
         """Computes a scalar here, once, rather than at each use."""

@@ -47,12 +47,12 @@ def scan(
 ) -> tuple[tuple[Registers, ...], tuple[Registers, ...]]:
     """The running results, and the totals. A part stays an integer if its tile, its identity and `combine` agree."""
     axis, shape, warps = checked_axis(axis), tiles[0].shape, tiles[0].warps
-    kinds = [_holding(start, _combined_as(tile.dtype)) for tile, start in zip(tiles, identity, strict=True)]
+    kinds = [_holding(start, tile.dtype) for tile, start in zip(tiles, identity, strict=True)]
     function = _combining(combine, kinds)
     while (wider := list(map(least_upper_dtype, kinds, map(dtype_of, function.results)))) != kinds:
-        kinds = [kind if dtypes.is_int(kind) else dtypes.float32 for kind in wider]
+        kinds = [dtypes.float32 if dtypes.is_float(kind) else kind for kind in wider]
         function = _combining(combine, kinds)
-    starts = tuple(scalar(x if dtypes.is_int(kind) else float(x)) for x, kind in zip(identity, kinds, strict=True))
+    starts = tuple(scalar(float(x) if dtypes.is_float(kind) else x) for x, kind in zip(identity, kinds, strict=True))
     results = tuple(Registers(shape, kind, warps) for kind in kinds)
     totals = tuple(Registers(_resized(shape, axis, 1), kind, warps) for kind in kinds)
     monoid = Monoid(function, starts, bool(reverse))
@@ -71,7 +71,9 @@ def _combining(combine: Callable[[Any, Any], Sequence[Any]], kinds: Sequence[DTy
 
 def _holding(identity: float, dtype: DType) -> DType:
     """`dtype` if it can hold `identity`, and otherwise the next that can."""
-    candidates = (kind for kind in (dtype, summed_as(dtype)) if isinstance(identity, numbers.Integral))
+    if dtype == dtypes.bool and isinstance(identity, bool):
+        return dtype
+    candidates = (kind for kind in (_combined_as(dtype), summed_as(dtype)) if isinstance(identity, numbers.Integral))
     return next((kind for kind in candidates if kind.min <= identity <= kind.max), dtypes.float32)
 
 

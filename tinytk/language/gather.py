@@ -10,8 +10,7 @@ from ..ir.arithmetic import where
 from ..ir.scalar import Scalar, assume, expression, integer, scalar, uop, with_facts_of
 from ..ir.tensors import GlobalWindow, Interval
 from ..ir.variables import COL, ROW, index_below, variable
-from . import boards
-from .tile import Formula, Tile, broadcast_shape, check_indices, in_registers
+from .tile import Formula, Tile, broadcast_shape, check_indices, publish
 
 _NOWHERE = -1
 
@@ -24,17 +23,17 @@ class Gather:
 
     def __init__(self, tiles: Sequence[Tile], alone: bool):
         rows, cols = broadcast_shape(*tiles) if tiles else (1, 1)
-        is_number = not any(tile.shape for tile in tiles)
-        is_kept = not is_number and (alone or rows > 1 or cols == 1), cols > 1
-        self._position = [index_below(variable("position"), size) if size > 1 else scalar(0) for size in (rows, cols)]
-        axes = (
-            replace(Interval.whole(size, 0), position=x if size > 1 else None)
-            for size, x in zip((rows, cols), self._position, strict=True)
-        )
-        self._axes = [axis for axis, kept in zip(axes, is_kept, strict=True) if kept]
+        down, across = _axis(rows), _axis(cols)
+        self._position = [scalar(0) if axis.position is None else axis.position for axis in (down, across)]
+        if not any(tile.shape for tile in tiles):  # each is one number
+            self._axes = []
+        elif cols == 1:
+            self._axes = [down]
+        else:
+            self._axes = [down, across] if alone or rows > 1 else [across]
 
     def new_axes(self) -> list[Interval]:
-        """They are given once."""
+        """For the first index tile of the key, and none for the others."""
         axes, self._axes = self._axes, []
         return axes
 
@@ -47,6 +46,10 @@ class Gather:
         return assume(where((found >= 0) & (found < size), found, _NOWHERE), _NOWHERE, max(size - 1, 0))
 
 
+def _axis(size: int) -> Interval:
+    return replace(Interval.whole(size, 0), position=index_below(variable("position"), size) if size > 1 else None)
+
+
 def _element(tile: Tile, row: Scalar, col: Scalar) -> Scalar:
     """An index that itself overhangs its tensor points nowhere, though it would load as zero."""
     if isinstance(tile, Formula):
@@ -54,6 +57,6 @@ def _element(tile: Tile, row: Scalar, col: Scalar) -> Scalar:
         return integer(with_facts_of(tile._value, moved))
     window = tile._operand
     is_readable = isinstance(window, GlobalWindow) and not window.tensor.written
-    readable = window if isinstance(window, GlobalWindow) and is_readable else boards.publish(in_registers(tile)._value)
+    readable = window if isinstance(window, GlobalWindow) and is_readable else publish(tile)
     exists = window.contains(row, col) if isinstance(window, GlobalWindow) else scalar(True)
     return where(exists, integer(readable.element(row, col)), _NOWHERE)

@@ -14,7 +14,7 @@ from ..ir.scalar import Scalar, check_fits, integer, known, scalar
 from ..ir.statements import Sync
 from ..ir.tiles import Registers, storage_of
 from .recorder import ScopeSize, current
-from .tile import Formula, RegisterTile, Tile, broadcast_shape, check_same_kind, in_registers
+from .tile import Formula, RegisterTile, Tile, broadcast_shape, check_same_kind, in_registers, scope_of
 
 
 class MemoryTile(Tile, InPlaceOperators):
@@ -59,7 +59,7 @@ class MemoryTile(Tile, InPlaceOperators):
             check_fits(self.dtype, element)
             # An index may have 64 bits, and would otherwise pass through an int32 tile.
             value = Formula(shape, element.cast(held_as(self.dtype)) if element.dtype == dtypes.int64 else element)
-        held = in_registers(value, scope, shape)._value
+        held = in_registers(value, scope or scope_of(value, self), shape)._value
         if isinstance(value, MemoryTile) and storage_of(value._operand) is storage_of(self._operand):
             _wait_for_reads(held)
         return held

@@ -16,11 +16,12 @@ from ..ir import uops
 from ..ir.layout import Layout
 from ..ir.record import Record
 from ..ir.scalar import Number, Scalar, expression, known, scalar
-from ..ir.statements import Branch, Exit, Let, Nested, Statement, Work
+from ..ir.statements import Assign, Branch, Exit, Let, Nested, Statement, Work
 from ..ir.target import Target
 from ..ir.tensors import GlobalWindow, Parameter
 from ..ir.tiles import Queue, Registers, SharedBuffer
 from ..ir.variables import ANY_WARP, COL, ROW, Function, register_of, variable_like
+from .agreement import Agreement
 
 Name: TypeAlias = Registers | SharedBuffer | Queue | Parameter | UOp  # what one statement makes, and others use
 LayoutFinder: TypeAlias = Callable[[Record, Registers], Layout]
@@ -72,6 +73,7 @@ class Recorder:
         self._body: list[Statement] = []
         self._regions: list[_Region] = []
         self._function: str | None = None
+        self._agreement = Agreement()
         self._owed: list[tuple[int, Callable[[], Statement]]] = []  # each with the depth of its region
         self._named: dict[UOp, frozenset[UOp]] = {}
 
@@ -95,6 +97,10 @@ class Recorder:
         self.launch = self.launch or (DEFAULT_WARPS if self.target.is_gpu else 1, 1)
         return scope if scope and self.target.is_gpu else self.launch[0]
 
+    def scope_agreeing_on(self, *values: object) -> ScopeSize:
+        """The widest, for scalars and windows that may depend on a scope's index."""
+        return self._agreement.of(*values, block_warps=self.launch[0]) if self.launch and self.launch[0] > 1 else None
+
     def layout_of(self, tile: Registers) -> Layout:
         self.check_visible(tile)
         return self._find_layout(self.so_far(), tile)
@@ -111,6 +117,8 @@ class Recorder:
         self.visible.update(dict.fromkeys(made))
         if self._regions and not lasting:
             self._regions[-1].made.update(made)
+        if isinstance(statement, Let | Assign) and self.launch:
+            self._agreement.note(statement.variable, statement.value, self.launch[0])
         statement.where = author_line()
         self._innermost_body.append(statement)
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 
 from tinygrad import dtypes
-from tinygrad.dtype import least_upper_dtype
+from tinygrad.dtype import DType
 
 from ..errors import KernelError
 from ..ir import uops
-from ..ir.scalar import Scalar, uop
+from ..ir.scalar import Scalar, dtype_of, uop
 from ..ir.statements import Loop
+from ..ir.variables import element_variable
 from .collectives import checked_axis
 from .functions import where
 from .recorder import current
@@ -28,13 +31,20 @@ def concatenate(tiles: Sequence[Tile], axis: int = 0) -> RegisterTile:
         raise KernelError(f"tiles of shapes {' and '.join(map(str, shapes))} do not join along axis {axis}")
     length, across = sum(shape[axis] for shape in shapes), shapes[0][1 - axis]
     held = [in_registers(tile, scope) for tile in tiles]
-    dtype = least_upper_dtype(*(tile.dtype for tile in tiles))
+    dtype = _holding_all({tile.dtype for tile in tiles})
     result, start = declare((across, length) if axis else (length, across), dtype, scope, like=held[0]).assign(0), 0
     for tile in held:
         span = Span(start, tile.shape[axis])
         result[(..., span) if axis else span] = tile
         start += span.size
     return result
+
+
+def _holding_all(kinds: set[DType]) -> DType:
+    """Mixed dtypes promote as they do in arithmetic."""
+    if len(kinds) == 1:
+        return kinds.pop()
+    return dtype_of(functools.reduce(operator.add, (element_variable("x", kind) for kind in kinds)))
 
 
 def topk(tile: Tile, k: int) -> tuple[RegisterTile, RegisterTile]:

@@ -20,8 +20,9 @@ class Run:
 
 def by_axis(key: object) -> tuple[object, object]:
     keys = list(key) if isinstance(key, tuple) else [key]
-    rest = next((place for place, each in enumerate(keys) if each is ...), len(keys))
-    keys[rest : rest + 1] = [slice(None)] * (2 - len(keys) + (rest < len(keys)))
+    given = [each for each in keys if each is not ...]
+    whole = [slice(None)] * (2 - len(given))
+    keys = whole + given if keys and keys[0] is ... else given + whole
     if len(keys) > 2:
         raise KernelError("too many indices for a tile, which has two axes")
     return keys[0], keys[1]

@@ -28,7 +28,8 @@ from ..ir.scalar import (
     with_type,
 )
 from ..ir.statements import Declare, Insert, Map, Update
-from ..ir.tiles import Operand, Registers, Shape, SharedWindow
+from ..ir.tensors import GlobalWindow
+from ..ir.tiles import Cut, Operand, Registers, Shape, SharedWindow
 from ..ir.variables import COL, ROW, Function, element_variable
 from . import boards, collectives, products, slices
 from .pictures import picture
@@ -36,6 +37,7 @@ from .recorder import ScopeSize, current
 from .traced import Traced
 
 _SHORT_INTEGERS = (dtypes.int8, dtypes.uint8, dtypes.int16, dtypes.uint16)
+_ON_BITS = (operator.and_, operator.or_, operator.xor, operator.mul)
 
 
 class Tile(Operators["RegisterTile"], Traced):
@@ -67,7 +69,7 @@ class Tile(Operators["RegisterTile"], Traced):
         """The one element, as a scalar that can bound a loop, index a tensor or decide a branch."""
         if self._shape2d != (1, 1):
             raise KernelError(f"item() needs one element, and this tile has shape {self.shape}")
-        return current().let(boards.publish(in_registers(self)._value).element(0, 0), "item")
+        return current().let(publish(self).element(0, 0), "item")
 
     def sum(self, axis: int, *, partial: bool = False) -> RegisterTile:
         """Sums along `axis`, which keeps size 1. With `partial` no threads talk, and a few terms remain to sum."""
@@ -132,7 +134,7 @@ class Formula(Tile):
         return super().cast(dtype) if dtype in floats.NARROW else Formula(self._shape, self._value.cast(dtype))
 
     def __getitem__(self, key: Any) -> RegisterTile:
-        return in_registers(self)[key]
+        return in_registers(self, current().scope_agreeing_on(self._value))[key]
 
     @property
     def T(self) -> Formula:
@@ -187,11 +189,11 @@ class RegisterTile(Tile, InPlaceOperators):
         """A copy of a part. An integer keeps its axis, with size 1, and tiles of indices gather."""
         if any(isinstance(each, Tile) for each in slices.by_axis(key)):
             return _gathered(self, key)
-        part = slices.take(self._value, slices.cuts_of(key, self.shape))
+        part = slices.take(self._value, self._cuts(key))
         return RegisterTile(part, self._scope, writable=False)
 
     def __setitem__(self, key: Any, value: Tile | Scalar | float) -> None:
-        cuts = slices.cuts_of(key, self.shape)
+        cuts = self._cuts(key)
         shape = cuts[0].size, cuts[1].size
         if not (isinstance(value, RegisterTile) and (value.shape, value.dtype) == (shape, self.dtype)) or value is self:
             like = value if isinstance(value, RegisterTile) else self
@@ -240,6 +242,14 @@ class RegisterTile(Tile, InPlaceOperators):
             )
         return self._value
 
+    def _cuts(self, key: object) -> tuple[Cut, Cut]:
+        if any(isinstance(each, Tile) for each in slices.by_axis(key)):
+            raise KernelError("a tile of indices can gather from a register tile, but not scatter. Use tinytk.where()")
+        cuts = slices.cuts_of(key, self.shape)
+        if (current().scope_agreeing_on(*(cut.start for cut in cuts)) or self._value.warps) < self._value.warps:
+            raise KernelError("this index differs among the warps that hold the tile. Pass the tile through share()")
+        return cuts
+
     def _widened(self) -> RegisterTile:
         return self.cast(collectives.summed_as(self.dtype)) if self.dtype in _SHORT_INTEGERS else self
 
@@ -280,8 +290,18 @@ def check_same_scope(tile: RegisterTile, scope: ScopeSize) -> None:
 
 
 def scope_of(*operands: object) -> ScopeSize:
-    """That of the first register tile, or else the whole block."""
-    return next((x._scope for x in operands if isinstance(x, RegisterTile)), None)
+    """That of the first register tile, or else the widest whose warps agree on where the other tiles lie."""
+    for x in operands:
+        if isinstance(x, RegisterTile):
+            return x._scope
+    windows = (x._value for x in operands if isinstance(x, Tile) and not isinstance(x, Formula))
+    return current().scope_agreeing_on(*windows)
+
+
+def publish(tile: Tile) -> GlobalWindow:
+    """Where scalars can read its elements."""
+    scope = current().scope_agreeing_on(tile._value) or tile._scope
+    return boards.publish(in_registers(tile, scope)._value)
 
 
 def product(a: object, b: object, into: object, scope: ScopeSize) -> RegisterTile:
@@ -366,7 +386,7 @@ def in_registers(value: object, scope: ScopeSize = None, shape: Shape | None = N
     shape = shape or broadcast_shape(value)
     if isinstance(value, RegisterTile):
         return value if value.shape == shape else _mapped(lambda x: x, [value], shape, value._scope)
-    return _mapped(lambda x: x, [value], shape, scope)
+    return _mapped(lambda x: x, [value], shape, scope or scope_of(value))
 
 
 def scan_tiles(
@@ -393,7 +413,8 @@ def _mapped(
     dtype = dtype or dtype_of(traced.results[0])
     like = next((x for x in operands if isinstance(x, RegisterTile) and x.shape == shape), None)
     if dtype == dtypes.int32:
-        check_fits(dtype, *operands)
+        is_hashing = function in _ON_BITS  # whose constants are often written without a sign
+        check_fits(dtype, *(x for x in operands if not (is_hashing and isinstance(x, int) and 0 <= x < 2**32)))
     return _write(declare(shape, dtype, scope, like=like), traced, tiles)
 
 

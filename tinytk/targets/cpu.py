@@ -114,6 +114,7 @@ def _whole(rows: int, cols: int) -> Layout:
 
 
 class CRenderer(Renderer):
+    preamble = '#pragma clang diagnostic ignored "-Weverything"\n' + Renderer.preamble  # they would reach the user
     types = {**Renderer.types, dtypes.bool: "_Bool", dtypes.float16: "__fp16"}
     operations = {**Renderer.operations, Ops.SQRT: "__builtin_sqrtf({0})", Ops.RECIPROCAL: "(1/{0})"}
     pragmas = {AxisType.UNROLL: "#pragma unroll 16"}
