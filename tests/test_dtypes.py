@@ -158,3 +158,8 @@ def test_what_wraps_and_what_promotes(main_target):
     small, whole = np.array([191, 3], np.uint8), np.array([-7, 100_000], np.int32)
     want = [small**small, whole * np.uint32(2654435761).view(np.int32), whole, [5, 5]]
     assert np.array_equal(computed(edges, ((4, 2), dtypes.int32), small, whole), want)
+
+
+def test_round_sends_ties_to_even(target):
+    x = np.array([0.5, 1.5, 2.5, -0.5, -3.5, 0.49999997, -7.6, 2**23 - 0.5, 2**24 + 2, np.inf], np.float32)
+    assert np.array_equal(computed(lambda ker, out, x: out.store(tk.round(x * 1.0)), ((10,), F32), x), x.round())

@@ -125,3 +125,13 @@ def test_new_lengths_do_not_fill_tinygrads_schedule_cache(cpu):
     for length in range(2, 300):
         swiglu(Tensor.empty(length, 16, dtype=F32)).realize()
     assert len(schedule.schedule_cache) - before <= 130
+
+
+@pytest.mark.parametrize("length", [0, 70])
+def test_matmul_with_a_symbolic_axis_among_its_batches(main_target, length):
+    x, w = randn(2, 90, 3, 40), randn(40, 24)
+    whole, weight = tensor(x), tensor(w)
+    out = matmul(whole[:, : UOp.variable("length", 0, 90).bind(length)], weight)
+    dx, dw = out.square().sum().gradient(whole, weight)
+    x[:, length:] = 0
+    assert error(dx, 2 * x @ w @ w.T) < 1e-2 and error(dw, 2 * np.einsum("btha,bthc->ac", x, x @ w)) < 1e-2

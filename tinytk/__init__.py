@@ -24,6 +24,7 @@ from .language.functions import (
     maximum,
     minimum,
     reduce,
+    round,
     rsqrt,
     scan,
     sigmoid,
@@ -51,6 +52,6 @@ __all__ = [
     "Block", "Blocks", "Global", "InPlace", "Int", "Kernel", "KernelError", "Op", "Output", "Placement", "RegisterTile",
     "Resources", "Scalar", "Scope", "SharedTile", "SimulationError", "Span", "Stream", "Target", "TargetError", "Tile",
     "Variable", "abs", "apply", "blocks", "concatenate", "cos", "erf", "exp", "exp2", "floor", "fmod", "kernel", "log",
-    "log2", "maximum", "minimum", "op", "placement", "reduce", "rsqrt", "scan", "sigmoid", "sin", "sqrt", "tanh",
-    "target_for", "threefry", "topk", "trunc", "uniform", "use_target", "where",
+    "log2", "maximum", "minimum", "op", "placement", "reduce", "round", "rsqrt", "scan", "sigmoid", "sin", "sqrt",
+    "tanh", "target_for", "threefry", "topk", "trunc", "uniform", "use_target", "where",
 ]  # fmt: skip

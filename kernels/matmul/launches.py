@@ -22,7 +22,7 @@ def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType, tokens: Axis) 
     target = tk.target_for(a.device or b.device)
     *batches, rows, cols = result.shape
     sums_batch = a.ndim > len(result.shape)
-    sizes = (math.prod(batches), rows, cols, a.shape[-1], a.shape[0] if sums_batch else 1)
+    sizes = (math.prod(batches), rows, cols, a.shape[-1], math.prod(a.shape[:-2]) if sums_batch else 1)
     longest = max((largest(size) for size in sizes if isinstance(size, UOp)), default=0)
     for_short, for_long = (schedule_for(target, _up_to(limit, sizes), tokens) for limit in (_SHORT, longest))
 

@@ -38,11 +38,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return _batched_product(_broadcast(a, shape), _broadcast(b, shape))
     if all_int(shape[:-1]):  # one tall product, so that b's gradient is one product too
         return _batched_product(a.reshape(math.prod(shape[:-1]), a.shape[-1]), b).reshape(shape)
-    # A symbolic axis cannot be merged with others in place, so those become a batch.
-    time = last_symbolic_axis(shape[:-1])
-    *outer, rows, depth = (a := a.transpose(time, -2)).shape
-    batch = [] if is_one(math.prod(outer)) else [math.prod(outer)]
-    return _batched_product(a.reshape(*batch, rows, depth), b).reshape(*outer, rows, shape[-1]).transpose(time, -2)
+    time = last_symbolic_axis(shape[:-1])  # which cannot be merged with the others in place, so they stay batches
+    return _batched_product(a.transpose(time, -2), b).transpose(time, -2)
 
 
 @tk.op
@@ -58,7 +55,7 @@ def _multiply(
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """a @ b, for operands with the same batches. `dtype`, `rank` and `order` are the result's.
 
-    An operand may lack a single batch axis, and is then broadcast. If the result lacks it, that is a sum over it.
+    An operand may have no batches, and is then broadcast. If the result has none, it is summed over them.
     """
     batches = max(a.shape[:-2], b.shape[:-2], key=len)
     shape = (*batches, a.shape[-2], b.shape[-1])

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 from tinygrad.dtype import DType
 
 import tinytk as tk
@@ -31,7 +34,7 @@ def product(
     A job keeps one tile of c in registers while tiles of a and b arrive through a pipeline along the depth. Jobs go
     down a band of rows before they move right (grouped order), so that those running together share operands in L2.
     For split-K, c has an axis of parts before its rows, and each sums its own share of the steps. With `sums_batch`
-    the steps also run through the operands' one batch axis.
+    the steps also run through the operands' batches.
     """
     tile = ker.choose(*fallbacks(ker.target, tile))
     ker.launch(tile.warps)
@@ -40,7 +43,7 @@ def product(
     parts = c.shape[-3] if is_split else 1
     down, across = tk.blocks(c.shape[-2], tile.rows), tk.blocks(c.shape[-1], tile.cols)
     along = tk.blocks(a.shape[-1], tile.depth)
-    steps = along.count * a.shape[0] if sums_batch else along.count
+    steps = along.count * math.prod(a.shape[:-2]) if sums_batch else along.count
     share = ker.let(ceildiv(steps, parts))
     band_bits = ker.let(sum(down.count % 2**bits == 0 for bits in range(1, _BAND_BITS + 1)))
     bands = _if_wanted(down.count >> band_bits, wanted)
@@ -51,9 +54,10 @@ def product(
         first = ker.let(tk.minimum(share * part, steps))
 
         def operands(turn: tk.Scalar) -> tuple[tk.Global, tk.Global]:
-            step, per_batch = first + turn, at_least(along.count, 1)
-            matrix, depths = ([step // per_batch], along[step % per_batch]) if sums_batch else (batch, along[step])
-            return a[*matrix, rows, depths].cast(dtype), b[*matrix, depths, cols].cast(dtype)
+            *matrix, step = (
+                _digits(first + turn, [*a.shape[:-2], along.count]) if sums_batch else (*batch, first + turn)
+            )
+            return a[*matrix, rows, along[step]].cast(dtype), b[*matrix, along[step], cols].cast(dtype)
 
         total = ker.zeros(tile.rows, tile.cols)
         for _, (a_tile, b_tile) in ker.pipeline(tk.minimum(share, steps - first), operands, stages=tile.stages):
@@ -75,6 +79,11 @@ def product_sum(ker: tk.Block, c: tk.Global, partial: tk.Global, wanted: tk.Scal
             terms = [ker.load(partial[*batch, group.start + i, rows, cols], wide=4) for i in range(_AT_ONCE)]
             total.assign(sum(terms, start=total))
         c[*batch, rows, cols] = total
+
+
+def _digits(number: tk.Scalar, counts: Sequence[tk.Int]) -> list[tk.Scalar]:
+    *slower, fastest = (at_least(count, 1) for count in counts)
+    return [*_digits(number // fastest, slower), number % fastest] if slower else [number]
 
 
 def _if_wanted(count: tk.Int, wanted: tk.Scalar | None) -> tk.Int:

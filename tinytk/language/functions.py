@@ -89,6 +89,19 @@ def trunc(x: Any) -> Any:
     return elementwise(lambda x: float_op(Ops.TRUNC, x) if scalars.is_float(x) else x, x)
 
 
+def round(x: Any) -> Any:
+    """To the nearest whole number, and a tie to the even one."""
+
+    def of_scalar(x: Scalar) -> Scalar:
+        if not scalars.is_float(x):
+            return x
+        size = operator.abs(x)
+        nearest = arithmetic.where(size < 2.0**23, size + 2.0**23 - 2.0**23, size)  # floats from 2^23 up are whole
+        return arithmetic.where(x.bitcast(dtypes.int32) < 0, -nearest, nearest)
+
+    return elementwise(of_scalar, x)
+
+
 def floor(x: Any) -> Any:
     """Rounds down. A float stays a float, and an integer is returned as it is."""
 

@@ -51,8 +51,8 @@ class Moves(Rewriter):
         if (words := self.formats[tile].words * max(tile.dtype.itemsize // 4, 1)) > target.registers:
             raise DoesNotFit(
                 f"a {layout.shape} tile needs {words} registers of each of {tile.warps * target.lanes} threads, and "
-                f"{target.name} has {target.registers}. Use a smaller tile or more warps. Sizes that are multiples of "
-                "16 or powers of two divide best, and a Span may overhang its tensor",
+                f"{target.name} has {target.registers}. Threads divide a size only by its factors of two, so pad one "
+                "that has few with a Span that overhangs its tensor. Or use a smaller tile, or more warps",
                 self.where,
             )
         self.add(Declare(tile))
