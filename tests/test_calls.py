@@ -7,11 +7,12 @@ import pytest
 
 import tinytk as tk
 
-from .support import F32, array, computed, exactly, kernels_run, randn, tensor, traced
+from .support import F32, array, computed, error, exactly, kernels_run, randn, tensor, traced
 
 # isort: split
 from tinygrad import Context, Tensor, TinyJit, UOp, dtypes, function
 from tinygrad.engine import realize
+from tinygrad.engine.jit import GraphRunner
 
 
 @tk.kernel(runtime=(0,))
@@ -122,11 +123,19 @@ def test_updates_that_cannot_be_made(cpu):
         tk.kernel(runtime={"y": (0,)})(lambda ker, x: None)
 
 
-def test_a_graph_can_be_built_before_its_symbolic_grid_is_known(cpu):
-    length = UOp.variable("length", 1, 50).bind(40)
-    linear, _ = scale(tk.Output((length, 8), F32), tensor(randn(50, 8))[:length], 2.0)[0].linear_with_vars()
-    (launch,) = (call.src[0].arg for call in linear.src)
-    assert launch.launch_dims(dict.fromkeys((variable.expr for variable in launch.vars), 0))[0] == (1, 1, 1)
+def test_a_graph_is_built_with_no_empty_grid():
+    """As tinygrad's CUDA graph is: with every Variable at 0. The lazy input is tinygrad's own kernel."""
+    grids, build = [], GraphRunner.__init__
+
+    def like_cudas(graph, *given, **named):
+        build(graph, *given, **named)
+        grids.extend(program.arg.launch_dims(dict.fromkeys(graph.vars, 0))[0] for _, program, *_ in graph.calls)
+
+    step = TinyJit(lambda x, length: scale(tk.Output((length, 8), F32), x[:length] + 1, 2.0)[0].realize())
+    with Context(DEV="NULL"), tk.use_target("sm_80"), mock.patch.object(GraphRunner, "__init__", like_cudas):
+        for length in 20, 5:
+            step(Tensor.empty(60, 8), UOp.variable("length", 1, 50).bind(length))
+    assert len(grids) == 2 and all(map(all, grids))
 
 
 def test_a_launch_without_jobs_is_left_out_of_the_graph():
@@ -164,3 +173,10 @@ def test_an_update_leaves_an_equal_expression_alone(cpu):
     assert (array(mean) == 1).all() and (array(square) == 0).all()
     with pytest.raises(ValueError, match="through a bitcast"):
         add(tk.InPlace(ones.bitcast(dtypes.int32)), square)
+
+
+def test_a_lazy_input_of_symbolic_length_may_be_empty(main_target):
+    x = tensor(randn(50, 8))
+    step = TinyJit(lambda length: scale(tk.Output((length, 8), F32), x[:length] + 1, 2.0)[0].sum(0).realize())
+    for length in 0, 7, 0, 50:
+        assert error(step(UOp.variable("length", 0, 50).bind(length)), (2 * array(x)[:length] + 2).sum(0)) < 1e-5

@@ -1,4 +1,4 @@
-"""Hands tinygrad launches of compiled kernels, which it schedules, captures and runs as it does its own.
+"""Hands tinygrad launches of compiled kernels, which it schedules and captures as it does its own.
 
 tinygrad passes a kernel only Variables, by name, so each of a launch's numbers gets a Variable whose value we supply.
 A symbolic number cannot be in the PROGRAM while that is in a Tensor's graph, where @function and the schedule cache
@@ -9,19 +9,17 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from tinygrad import UOp, dtypes, schedule
 from tinygrad.dtype import DType
-from tinygrad.engine import jit, realize
 from tinygrad.helpers import all_int
 from tinygrad.renderer import Estimates
 from tinygrad.uop.ops import KernelInfo, Ops, PatternMatcher, ProgramInfo, UPat, sint, sym_infer
 
-from .programs import Binary, loaded
+from .programs import Binary
 
 Blocks: TypeAlias = Callable[[Sequence[int]], int]  # from a launch's numbers; hashable, and it can be pickled
 _KEPT_SCHEDULES = 64
@@ -34,7 +32,7 @@ class _Carried(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class _Launch(ProgramInfo):
+class Launch(ProgramInfo):
     binary: Binary = field(kw_only=True, compare=False)
     blocks: Blocks = field(kw_only=True, compare=False)
     numbers: tuple[sint | _Carried, ...] = field(kw_only=True, compare=False)
@@ -51,10 +49,6 @@ class _Launch(ProgramInfo):
     @property
     def is_symbolic(self) -> bool:
         return not all_int(self.numbers)
-
-    def launch_dims(self, var_vals: dict[str, int]) -> Any:
-        """A CUDA graph is built from the kernels' own Variables alone, and given the rest at each replay."""
-        return super().launch_dims({_more_blocks(self.identity): 0} | var_vals)
 
     def derived(self, given: dict[str, int]) -> dict[str, int] | None:
         """The values of its Variables, from those of the user's. None if it then has no blocks."""
@@ -87,7 +81,7 @@ def _program(binary: Binary, numbers: tuple[Any, ...], blocks: Blocks, estimates
     identity = hashlib.sha256(binary.key + f"{names} {binary.reads} {hash(blocks)}".encode()).hexdigest()[:32]
     grid = max(blocks(numbers), 1) if all_int(numbers) else _variable(_more_blocks(identity), dtypes.int32) + 1
     slots = tuple(range(len(binary.writes)))
-    info = _Launch(
+    info = Launch(
         binary.name,
         (grid, 1, 1),  # type: ignore[arg-type]
         (binary.threads, 1, 1),
@@ -123,8 +117,8 @@ def _variable(name: str, dtype: DType) -> UOp:
     return UOp.variable(name, dtype.min, dtype.max - 1, dtype, param=True)
 
 
-def _launches(linear: UOp) -> Iterator[_Launch]:
-    return (info for call in linear.src if call.src and isinstance(info := call.src[0].arg, _Launch))
+def _launches(linear: UOp) -> Iterator[Launch]:
+    return (info for call in linear.src if call.src and isinstance(info := call.src[0].arg, Launch))
 
 
 # ---- scheduling ----
@@ -145,7 +139,7 @@ def _finish_schedule(linear: UOp) -> UOp | None:
 
 def _carriers_of(call: UOp) -> tuple[UOp, ...]:
     info = call.src[0].arg
-    return call.src[1 + len(info.globals) :] if isinstance(info, _Launch) else ()
+    return call.src[1 + len(info.globals) :] if isinstance(info, Launch) else ()
 
 
 def _stored_by(kernel: UOp) -> sint:
@@ -158,7 +152,7 @@ def _with_numbers(call: UOp, values: dict[UOp, sint]) -> UOp:
     if not _carriers_of(call):
         return call
     program, *buffers = call.src
-    info: _Launch = program.arg
+    info: Launch = program.arg
     numbers = tuple(values[buffers[x.slot]] if isinstance(x, _Carried) else x for x in info.numbers)
     finished = _program(info.binary, numbers, info.blocks, program.src[0].arg.estimates)
     return call.replace(src=(finished, *buffers[: len(info.globals)]))
@@ -181,74 +175,5 @@ class _Schedules:
 
 
 _schedules = _Schedules()
-
-
-# ---- running ----
-
-
-class _Graph:
-    """Even a launch that does nothing takes a microsecond, so each set of such launches gets a graph without them."""
-
-    def __init__(self, graph: UOp):
-        self.symbolic = list(dict.fromkeys(each for each in _launches(graph.src[0]) if each.is_symbolic))
-        self._pruned: dict[frozenset[str], UOp] = {}
-
-    def without(self, graph: UOp, idle: frozenset[str]) -> UOp:
-        if idle and idle not in self._pruned:
-            calls = (call for call in graph.src[0].src if getattr(call.src[0].arg, "identity", None) not in idle)
-            self._pruned[idle] = graph.replace(src=(graph.src[0].replace(src=tuple(calls)),))
-        return self._pruned.get(idle, graph)
-
-
-_graphs: weakref.WeakKeyDictionary[UOp, _Graph] = weakref.WeakKeyDictionary()
-_tinygrads_runtime, _tinygrads_unwrap = realize.get_runtime, realize.unwrap_multi
-
-
-def _runtime(device: str, program: UOp, cache: bool = True) -> Any:
-    """tinygrad would load the binary again for each set of numbers."""
-    is_ours = isinstance(program.arg, _Launch)
-    return loaded(program.arg.binary, device) if is_ours else _tinygrads_runtime(device, program, cache)
-
-
-def _unwrap_with_constants(call: UOp, resolved: list[UOp]) -> Iterator[tuple[Any, dict[str, int]]]:
-    """A graph sets a device's own Variables once, and all others at every replay."""
-    constants = info.constants if isinstance(info := call.src[0].arg, _Launch) else {}
-    return ((buffers, own | constants) for buffers, own in _tinygrads_unwrap(call, resolved))
-
-
-def _run_kernel(ctx: realize.ExecContext, call: UOp, ast: UOp) -> list[float | None] | None:
-    if not isinstance(ast.arg, _Launch):
-        return None
-    values = ast.arg.derived(ctx.var_vals)
-    return [] if values is None else realize.exec_kernel(_extended(ctx, [values]), call, ast)
-
-
-def _run_graph(ctx: realize.ExecContext, call: UOp, ast: UOp) -> list[float | None] | None:
-    if ast not in _graphs:
-        _graphs[ast] = _Graph(ast)
-    if not (derived := {each.identity: each.derived(ctx.var_vals) for each in _graphs[ast].symbolic}):
-        return None
-    realize.get_graph_runtime(ast, ctx.input_uops)  # tinygrad takes its statistics from the whole graph
-    graph = _graphs[ast].without(ast, frozenset(identity for identity, values in derived.items() if values is None))
-    return realize.exec_graph(_extended(ctx, filter(None, derived.values())), call, graph) if graph.src[0].src else []
-
-
-def _extended(context: realize.ExecContext, more: Iterable[dict[str, int]]) -> realize.ExecContext:
-    values = {name: value for each in (context.var_vals, *more) for name, value in each.items()}
-    fields: dict[str, Any] = vars(context) | {"var_vals": values}
-    return realize.ExecContext(**fields)
-
-
-def _call_of(target: UPat) -> UPat:
-    return UPat(Ops.CALL, src=(target,), name="call", allow_any_len=True)
-
-
-realize.get_runtime = jit.get_runtime = _runtime  # type: ignore[assignment]
-jit.unwrap_multi = _unwrap_with_constants
-_running = [
-    (_call_of(UPat(Ops.PROGRAM, name="ast")), _run_kernel),
-    (_call_of(UPat(Ops.CUSTOM_FUNCTION, arg="graph", name="ast")), _run_graph),
-]
-realize.pm_exec = PatternMatcher(_running) + realize.pm_exec
 _scheduling = [(UPat(Ops.LINEAR, name="linear"), _finish_schedule)]
 schedule.pm_copy_from_store = PatternMatcher(_scheduling) + schedule.pm_copy_from_store
