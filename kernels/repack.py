@@ -33,15 +33,16 @@ def repack(ker: tk.Block, copy: tk.Global, x: tk.Global, neighbour: tk.Global | 
         copy[*batch, rows, cols] = ker.load(x[*batch, rows, cols], wide=8)
 
 
-def repacked(x: Tensor, dtype: DType, uses: Size, partner: Tensor) -> Tensor | None:
+def repacked(x: Tensor, dtype: DType, uses: Size, partner: Tensor, *, idle: float = 1) -> Tensor | None:
     """x in `dtype`, its rows padded with zeros; or None if x itself will do. Each element meets `uses` of `partner`'s.
 
-    The copy has no gradient, so it belongs inside an op.
+    `idle` is how many times the product's work its padded tiles take. The copy has no gradient, so it belongs
+    inside an op.
     """
     target = tk.target_for(x.device or partner.device)
     if not isinstance(uses, int) or not all_int(x.shape):
         return None
-    if not target.loads_ahead or math.prod(x.max_shape) * uses < _LEAST_WORK:
+    if not target.loads_ahead or math.prod(x.max_shape) * uses * idle < _LEAST_WORK:
         return None
     neighbour = partner if x.device is None else None
     if neighbour is not None and not isinstance(neighbour.device, str):
@@ -49,7 +50,7 @@ def repacked(x: Tensor, dtype: DType, uses: Size, partner: Tensor) -> Tensor | N
     place = tk.placement(x)
     is_transposed = place.strides[-2] == 1 and place.strides[-1] != 1
     if is_transposed:
-        copy = repacked(x.transpose(-1, -2), dtype, uses, partner)
+        copy = repacked(x.transpose(-1, -2), dtype, uses, partner, idle=idle)
         return None if copy is None else copy.transpose(-1, -2)
     if x.dtype == dtype and _rows_are_aligned(x, place, target, uses):
         return None

@@ -135,3 +135,15 @@ def test_matmul_with_a_symbolic_axis_among_its_batches(main_target, length):
     dx, dw = out.square().sum().gradient(whole, weight)
     x[:, length:] = 0
     assert error(dx, 2 * x @ w @ w.T) < 1e-2 and error(dw, 2 * np.einsum("btha,bthc->ac", x, x @ w)) < 1e-2
+
+
+@pytest.mark.parametrize("op, shapes, dtype", [
+    (matmul, [(T, 1024), (1024, 1024)], F32),
+    (lambda q, k, v, g: linear_attention(q, k, v, g=g, normalize=True)[0], [(1, 2, T, 256)] * 3 + [(1, 2, T)], BF16),
+], ids=["float32 matmul", "normalized linear attention"])
+def test_options_that_multiply_the_variants_stay_within_twelve(op, shapes, dtype):
+    def calls():
+        for length in 1, 2, 8, 20, 65, 256, 1024, 1025, 1028, 2048, 4096, 8192:
+            with_gradients(op, [Tensor.empty(sized(shape, length), dtype=dtype) for shape in shapes])
+
+    assert max(collections.Counter(kernel.function for kernel in traced("sm_90", calls)).values()) <= 12

@@ -18,7 +18,7 @@ from ..checks import (
     warn_if_swapped,
 )
 from ..packing import check_cu_seqlens
-from ..sizes import is_one
+from ..sizes import ceildiv, is_one
 from .arguments import Entry, Inputs, Outputs, Recurrence, Writes
 from .forward import linear_forward
 from .gradients import Saved, gradients
@@ -94,10 +94,11 @@ def _attend(
     q, k, v, g = inputs
     batch, heads, length, _ = q.shape
     packed = cu_seqlens is not None
+    room = length if is_one(length) else ceildiv(length, 4) * 4  # aligned at any length, which saves compiling
     outputs = Outputs(
         o=tk.Output.like(q, shape=v.shape, zeroed=packed),  # no job visits the padding
         final=None if final_shape is None else tk.Output(final_shape, dtypes.float32),
-        inverses=tk.Output((batch, heads, length), dtypes.float32) if recurrence.normalize else None,
+        inverses=tk.Output((batch, heads, room), dtypes.float32) if recurrence.normalize else None,
     )
     if is_one(length) and not packed:
         entry = Entry(initial)

@@ -18,6 +18,7 @@ from ..sizes import Size, is_one, last_symbolic_axis
 from .launches import launch
 from .tiles import Axis
 
+_SMALLEST_TILE = 64  # fewer tokens take as long as this many
 # What each axis of a product becomes.
 _IN_DA: dict[Axis, Axis] = {"rows": "rows", "cols": "depth", "depth": "cols"}
 _IN_DB: dict[Axis, Axis] = {"rows": "depth", "cols": "cols", "depth": "rows"}
@@ -59,8 +60,10 @@ def _multiply(
     """
     batches = max(a.shape[:-2], b.shape[:-2], key=len)
     shape = (*batches, a.shape[-2], b.shape[-1])
-    left = _broadcast(_loadable(a, operand_dtype, uses=shape[-1], partner=b), shape)
-    right = _broadcast(_loadable(b, operand_dtype, uses=shape[-2], partner=a), shape)
+    count = {"rows": shape[-2], "cols": shape[-1], "depth": a.shape[-1]}[tokens]
+    idle = _SMALLEST_TILE / count if isinstance(count, int) and 1 < count < _SMALLEST_TILE else 1
+    left = _broadcast(_loadable(a, operand_dtype, shape[-1], b, idle), shape)
+    right = _broadcast(_loadable(b, operand_dtype, shape[-2], a, idle), shape)
     return launch(tk.Output(shape[-rank:], dtype, order=order), left, right, operand_dtype, tokens), (a, b)
 
 
@@ -136,8 +139,8 @@ def _axis_in_result(x: Tensor, rank: int) -> int | None:
     return x.uop.axis + rank - x.ndim
 
 
-def _loadable(x: Tensor, dtype: DType, uses: Size, partner: Tensor) -> Tensor:
-    copy = repacked(x, dtype, uses, partner)
+def _loadable(x: Tensor, dtype: DType, uses: Size, partner: Tensor, idle: float) -> Tensor:
+    copy = repacked(x, dtype, uses, partner, idle=idle)
     return x if copy is None else copy
 
 
