@@ -1,0 +1,1 @@
+"""The kernels into which a piece of a graph is inlined."""

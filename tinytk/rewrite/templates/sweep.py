@@ -1,0 +1,252 @@
+"""The template for element-wise work, and for reductions with the element-wise work around them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tinygrad import dtypes
+from tinygrad.helpers import ceildiv, round_up
+from tinygrad.uop.ops import Ops
+
+import tinytk as tk
+
+from ..indices import Axis, Index
+from .elements import Elements, held_as
+from .recipe import Access, Recipe, Step, Write, picked_in
+
+_LANES = (8, 4, 2)
+_BUSY_THREADS = 2**15  # with fewer, a GPU waits on its memory
+_WARP_ELEMENTS, _BLOCK_ELEMENTS = 1024, 8192  # of the longest row that each holds in registers
+_AT_ONCE = 4  # steps down a column that load together
+
+
+class Sweep(NamedTuple):
+    """A result for each position along `kept`, which combines those along `summed`.
+
+    Threads spread along the *wide* axis: `summed` for rows, and `kept` for columns and for element-wise work. It is
+    cut into *runs* of adjacent *lanes*, which one instruction moves, and a tile is [runs, lanes].
+    """
+
+    kept: Axis
+    summed: Axis
+    along_rows: bool = False
+    lanes: int = 1
+
+    @property
+    def wide(self) -> Axis:
+        return self.summed if self.along_rows else self.kept
+
+    @property
+    def run(self) -> Axis:
+        return Axis("run", self.wide.size // self.lanes)
+
+    @property
+    def lane(self) -> Axis:
+        return Axis("lane", self.lanes)
+
+    def by_lanes(self, at: Index) -> Index:
+        return at.substituted({self.wide: self.run.index * self.lanes + self.lane.index})
+
+    def whole_run(self, at: Index) -> Index | None:
+        """If the lanes reach adjacent and aligned elements, which of the tensor's runs that is."""
+        run, lane = divmod(self.by_lanes(at), self.lanes)
+        return run if lane == self.lane.index and self.lane not in run.axes and not picked_in(at) else None
+
+
+def with_lanes(space: Sweep, recipe: Recipe, sizes: Sequence[int]) -> Sweep:
+    """The most lanes at which every store, and some load, moves whole runs. `sizes` are those of the tensors."""
+
+    def suits(candidate: Sweep) -> bool:
+        def is_whole(access: Access) -> bool:
+            return sizes[access.slot] % candidate.lanes == 0 and candidate.whole_run(access.at) is not None
+
+        stores = [write.target for write in recipe.writes if space.wide in write.target.at.axes]
+        return all(map(is_whole, stores)) and any(map(is_whole, [*stores, *recipe.loads.values()]))
+
+    is_narrow = not space.along_rows and space.summed.size > 1
+    most = max(space.wide.size // _BUSY_THREADS, 2) if is_narrow else space.wide.size // 32
+    candidates = (space._replace(lanes=n) for n in _LANES if n <= most and space.wide.size % n == 0)
+    return next(filter(suits, candidates), space)
+
+
+def sweep(ker: tk.Block, *tensors: tk.Global, recipe: Recipe, space: Sweep, copies: int) -> None:
+    """Each tensor is [runs, lanes], or a column if its size does not divide.
+
+    With several `copies`, the tensors are that many sets, and the same is done to each.
+    """
+    each = len(tensors) // copies
+    scope, warps, height = _spread(ker, space)
+    ker.launch(warps)
+    jobs = ceildiv(space.kept.size, scope.count) if space.along_rows else ceildiv(space.run.size, height)
+    for copy, job in ker.work(copies, jobs, persistent=False):
+        for number in range(copies):
+            with ker.when(copy == number):
+                worker = Worker(ker, scope, recipe, space, tensors[number * each : (number + 1) * each], height)
+                if space.along_rows:
+                    worker.row(job if scope is ker else job * scope.count + scope.index)
+                else:
+                    worker.columns(tk.Span(job * height, height))
+
+
+def _spread(ker: tk.Block, space: Sweep) -> tuple[tk.Scope, int, int]:
+    """The scope that takes a job, the block's warps, and the runs in a tile."""
+    width, runs = ker.target.lanes, space.run.size
+    if not space.along_rows:
+        each = 1 if space.summed.size > 1 else max(4 // space.lanes, 1)
+        return ker, 4, min(4 * max(width, 32) * each, round_up(runs, 4 * width))
+    if space.summed.size <= _WARP_ELEMENTS:
+        return ker.warp, 4, round_up(runs, width)
+    warps = 4 if space.summed.size <= _BLOCK_ELEMENTS // 2 else 512 // max(width, 32)
+    return ker, warps, round_up(min(runs, _BLOCK_ELEMENTS // space.lanes), warps * width)
+
+
+class Worker:
+    """One job. It sweeps the summed axis once for each stage of reductions that wait on one another."""
+
+    def __init__(
+        self, ker: tk.Block, scope: tk.Scope, recipe: Recipe, space: Sweep, tensors: Sequence[tk.Global], height: int
+    ):
+        self.ker, self.scope, self.recipe, self.space, self.tensors = ker, scope, recipe, space, tensors
+        self.height = height
+        self.totals: dict[int, tk.RegisterTile] = {}
+
+    def row(self, kept: tk.Scalar) -> None:
+        space, is_real = self.space, kept < self.space.kept.size
+
+        def strip(runs: tk.Span) -> Strip:
+            return Strip(self, {space.kept: kept}, runs, is_real)
+
+        def in_parts(visit: Callable[[Strip], None]) -> None:
+            for runs in self.ker.range(tk.blocks(space.run.size, self.height)):
+                visit(strip(runs))
+
+        if space.run.size <= self.height:
+            whole = strip(tk.Span(0, self.height))
+            self._stages(lambda visit: visit(whole))
+        else:
+            self._stages(in_parts)
+        if not self.totals:
+            return
+        layout = next(iter(self.totals.values()))
+        elements = Elements(self.recipe, layout, {space.kept: kept}, self.totals.get, self.read)
+        for write in self._writes(is_inner=False):
+            tensor, at = self.tensors[write.target.slot], write.target.at.at({space.kept: kept})
+            _element(tensor, tk.where(is_real, at, -1)).store(elements.tile(write.value))
+
+    def columns(self, runs: tk.Span) -> None:
+        summed = self.space.summed
+
+        def in_parts(visit: Callable[[Strip], None]) -> None:
+            together = math.gcd(summed.size, _AT_ONCE)
+            for group in self.ker.range(summed.size // together):
+                for i in range(together):
+                    visit(Strip(self, {summed: group * together + i}, runs, True))
+
+        self._stages(in_parts)
+        Strip(self, {}, runs, True).store(self._writes(is_inner=False))
+
+    def read(self, access: Access, axes: Mapping[Axis, Any]) -> tk.Scalar:
+        return _element(self.tensors[access.slot], access.at.at(axes)).item()
+
+    def _writes(self, is_inner: bool) -> list[Write]:
+        return [write for write in self.recipe.writes if (self.space.summed in write.target.at.axes) == is_inner]
+
+    def _stages(self, each_strip: Callable[[Callable[[Strip], None]], None]) -> None:
+        steps = self.recipe.steps
+        depths: list[int] = []  # how many stages come before a step's value is known
+        for step in steps:
+            depths.append(max((depths[source] for source in step.sources), default=0) + (step.op is Ops.REDUCE))
+        for stage in range(max(depths) + 1):
+            due = [number for number, step in enumerate(steps) if (step.op, depths[number]) == (Ops.REDUCE, stage + 1)]
+            writes = [write for write in self._writes(is_inner=True) if depths[write.value] == stage]
+            partials = {number: self._start(steps[number]) for number in due}
+            if partials or writes:
+                each_strip(functools.partial(Strip.advance, partials=partials, writes=writes))
+            for number, partial in partials.items():
+                self.totals[number] = _combined(steps[number], partial) if self.space.along_rows else partial
+
+    def _start(self, step: Step) -> tk.RegisterTile:
+        lanes = self.space.lanes
+        return self.scope.full(self.height, lanes, _identity(step), held_as(step.dtype), wide=lanes)
+
+
+class Strip:
+    """A tile of the wide axis, at one position along the other."""
+
+    def __init__(self, worker: Worker, position: Mapping[Axis, Any], runs: tk.Span, is_real: Any):
+        self._worker, self._space, self._recipe = worker, worker.space, worker.recipe
+        lanes = self._space.lanes
+        self._axes = {**position, self._space.run: runs.indices, self._space.lane: tk.Span(0, lanes).indices.T}
+        self._exists = (runs.indices < self._space.run.size) & is_real
+        self._loaded: dict[int, tk.Tile] = {}
+        layout = worker.scope.zeros(runs.size, lanes, wide=lanes)
+        steps = tuple(self._by_lanes(step) for step in self._recipe.steps)
+        self._elements = Elements(self._recipe._replace(steps=steps), layout, self._axes, self._given, worker.read)
+
+    def advance(self, partials: Mapping[int, tk.RegisterTile], writes: Sequence[Write]) -> None:
+        for number, partial in partials.items():
+            step = self._recipe.steps[number]
+            partial.assign(self._elements.tile(step.sources[0], functools.partial(_add, step), partial, self._exists))
+        self.store(writes)
+
+    def store(self, writes: Sequence[Write]) -> None:
+        """All is computed before anything is stored, since a store may replace what another reads."""
+        values = [self._elements.tile(write.value) for write in writes]
+        for write, value in zip(writes, values, strict=True):
+            if write.key is None:
+                self._window(write.target).store(value)
+            else:
+                self._scattered(write.target, write.key).atomic_add(value)
+
+    def _by_lanes(self, step: Step) -> Step:
+        if step.op is Ops.LOAD:
+            return step._replace(argument=step.argument._replace(at=self._space.by_lanes(step.argument.at)))
+        return step._replace(argument=self._space.by_lanes(step.argument)) if step.op is Ops.RANGE else step
+
+    def _given(self, number: int) -> tk.Tile | None:
+        step = self._recipe.steps[number]
+        if step.op is Ops.LOAD and number not in self._loaded:
+            is_written = any(write.target.slot == step.argument.slot for write in self._recipe.writes)
+            if is_written or self._run_of(step.argument) is not None:
+                self._loaded[number] = self._worker.scope.load(self._window(step.argument), wide=self._space.lanes)
+        return self._loaded.get(number, self._worker.totals.get(number))
+
+    def _run_of(self, access: Access) -> Index | None:
+        if self._worker.tensors[access.slot].shape[1] != self._space.lanes or self._space.wide not in access.at.axes:
+            return None
+        return self._space.whole_run(access.at)
+
+    def _window(self, access: Access) -> tk.Global:
+        run = self._space.whole_run(access.at)
+        assert run is not None, "with_lanes chose lanes at which stores are whole"
+        return self._worker.tensors[access.slot][tk.where(self._exists, run.at(self._axes), -1)]
+
+    def _scattered(self, target: Access, key: int) -> tk.Global:
+        (axis,) = picked_in(target.at)
+        at, names = self._space.by_lanes(target.at), list(self._axes)
+
+        def place(key: tk.Scalar, exists: tk.Scalar, *values: tk.Scalar) -> Any:
+            is_inside = exists & (key >= 0) & (key < axis.size)
+            return tk.where(is_inside, at.at({**dict(zip(names, values, strict=True)), axis: key.cast(dtypes.int64)}), -1)
+
+        return self._worker.tensors[target.slot][self._elements.tile(key, place, self._exists, *self._axes.values())]
+
+
+def _element(tensor: tk.Global, at: Any) -> tk.Global:
+    at = tk.apply(lambda x: x, at)  # a Python int outside the tensor would be refused
+    return tensor[at // tensor.shape[1], at % tensor.shape[1]]
+
+
+def _identity(step: Step) -> float:
+    return 0 if step.argument is Ops.ADD else held_as(step.dtype).min
+
+
+def _add(step: Step, value: tk.Scalar, partial: tk.Scalar, exists: tk.Scalar) -> Any:
+    return tk.where(exists, partial + value if step.argument is Ops.ADD else tk.maximum(partial, value), partial)
+
+
+def _combined(step: Step, partial: tk.RegisterTile) -> tk.RegisterTile:
+    return partial.sum(1).sum(0) if step.argument is Ops.ADD else partial.max(1).max(0)

@@ -1,0 +1,104 @@
+"""Follows an element of a tensor down through tinygrad's movement ops."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple, cast
+
+from tinygrad import UOp, dtypes
+from tinygrad.dtype import DType
+from tinygrad.helpers import all_int, argsort
+from tinygrad.uop.ops import GroupOp, Ops
+
+from .indices import Index, ravel, unravel
+
+HALVES = (dtypes.float16, dtypes.bfloat16)
+FLOATS = (*HALVES, dtypes.float32)
+
+
+class Element(NamedTuple):
+    """`at` counts through the tensor as if it were dense."""
+
+    tensor: UOp
+    at: Index  # type: ignore[assignment]
+
+
+def shape_of(u: UOp) -> tuple[int, ...]:
+    """For a tensor that `is_static`."""
+    return cast(tuple[int, ...], u.shape)
+
+
+def size_of(u: UOp) -> int:
+    return math.prod(u.max_shape)
+
+
+def is_static(u: UOp) -> bool:
+    """Whether it has elements, and neither its shape nor where it cuts its source is symbolic."""
+    if u._shape is None or not all_int(u.shape) or 0 in u.shape:
+        return False
+    if u.op in (Ops.SHRINK, Ops.PAD) and not all_int([start for start, _ in u.marg]):
+        return False
+    return u.op not in (*GroupOp.Movement, Ops.REDUCE) or (all_int(u.src[0].shape) and 0 not in u.src[0].shape)
+
+
+def widens(source: DType, target: DType) -> bool:
+    return source in HALVES and target == dtypes.float32
+
+
+def operand(u: UOp, source: UOp, at: Index) -> Element:
+    """The element of `source` that broadcasting pairs with one of `u`."""
+    if size_of(source) == size_of(u):
+        return Element(source, at)
+    if size_of(source) == 1:
+        return Element(source, Index())
+    return Element(source, ravel(unravel(at, shape_of(u))[u.ndim - source.ndim :], shape_of(source)))
+
+
+def moved(u: UOp, at: Index) -> Element:
+    """The element that a movement op shows at a position. In padding, the answer means nothing."""
+    source = u.src[0]
+    if u.op in (Ops.RESHAPE, Ops.EXPAND):
+        return operand(u, source, at)
+    coordinates = unravel(at, shape_of(u))
+    if u.op is Ops.PERMUTE:
+        coordinates = [coordinates[axis] for axis in argsort(u.marg)]
+    elif u.op is Ops.FLIP:
+        axes = zip(coordinates, u.marg, shape_of(u), strict=True)
+        coordinates = [x * -1 + (size - 1) if is_flipped else x for x, is_flipped, size in axes]
+    else:
+        sign = 1 if u.op is Ops.SHRINK else -1
+        coordinates = [x + sign * start for x, (start, _) in zip(coordinates, u.marg, strict=True)]
+    return Element(source, ravel(coordinates, shape_of(source)))
+
+
+def followed(element: Element) -> Element:
+    """The same value, beneath all views and all casts that lose nothing."""
+    u, at = element
+    while is_static(u):
+        if u.op in GroupOp.Movement and u.op is not Ops.PAD:
+            u, at = moved(u, at)
+        elif u.op is Ops.CAST and widens(u.src[0].dtype, u.dtype):
+            u = u.src[0]
+        else:
+            break
+    return Element(u, at)
+
+
+def arange_step(u: UOp) -> float | None:
+    """tinygrad writes `arange` as the running sum of a constant. If `u` is that sum, this is the constant."""
+    if u.op is not Ops.REDUCE or u.device is not None or u.ndim != 1 or not is_static(u):
+        return None
+    term = u.src[0].base
+    while term.op is Ops.CAST:
+        term = term.src[0].base
+    if term.op is not Ops.CONST:
+        return None
+    return cast(float, term.val) if u in _running_sums(term.val, shape_of(u)[0]) else None
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _running_sums(step: float, length: int) -> list[UOp]:
+    kinds = FLOATS if isinstance(step, float) else dtypes.ints
+    sums = (UOp.full((length,), step, dtype=dtype, buffer=False)._cumalu(0, Ops.ADD) for dtype in kinds)
+    return [u for total in sums for u in total.toposort() if u.op is Ops.REDUCE]
