@@ -6,7 +6,7 @@ from .bridge.kernel import Kernel, Resources, kernel
 from .bridge.op import Op, op
 from .bridge.output import Output
 from .bridge.placement import Placement, placement
-from .errors import KernelError, SimulationError, TargetError
+from .errors import Disagreement, KernelError, SimulationError, TargetError
 from .ir.scalar import Int, Scalar
 from .ir.target import Target
 from .language.block import Block
@@ -45,6 +45,8 @@ from .language.tile import RegisterTile, Tile
 from .language.variable import Variable
 from .targets import toolchain as _toolchain
 from .targets.choose import target_for, use_target
+
+from .rewrite.switch import Switch, accelerate  # isort: skip  (last, since its kernels are written with the above)
 
 _toolchain.offer_wheels()
 

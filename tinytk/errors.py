@@ -63,3 +63,7 @@ class SimulationError(KernelError):
 
 class TargetError(RuntimeError):
     """No target fits a device, or its compiler is missing."""
+
+
+class Disagreement(RuntimeError):
+    """In accelerate's checking mode, a piece of a graph gave other values than tinygrad does."""

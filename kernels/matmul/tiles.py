@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -66,6 +67,12 @@ def schedule_for(target: tk.Target, problem: Problem, tokens: Axis) -> Schedule:
     return min(
         (_best_for(target, problem, *kernel) for kernel in kernels), key=lambda each: cost(target, problem, each)
     )
+
+
+def best_schedule(target: tk.Target, problem: Problem, counts: Sequence[int]) -> Schedule:
+    """For a product whose sizes are all compiled in. `counts` are the numbers of parts that it may have."""
+    schedules = itertools.starmap(Schedule, itertools.product(_candidates(target), counts))
+    return min(schedules, key=lambda each: cost(target, problem, each))
 
 
 def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> int:

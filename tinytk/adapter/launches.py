@@ -66,13 +66,14 @@ def launch(
     blocks: Blocks,
     bytes_moved: int,
     grad_fxn: Callable[..., Any] | None = None,
+    operations: int = 0,
 ) -> UOp:
     """The CALL, after which the buffers have been written."""
     symbolic = list(dict.fromkeys(number for number in numbers if isinstance(number, UOp)))
     slots = {number: _Carried(len(buffers) + i) for i, number in enumerate(symbolic)}
     carriers = (number.cast(dtypes.int64).reshape(1).clone(buffers[0].device) for number in symbolic)
     listed = tuple(slots[number] if isinstance(number, UOp) else number for number in numbers)
-    estimates = Estimates(lds=bytes_moved, mem=bytes_moved)
+    estimates = Estimates(ops=operations, lds=bytes_moved, mem=bytes_moved)
     return _program(binary, listed, blocks, estimates).call(*buffers, *carriers, grad_fxn=grad_fxn)
 
 

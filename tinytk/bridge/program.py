@@ -80,8 +80,20 @@ class Built(NamedTuple):
         return [numbers[slot] for slot in self.blocks.slots]
 
 
-@functools.cache
+_built: dict[tuple[Specialisation, Devices], Built] = {}
+
+
+def is_built(kernel: Specialisation, device: Devices) -> bool:
+    return (kernel, device) in _built
+
+
 def build(kernel: Specialisation, device: Devices) -> Built:
+    if (built := _built.get((kernel, device))) is None:
+        built = _built[kernel, device] = _build(kernel, device)
+    return built
+
+
+def _build(kernel: Specialisation, device: Devices) -> Built:
     target, compiler, devices = kernel.target, family_of(kernel.target).compiler, to_tuple(device)
     printed = _printed(kernel) if target.simulated else remembered(kernel, functools.partial(_printed, kernel))
     if DEBUG >= 4:
@@ -109,11 +121,13 @@ def launch(
     numbers: Sequence[sint],
     bytes_moved: int,
     grad_fxn: Callable[..., Any] | None = None,
+    operations: int = 0,
 ) -> UOp:
     """The CALL, after which the buffers have been written."""
     built = build(kernel, device)
     scratch = [allocate((1, built.scratch_bytes), dtypes.uint8, device)] if built.scratch_bytes else []
-    return launches.launch(built.binary, [*buffers, *scratch], built.used(numbers), built.blocks, bytes_moved, grad_fxn)
+    used = built.used(numbers)
+    return launches.launch(built.binary, [*buffers, *scratch], used, built.blocks, bytes_moved, grad_fxn, operations)
 
 
 def _record(kernel: Specialisation, choices: Choices) -> Record:

@@ -16,6 +16,7 @@ from .views import FLOATS, HALVES, Element, arange_step, is_static, moved, opera
 
 _STORED = (*FLOATS, *dtypes.ints, dtypes.bool)
 _COMPARISONS = (Ops.CMPLT, Ops.CMPNE, Ops.CMPEQ)
+_MOST_STACKED = 16
 _LARGEST_POWER = 64  # that is multiplied out
 
 
@@ -66,9 +67,8 @@ class Expressions:
 
     def inlined(self, element: Element) -> int:
         u, at = element
-        if u.dtype not in dtypes.weaks or not is_static(u):
-            check_storable(u)
-        if u.op is Ops.CONST and u.val is not Invalid:
+        check_inlined(u)
+        if u.op is Ops.CONST:
             return self._constant(u.val, u.dtype)
         if u.op is Ops.PAD:
             return self._padded(u, at)
@@ -79,7 +79,6 @@ class Expressions:
         if (step := arange_step(u)) is not None:
             count = self.cast(self._position(at + 1), u.dtype)
             return count if step == 1 else self.add(Ops.MUL, u.dtype, count, self._constant(step, u.dtype))
-        _check_elementwise(u)
         return self._applied(u, [self.value(operand(u, source, at)) for source in u.src])
 
     def cast(self, number: int, dtype: DType) -> int:
@@ -169,7 +168,19 @@ class Expressions:
         return self.add(Ops.SUB, dtype, one, other) if is_one else None
 
 
-def _check_elementwise(u: UOp) -> None:
+def check_inlined(u: UOp) -> None:
+    if u.dtype not in dtypes.weaks or not is_static(u):
+        check_storable(u)
+    if u.op is Ops.STACK and len(u.src) > _MOST_STACKED:
+        raise Unsupported("it stacks many tensors")
+    if (
+        (u.op is Ops.CONST and u.val is not Invalid)
+        or u.op in (*GroupOp.Movement, Ops.STACK)
+        or arange_step(u) is not None
+    ):
+        return
+    if u.op is Ops.THREEFRY:
+        raise Unsupported("it draws random numbers")
     # A GPU's quotient may be one place under a whole number, which rounding down would turn into a large error.
     if u.op is Ops.TRUNC or (u.op is Ops.CAST and dtypes.is_float(u.src[0].dtype) and dtypes.is_int(u.dtype)):
         raise Unsupported("it rounds floats to whole numbers")

@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, cast
 
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
 from tinygrad.helpers import all_int, argsort
-from tinygrad.uop.ops import GroupOp, Ops
+from tinygrad.uop.movement import mop_cleanup
+from tinygrad.uop.ops import GroupOp, Ops, graph_rewrite
 
-from .indices import Index, ravel, unravel
+from .indices import Axis, Index, ravel, unravel
 
 HALVES = (dtypes.float16, dtypes.bfloat16)
 FLOATS = (*HALVES, dtypes.float32)
+_VIEWS = frozenset(GroupOp.Movement - {Ops.PAD})
 
 
 class Element(NamedTuple):
     """`at` counts through the tensor as if it were dense."""
 
     tensor: UOp
-    at: Index  # type: ignore[assignment]
+    at: Index
+
+    def substituted(self, values: Mapping[Axis, Index]) -> Element:
+        return Element(self.tensor, self.at.substituted(values))
 
 
 def shape_of(u: UOp) -> tuple[int, ...]:
@@ -72,11 +78,11 @@ def moved(u: UOp, at: Index) -> Element:
     return Element(source, ravel(coordinates, shape_of(source)))
 
 
-def followed(element: Element) -> Element:
-    """The same value, beneath all views and all casts that lose nothing."""
+def followed(element: Element, views: Collection[Ops] = _VIEWS) -> Element:
+    """The same value, beneath views and casts that lose nothing."""
     u, at = element
     while is_static(u):
-        if u.op in GroupOp.Movement and u.op is not Ops.PAD:
+        if u.op in views:
             u, at = moved(u, at)
         elif u.op is Ops.CAST and widens(u.src[0].dtype, u.dtype):
             u = u.src[0]
@@ -101,4 +107,5 @@ def arange_step(u: UOp) -> float | None:
 def _running_sums(step: float, length: int) -> list[UOp]:
     kinds = FLOATS if isinstance(step, float) else dtypes.ints
     sums = (UOp.full((length,), step, dtype=dtype, buffer=False)._cumalu(0, Ops.ADD) for dtype in kinds)
-    return [u for total in sums for u in total.toposort() if u.op is Ops.REDUCE]
+    cleaned = (graph_rewrite(total, mop_cleanup, bottom_up=True) for total in sums)
+    return [u for total in cleaned for u in total.toposort() if u.op is Ops.REDUCE]

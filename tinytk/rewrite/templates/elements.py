@@ -42,7 +42,6 @@ _OPERATIONS: dict[Ops, Callable[..., Any]] = {
     Ops.LOG2: tk.log2,
     Ops.SQRT: tk.sqrt,
     Ops.SIN: tk.sin,
-    Ops.THREEFRY: tk.threefry,
 }
 _ON_BOOLS: dict[Ops, Callable[..., Any]] = {Ops.ADD: operator.or_, Ops.MAX: operator.or_, Ops.MUL: operator.and_}
 

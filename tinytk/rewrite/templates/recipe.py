@@ -49,6 +49,11 @@ class Recipe(NamedTuple):
     def loads(self) -> dict[int, Access]:
         return {number: step.argument for number, step in enumerate(self.steps) if step.op is Ops.LOAD}
 
+    @property
+    def operations(self) -> int:
+        """For each element."""
+        return sum(step.op not in (Ops.CONST, Ops.RANGE, Ops.LOAD, Ops.CAST, Ops.WMMA) for step in self.steps)
+
     def inputs(self, *results: int) -> list[int]:
         """The steps from which these are computed, themselves included. A reduction counts as given."""
         found = set(results)

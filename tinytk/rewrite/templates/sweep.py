@@ -230,7 +230,9 @@ class Strip:
 
         def place(key: tk.Scalar, exists: tk.Scalar, *values: tk.Scalar) -> Any:
             is_inside = exists & (key >= 0) & (key < axis.size)
-            return tk.where(is_inside, at.at({**dict(zip(names, values, strict=True)), axis: key.cast(dtypes.int64)}), -1)
+            return tk.where(
+                is_inside, at.at({**dict(zip(names, values, strict=True)), axis: key.cast(dtypes.int64)}), -1
+            )
 
         return self._worker.tensors[target.slot][self._elements.tile(key, place, self._exists, *self._axes.values())]
 

@@ -1,0 +1,107 @@
+"""Values that are plain tinygrad for as long as they may be differentiated, and become kernels when they are scheduled.
+
+Each passes through an identity FUNCTION, which also holds the arguments of the kernels that will replace it.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from tinygrad import UOp
+from tinygrad.schedule.rangeify import pm_mops, resolve_function
+from tinygrad.uop.ops import Ops, PatternMatcher, UPat, graph_rewrite
+
+_NAME = "tinytk_deferred"
+_were_made = False
+
+
+class Swap(Protocol):
+    """It is hashable, and its repr tells it from any other."""
+
+    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> Sequence[UOp]:
+        """The values, from kernels. All of a graph's swaps get the same `shared`, to spare each other work."""
+
+
+class Swapped(NamedTuple):
+    swap: Swap
+    arguments: tuple[UOp, ...]
+    plain: tuple[UOp, ...]
+    values: tuple[UOp, ...]
+
+
+def defer(
+    plain: Sequence[UOp], swap: Swap, arguments: Sequence[UOp], grad_fxn: Callable[..., Any] | None = None
+) -> list[UOp]:
+    """Without a `grad_fxn`, gradients go to the plain values."""
+    global _were_made
+    _were_made = True
+    padded = [u.pad_to(u.max_shape) for u in plain]  # a bound Variable in the body would defeat the schedule cache
+    body = UOp.maketuple(*(u.param_like(slot) for slot, u in enumerate(padded)))
+    function = body.call(*padded, *arguments, grad_fxn=grad_fxn, name=f"{_NAME} {swap!r}", aux=swap)
+    return [function.gettuple(i).shrink_to(u.shape) for i, u in enumerate(plain)]
+
+
+def arguments_of(function: UOp) -> tuple[UOp, ...]:
+    return function.src[1 + len(function.src[0].src) :]
+
+
+def were_made() -> bool:
+    return _were_made
+
+
+def swapped(graph: UOp) -> tuple[UOp, list[Swapped]]:
+    if not _were_made or not any(map(_is_deferred, graph.toposort())):
+        return graph, []
+    found: list[Swapped] = []
+    graph = graph_rewrite(graph, _inlining, ctx=(found, {}))
+    return graph, found
+
+
+def without_copies(graph: UOp) -> UOp:
+    """Where the graph's own buffer is only copied whole into a caller's, kernels write the caller's instead."""
+    graph = graph_rewrite(graph, _without_contiguous + pm_mops)
+    nodes = graph.toposort(enter_calls=False)
+    readers = collections.defaultdict(set)
+    for u in nodes:
+        for source in u.src if u.op is not Ops.RESHAPE else ():
+            readers[source.base].add(u)
+    replaced: dict[UOp, UOp] = {}
+    for after in nodes:
+        if after.op is not Ops.AFTER or (store := after.src[-1]).op is not Ops.STORE or len(after.src) != 2:
+            continue
+        target, value = store.src[:2]
+        if not (target.has_buffer_identity() and value.has_buffer_identity(after_ok=True)):
+            continue
+        own, callers = value.buf_uop, target.base
+        is_fresh = callers.op is Ops.PARAM and readers[callers] == {after, store} and after.src[0] is callers
+        is_last = not any(u.op is Ops.AFTER and u.src[0] is value.base for u in readers[value.base])
+        if is_fresh and is_last and own.op is Ops.BUFFER and own not in replaced and own.device == callers.device:
+            replaced |= {own: callers, after: value.base} if own.shape == callers.shape else {}
+    return graph.substitute(replaced)
+
+
+def _is_deferred(u: UOp) -> bool:
+    return u.op is Ops.FUNCTION and (u.arg.name or "").startswith(_NAME)
+
+
+def _inlined(ctx: tuple[list[Swapped], dict[Any, Any]], function: UOp) -> UOp | None:
+    if not _is_deferred(function):
+        return resolve_function(function)
+    found, shared = ctx
+    swap, arguments = function.arg.aux, arguments_of(function)
+    values = tuple(u.pad_to(u.max_shape) for u in swap(arguments, shared))
+    found.append(Swapped(swap, arguments, function.src[1 : 1 + len(values)], values))
+    return UOp.maketuple(*values)
+
+
+_inlining = PatternMatcher(
+    [
+        (UPat(Ops.FUNCTION, name="function"), _inlined),
+        (UPat(Ops.GETTUPLE, src=(UPat(Ops.TUPLE, name="all_"),), name="one"), lambda all_, one: all_.src[one.arg]),
+    ]
+)
+_without_contiguous = PatternMatcher(
+    [(UPat(Ops.CONTIGUOUS, src=(UPat.var("x"),)), lambda x: x if x.has_buffer_identity(after_ok=True) else None)]
+)

@@ -1,0 +1,112 @@
+"""A graph in which each REDUCE has a plan, or a reason to stay tinygrad's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+from tinygrad import UOp
+from tinygrad.uop.ops import GroupOp, Ops
+
+import tinytk as tk
+
+from .expressions import Unsupported, check_storable
+from .one_hot import plan_one_hot
+from .plans import Plan, Split
+from .products import plan_product
+from .reductions import plan_reduction
+from .settings import Settings
+from .templates.elements import ELEMENTWISE
+from .terms import Terms, in_parts
+from .views import arange_step, size_of
+
+Node = TypeVar("Node", bound=Hashable)
+INLINED = frozenset((*ELEMENTWISE, *GroupOp.Movement, Ops.STACK))
+
+
+def inputs_first(starts: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """All that can be reached from `starts`, each after its inputs. A model's graph is too deep for recursion."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack: list[tuple[Node, bool]] = [(node, False) for node in reversed(list(starts))]
+    while stack:
+        node, is_due = stack.pop()
+        if is_due:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack += [(node, True), *((source, False) for source in reversed(list(inputs(node))))]
+    return order
+
+
+def sources(u: UOp) -> tuple[UOp, ...]:
+    """Its tensors, without its shapes or its body."""
+    if u.op in (Ops.PARAM, Ops.BUFFER) or arange_step(u) is not None:
+        return ()
+    if u.op in (Ops.CALL, Ops.FUNCTION):
+        return u.src[1:]
+    return u.src[:1] if u.op in GroupOp.Movement else u.src
+
+
+def with_sources(u: UOp, replacement: Callable[[UOp], UOp]) -> UOp:
+    old = sources(u)
+    start = int(u.op in (Ops.CALL, Ops.FUNCTION))
+    return u.replace(src=(*u.src[:start], *map(replacement, old), *u.src[start + len(old) :]))
+
+
+def target_of(u: UOp) -> tk.Target:
+    if u.device is None:
+        raise Unsupported("it is a constant")
+    try:
+        return tk.target_for(u.device)
+    except tk.TargetError:
+        raise Unsupported(f"tinytk has no target for {u.device}") from None
+
+
+class Graph:
+    def __init__(self, sink: UOp, settings: Settings):
+        self.settings = settings
+        self.plans: dict[UOp, Plan] = {}
+        self.reasons: dict[UOp, str] = {}
+        self._reaches: dict[UOp, int] = {}
+        planned: dict[UOp, UOp] = {}
+        for old in inputs_first([sink], sources):
+            u = with_sources(old, planned.__getitem__)
+            planned[old] = self._planned(u, may_split=True) if u.op is Ops.REDUCE and sources(u) else u
+        self.sink = planned[sink]
+
+    def reach(self, u: UOp) -> int:
+        """The size of the largest tensor in memory from which `u` is computed, or its own if that is less."""
+
+        def unknown(u: UOp) -> list[UOp]:
+            return [source for source in sources(u) if source not in self._reaches] if u.op in INLINED else []
+
+        for each in inputs_first([u], unknown):
+            beneath = [self._reaches[source] for source in sources(each)] if each.op in INLINED else []
+            self._reaches[each] = min(
+                size_of(each), sum(beneath) if each.op is Ops.STACK else max(beneath, default=size_of(each))
+            )
+        return self._reaches[u]
+
+    def _planned(self, reduce: UOp, may_split: bool) -> UOp:
+        try:
+            plan = self._plan(reduce, may_split)
+        except Unsupported as reason:
+            self.reasons[reduce] = str(reason)
+            return reduce
+        if not isinstance(plan, Split):
+            self.plans[reduce] = plan
+            return reduce
+        over_parts = in_parts(reduce, plan.parts)
+        self._planned(over_parts.src[0].base, may_split=False)
+        return self._planned(over_parts, may_split=True)
+
+    def _plan(self, reduce: UOp, may_split: bool) -> Plan | Split:
+        target = target_of(reduce)
+        check_storable(reduce)
+        terms = Terms(reduce)
+        plan = plan_one_hot(reduce, terms) or plan_product(terms, target, self.settings.float32, may_split)
+        kind = "reductions" if plan is None else "products" if isinstance(plan, Split) else plan.kind
+        if kind in self.settings.without:
+            raise Unsupported(f"{kind} were left out")
+        return plan or plan_reduction(reduce, terms, self.reach, may_split)

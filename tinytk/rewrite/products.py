@@ -1,0 +1,160 @@
+"""Finds matrix products: sums of one factor times another, where each factor has an axis that the other lacks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from tinygrad import UOp, dtypes
+from tinygrad.dtype import DType
+from tinygrad.helpers import round_up
+from tinygrad.uop.ops import Ops
+
+import tinytk as tk
+
+from ..kernels.matmul.tiles import Problem, Schedule, best_schedule
+from .expressions import Unsupported
+from .indices import Axis, Index
+from .plans import Product, Split
+from .settings import Precision
+from .terms import Terms, count, merged, operands, position
+from .views import FLOATS, HALVES, Element, followed, is_static, size_of
+
+_TILE = 64  # a shorter axis wastes some of each tile
+_SHORTEST_RUN = 16  # of the rows or the columns, when more of them lie elsewhere
+_LARGEST_COPY = 2  # of an operand, over the tensor that it is a view of
+_MOST_TINY_MATRICES, _TINY = 512, 16**3
+_LEAST_WORK = 2**22  # multiply-adds; under this, a copy that aligns an operand costs more than it saves
+_LOAD_BYTES, _SECTOR_BYTES = 16, 32
+
+
+def factors_of(terms: Terms) -> list[Element]:
+    is_sum_of_products = terms.op is Ops.ADD and is_static(terms.top.tensor)
+    return operands(terms.top, Ops.MUL) if is_sum_of_products else []
+
+
+def plan_product(terms: Terms, target: tk.Target, precision: Precision, may_split: bool) -> Product | Split | None:
+    factors = factors_of(terms)
+    if len(factors) != 2 or not all(set(terms.summed) <= factor.at.axes for factor in factors):
+        return None
+    owners = {axis: [factor for factor in factors if axis in factor.at.axes] for axis in terms.kept}
+    runs = [(owner, list(run)) for owner, run in itertools.groupby(terms.kept, owners.__getitem__) if len(owner) == 1]
+    last_runs = {owner: run for (owner,), run in runs}
+    if len(last_runs) < 2:
+        return None
+    b = runs[-1][0][0]  # so that the columns are the result's faster axis
+    (a,) = last_runs.keys() - {b}
+    dtype = _operand_dtype(a, b, target, precision)
+    rows, cols = (_strided_suffix(last_runs[factor], factor) for factor in (a, b))
+    if len(runs) > 2 and min(count(rows), count(cols)) < _SHORTEST_RUN:
+        raise Unsupported("it is a product whose rows or columns are scattered over several axes")
+    batches = [axis for axis in terms.kept if axis not in rows + cols]
+    problem = Problem(count(batches), count(rows), count(cols), count(terms.summed))
+    if problem.batches > _MOST_TINY_MATRICES and math.prod(problem[1:]) < _TINY:
+        raise Unsupported("it is a product of many tiny matrices")
+    for factor in (a, b):
+        if count(factor.at.axes) > _LARGEST_COPY * size_of(factor.tensor):
+            raise Unsupported("it is a product over windows that overlap")
+    schedule = _schedule(terms, (a, b), problem, target, may_split)
+    if schedule.parts > 1:
+        return Split(schedule.parts)
+    return _Builder(terms, batches, rows, cols, dtype, target).product(a, b, schedule)
+
+
+def _operand_dtype(a: Element, b: Element, target: tk.Target, precision: Precision) -> DType:
+    kinds = {a.tensor.dtype, b.tensor.dtype} - {dtypes.weakfloat}
+    if not kinds or not kinds <= set(FLOATS):
+        raise Unsupported(f"it is a product of {a.tensor.dtype} and {b.tensor.dtype}")
+    if not target.is_gpu:
+        return dtypes.float32
+    if len(kinds) == 1 and (kind := kinds.pop()) in HALVES:
+        return kind
+    if precision == "bfloat16":
+        return dtypes.bfloat16
+    if precision == "exact":
+        raise Unsupported('it is a product of float32, and float32="exact" rules out the tensor cores')
+    if dtypes.float32 not in target.native_operands:
+        raise Unsupported(f'{target.name} has no tf32. float32="bfloat16" would take it')
+    return dtypes.float32
+
+
+def _strided_suffix(run: Sequence[Axis], *factors: Element) -> list[Axis]:
+    """The most axes at the end of `run` that are one axis in memory, unless that is short. Otherwise a copy is due."""
+
+    def is_strided(axes: Sequence[Axis], factor: Element) -> bool:
+        whole = Axis("whole", count(axes))
+        others = {axis: Index() for axis in factor.at.axes}
+        return factor.at.substituted(others | merged(axes, whole)).strides([whole]) is not None
+
+    suffixes = (list(run[start:]) for start in range(len(run)) if count(run[start:]) >= _TILE)
+    return next((axes for axes in suffixes if all(is_strided(axes, factor) for factor in factors)), list(run))
+
+
+def _schedule(
+    terms: Terms, factors: Sequence[Element], problem: Problem, target: tk.Target, may_split: bool
+) -> Schedule:
+    """Summed axes that are not one axis in memory become parts, if their results are smaller than the operands."""
+    unsplit = best_schedule(target, problem, [1])
+    if not may_split:
+        return unsplit
+    parts = problem.depth // count(_strided_suffix(terms.summed, *factors))
+    if parts > 1 and parts * count(terms.kept) <= sum(count(factor.at.axes) for factor in factors):
+        return unsplit._replace(parts=parts)
+    counts = [parts for parts in range(1, 33) if problem.depth % (8 * parts) == 0 and target.overlaps_products]
+    return best_schedule(target, problem, counts or [1])
+
+
+class _Builder:
+    """Merges a product's axes into rows, columns and depth, and copies each operand that cannot be read in place."""
+
+    def __init__(
+        self, terms: Terms, batches: list[Axis], rows: list[Axis], cols: list[Axis], dtype: DType, target: tk.Target
+    ):
+        self._terms, self._batches, self._dtype, self._target = terms, batches, dtype, target
+        groups = {"rows": rows, "cols": cols, "depth": terms.summed}
+        self._groups = {Axis(name, count(axes)): axes for name, axes in groups.items()}
+        self._merged = {old: new for into, axes in self._groups.items() for old, new in merged(axes, into).items()}
+
+    def product(self, a: Element, b: Element, schedule: Schedule) -> Product:
+        rows, cols, depth = self._groups
+        at = position(self._terms.kept).substituted(self._merged)
+        a, b = self._loadable(a, rows, depth), self._loadable(b, cols, depth)
+        return Product((*self._batches, rows, cols), depth, a, b, at, self._dtype, schedule.tile)
+
+    def _loadable(self, factor: Element, outer: Axis, depth: Axis) -> Element:
+        in_place = factor.substituted(self._merged)
+        strides = in_place.at.strides([*self._batches, outer, depth])
+        if strides is None or factor.tensor.dtype in dtypes.weaks:
+            return self._copied(factor, outer, depth)
+        if not self._target.loads_ahead or count(self._terms.axes) < _LEAST_WORK:
+            return in_place
+        steps = [in_place.at.constant, *(stride for stride in strides if stride != 1)]
+        is_aligned = math.gcd(*steps) * self._dtype.itemsize % _LOAD_BYTES == 0 and 1 in strides[-2:]
+        if is_aligned and 1 not in strides[:-2] and factor.tensor.dtype == self._dtype:
+            return in_place
+        return self._copied(factor, *((depth, outer) if strides[-2] == 1 else (outer, depth)))
+
+    def _copied(self, factor: Element, slow: Axis, fast: Axis) -> Element:
+        batches = [axis for axis in self._batches if axis in factor.at.axes]
+        wanted = [*batches, *self._groups[slow], *self._groups[fast]]
+        axes = self._terms.axes
+        view = self._as_terms(factor).shrink_to(tuple(axis.size if axis in wanted else 1 for axis in axes))
+        order = [axes.index(axis) for axis in (*(axis for axis in axes if axis not in wanted), *wanted)]
+        width = round_up(fast.size, _SECTOR_BYTES // self._dtype.itemsize) if self._target.loads_ahead else fast.size
+        matrix = view.permute(order).reshape(count(batches) * slow.size, fast.size)
+        copy = matrix.cast(self._dtype).pad_to(None, width).contiguous()
+        return followed(Element(copy, position([*batches, slow]) * width + fast.index))
+
+    def _as_terms(self, factor: Element) -> UOp:
+        """The factor, with the shape of the terms."""
+        product = self._terms.top.tensor
+        source = product.src[factors_of(self._terms).index(factor)]
+
+        def rebuilt(u: UOp) -> UOp:
+            if u is product:
+                return source.expand(product.shape)  # type: ignore[no-any-return]
+            under = rebuilt(u.src[0])
+            return under if u.op is Ops.CAST else u.replace(dtype=under.dtype, src=(under, *u.src[1:]))
+
+        return rebuilt(self._terms.source)

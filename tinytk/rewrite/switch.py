@@ -1,0 +1,124 @@
+"""`accelerate`, and the switch that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Collection, Hashable
+
+from tinygrad import Context, Device, UOp
+from tinygrad.engine.realize import capturing
+from tinygrad.uop.ops import Ops
+
+import tinytk as tk
+
+from ..adapter import deferred, scheduling
+from ..targets.choose import forced_name
+from . import checking, report
+from .assembly import Assembly, planned
+from .expressions import Unsupported
+from .graph import Graph
+from .settings import KINDS, PRECISIONS, Kind, Precision, Settings
+from .simplify import simplified
+
+_HOLD_DATA_ONLY = ("DISK", "NPY", "PYTHON", "TINYFS")  # devices
+
+
+def accelerate(*, float32: Precision = "tf32", without: Collection[Kind] = (), check: bool = False) -> Switch:
+    """From now on, tinytk's kernels compute what they can of every graph that tinygrad schedules.
+
+    `float32` is how the operands of a float32 product are rounded. `without` lists kinds of work to leave to tinygrad.
+    With `check`, tinygrad computes each piece too, and the first that disagrees raises a Disagreement.
+    TINYTK_ACCELERATE=0 makes this call do nothing.
+    """
+    if float32 not in PRECISIONS:
+        raise ValueError(f"float32 must be one of {PRECISIONS}, got {float32!r}")
+    kinds = [without] if isinstance(without, str) else list(without)
+    if unknown := [kind for kind in kinds if kind not in KINDS]:
+        raise ValueError(f"without must list kinds of work among {KINDS}, got {unknown[0]!r}")
+    if not isinstance(check, bool):
+        raise TypeError(f"check must be True or False, got {check!r}")
+    return Switch(Settings(float32, frozenset(kinds), check))
+
+
+class Switch:
+    """`close()`, or leaving its `with`, undoes `accelerate`. What TinyJit has captured stays as it was captured."""
+
+    def __init__(self, settings: Settings):
+        self._rewriter = Rewriter(settings)
+        self._undo = contextlib.ExitStack()
+        self._is_off = os.environ.get("TINYTK_ACCELERATE") == "0"
+        if not self._is_off:
+            self._undo.enter_context(scheduling.install(self._rewriter))
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def report(self) -> str:
+        """A table of the work that was taken over or left, largest first. Each distinct graph counts once."""
+        if self._is_off:
+            return "Nothing was taken over, since TINYTK_ACCELERATE is 0."
+        return report.table(work for works in self._rewriter.works.values() for work in works)
+
+    def __enter__(self) -> Switch:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Rewriter:
+    def __init__(self, settings: Settings):
+        self.works: dict[bytes, list[report.Work]] = {}  # by the graph's key
+        self._settings = settings
+        self._has_warned = False
+
+    def circumstances(self) -> Hashable:
+        return forced_name(), self._is_checking
+
+    def scheduled(self, graph: UOp, unaligned: frozenset[int]) -> UOp:
+        self._warn_without_target(graph)
+        swapped, swaps = deferred.swapped(graph)
+        try:
+            with Context(SPEC=0):  # a product's terms need not fit in memory, or in an index
+                rewritten, self.works[graph.key] = self._rewritten(_realigned(swapped, unaligned))
+            return scheduling.schedule_as_is(rewritten)
+        except Unsupported as reason:
+            self.works[graph.key] = [report.left_whole(graph, str(reason))]
+            return scheduling.schedule_as_is(swapped)
+
+    @property
+    def _is_checking(self) -> bool:
+        return self._settings.check and not capturing
+
+    def _rewritten(self, graph: UOp) -> tuple[UOp, list[report.Work]]:
+        roots, launches = planned(Graph(simplified(graph), self._settings))
+        works = [*map(report.taken, launches), *report.left(roots)]
+        if not launches:
+            return graph, works
+        assembly = Assembly(roots, launches)
+        checked = launches if self._is_checking else []
+        comparisons = [u for launch in checked for u in checking.comparisons(launch, assembly.values)]
+        return UOp.sink(*assembly.sink.src, *comparisons), works
+
+    def _warn_without_target(self, graph: UOp) -> None:
+        devices = {u.device for u in graph.src if u.device is not None}
+        for device in () if self._has_warned else devices:
+            if device != Device.DEFAULT and str(device).startswith(_HOLD_DATA_ONLY):
+                continue
+            try:
+                tk.target_for(device)
+            except tk.TargetError as error:
+                warnings.warn(f"accelerate() leaves all work on {device} to tinygrad: {error}", stacklevel=1)
+                self._has_warned = True
+                return
+
+
+def _realigned(graph: UOp, slots: frozenset[int]) -> UOp:
+    """Reads each unaligned parameter through a copy."""
+    nodes = graph.toposort(enter_calls=False) if slots else {}
+    unaligned = [u for u in nodes if u.op is Ops.PARAM and u.arg.slot in slots and u.device is not None]
+    if any(u.op is Ops.AFTER and u.buf_uop in unaligned for u in nodes):
+        raise Unsupported("it writes to a slice of a buffer that is not aligned to 16 bytes")
+    return graph.substitute({u: u.clone() for u in unaligned}, walk=True)

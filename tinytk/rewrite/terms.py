@@ -1,0 +1,54 @@
+"""The terms of a REDUCE, with an axis for each of their dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tinygrad import UOp
+from tinygrad.uop.ops import Ops
+
+from .indices import Axis, Index, ravel, unravel
+from .views import Element, followed, operand, shape_of
+
+
+class Terms:
+    """Axes of size 1 are left out of `summed` and `kept`. `top` is the term, beneath its views."""
+
+    def __init__(self, reduce: UOp):
+        self.op, count = reduce.arg
+        self.source = reduce.src[0]
+        self.axes = [Axis(f"dimension{i}", size) for i, size in enumerate(shape_of(self.source))]
+        self.summed = [axis for axis in self.axes[:count] if axis.size > 1]
+        self.kept = [axis for axis in self.axes[count:] if axis.size > 1]
+        self.top = followed(Element(self.source, position(self.axes)))
+
+
+def operands(element: Element, op: Ops) -> list[Element]:
+    """Those of an element-wise op, each beneath its views. There are none if the element is another op's."""
+    u, at = element
+    return [followed(operand(u, source, at)) for source in u.src] if u.op is op else []
+
+
+def count(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def position(axes: Sequence[Axis]) -> Index:
+    """In a dense tensor with these axes."""
+    return ravel([axis.index for axis in axes], [axis.size for axis in axes])
+
+
+def merged(axes: Sequence[Axis], into: Axis) -> dict[Axis, Index]:
+    """Each of several axes, in terms of one that runs through them all."""
+    return dict(zip(axes, unravel(into.index, [axis.size for axis in axes]), strict=True))
+
+
+def in_parts(reduce: UOp, parts: int) -> UOp:
+    """The same value. Only a sum may be cut into parts that do not divide it, since the last is padded with zeros."""
+    op, summed = reduce.arg
+    kept = shape_of(reduce)
+    length = math.prod(shape_of(reduce.src[0])[:summed])
+    share = -(-length // parts)
+    terms = reduce.src[0].reshape(length, *kept).pad_to(parts * share, *kept).reshape(parts, share, *kept)
+    return terms._rop(op, (1,))._rop(op, (0,))  # type: ignore[no-any-return]
