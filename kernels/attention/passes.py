@@ -38,6 +38,19 @@ class Saved(NamedTuple):
 def attention(
     inputs: Inputs[Tensor], sinks: Tensor | None, cu_seqlens: Tensor | None, *, scoring: Scoring, with_lse: bool
 ) -> tuple[Results, Saved]:
+    return forward_pass(inputs, sinks, cu_seqlens, scoring=scoring, with_lse=with_lse)
+
+
+@attention.gradient
+def _gradient(
+    grads: Results, saved: Saved, *, scoring: Scoring, with_lse: bool
+) -> dict[str, Inputs[Tensor] | Tensor | None]:
+    return dict(zip(("inputs", "sinks"), backward_pass(grads, saved, scoring), strict=True))
+
+
+def forward_pass(
+    inputs: Inputs[Tensor], sinks: Tensor | None, cu_seqlens: Tensor | None, *, scoring: Scoring, with_lse: bool
+) -> tuple[Results, Saved]:
     outputs = empty_outputs(inputs, sinks, with_lse=with_lse)
     found = in_parts(outputs, inputs, sinks, scoring) if cu_seqlens is None else None
     if found is None:
@@ -45,10 +58,8 @@ def attention(
     return Results(found.o, found.lse), Saved(inputs, sinks, cu_seqlens, found._replace(lse=None))
 
 
-@attention.gradient
-def _gradient(
-    grads: Results, saved: Saved, *, scoring: Scoring, with_lse: bool
-) -> dict[str, Inputs[Tensor] | Tensor | None]:
+def backward_pass(grads: Results, saved: Saved, scoring: Scoring) -> tuple[Inputs[Tensor], Tensor | None]:
+    """The gradients of the inputs and of the sinks."""
     inputs, sinks, cu_seqlens, forward = saved
     q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
     do = forward.o.const_like(0) if grads.o is None else grads.o.cast(forward.o.dtype)
@@ -80,4 +91,4 @@ def _gradient(
         (bias_grad,) = attention_bias_backward(tk.Output(mask.shape, mask.dtype), *operands, scoring=scoring)
     if sinks is not None:
         (sink_grad,) = attention_sink_backward(tk.Output(sinks.shape, dtypes.float32), *sink_terms)
-    return {"inputs": Inputs(dq, key_grads.k, key_grads.v, bias_grad), "sinks": sink_grad}
+    return Inputs(dq, key_grads.k, key_grads.v, bias_grad), sink_grad

@@ -38,6 +38,10 @@ class Scoring:
     sees_last_key: bool = False  # some query is sure to, so the keys need no edge but their tensor's
     ends_on_diagonal: bool = False  # the last query's limit is the last key, so no query's lies beyond it
 
+    @property
+    def dropout_gain(self) -> float:
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0
+
     def factor(self, mask: Tensor | tk.Global | None) -> float:
         """exp2(factor * logit) is a weight. Where it can, the scale waits to be fused with that multiplication."""
         return LOG2_E * self.deferred_scale(mask)
@@ -153,8 +157,7 @@ class Scores:
         query = patch.rows.indices + self.queries.tokens.start
         key = patch.cols.indices.T + self.keys.tokens.start
         kept = tk.uniform(self.seed, query, key) >= share
-        gain = 1 / (1 - share) if share < 1 else 0
-        return tk.where(patch.oriented(kept), weights * gain, 0)
+        return tk.where(patch.oriented(kept), weights * self.scoring.dropout_gain, 0)
 
     def _part_of_mask(self, mask: tk.Global, patch: Patch) -> tk.Global:
         batches, heads, queries, keys = mask.shape

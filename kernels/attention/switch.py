@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import math
-import warnings
+from collections.abc import Callable
 
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import least_upper_dtype
+from tinygrad.helpers import TRAINING
 
 import tinytk as tk
 from tinytk.adapter.patches import replace_tensor_method
 
-from ..checks import FLOATS
-from .op import flash_attention
+from ..checks import FLOATS, scale_or_default
+from . import arguments
+from .idioms import causal_offset
+from .late import late_attention
+from .scores import FARTHEST, Scoring
+from .tensors import Inputs
+
+_tinygrads = Tensor.scaled_dot_product_attention
 
 
 def replace_tinygrad_attention() -> contextlib.ExitStack:
@@ -22,7 +29,11 @@ def replace_tinygrad_attention() -> contextlib.ExitStack:
     `close()` on the result, or leaving its `with`, undoes that. A call that flash_attention cannot take, such as a
     head dim over 256 or a device without a target, still runs tinygrad's.
     """
-    original = Tensor.scaled_dot_product_attention
+    return replace_attention(lambda *_: True)
+
+
+def replace_attention(is_wanted: Callable[[Tensor, Tensor, Tensor], bool]) -> contextlib.ExitStack:
+    """For the q, k and v that the kernels can take, and that `is_wanted` passes."""
 
     def attention(
         self: Tensor,
@@ -33,14 +44,26 @@ def replace_tinygrad_attention() -> contextlib.ExitStack:
         is_causal: bool = False,
         enable_gqa: bool = False,
     ) -> Tensor:
-        if not _suits(self, key, value, attn_mask, enable_gqa) or (is_causal and attn_mask is not None):
-            return original(self, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
-        q, k, v = (_with_four_axes(x) for x in (self, key, value))
-        with warnings.catch_warnings(action="ignore"):  # the layout is tinygrad's own, however it looks
-            out = flash_attention(q, k, v, attn_mask, bool(is_causal), dropout_p=dropout_p)
+        is_valid = 0 <= dropout_p <= 1 and not (is_causal and attn_mask is not None)
+        if not (is_valid and _suits(self, key, value, attn_mask, enable_gqa) and is_wanted(self, key, value)):
+            return _tinygrads(self, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+        q, k, v = arguments.heads_first(*map(_with_four_axes, (self, key, value)), head_first=True)
+        out = _attend(q, k, v, attn_mask, float(dropout_p) if TRAINING else 0.0, bool(is_causal))
         return out.reshape(*self.shape[:-1], value.shape[-1]).cast(least_upper_dtype(self.dtype, value.dtype))
 
     return replace_tensor_method("scaled_dot_product_attention", attention)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, is_causal: bool) -> Tensor:
+    offset = None
+    position = None if mask is None else causal_offset(mask, q.shape[2], k.shape[2])
+    if position is not None and not (isinstance(position, int) and abs(position) > FARTHEST):
+        mask, is_causal, offset = None, True, arguments.q_offset(position, q)
+    scoring = Scoring(scale=scale_or_default(None, q.max_shape[3]), right=0 if is_causal else None, dropout=dropout)
+    if offset is None:
+        scoring = arguments.with_known_ends(scoring, q, k)
+    seeds = arguments.seeds(q) if dropout else None
+    return late_attention(Inputs(q, k, v, arguments.mask(mask, q, k), offset, seeds), scoring)
 
 
 def _with_four_axes(x: Tensor) -> Tensor:
@@ -52,7 +75,8 @@ def _with_four_axes(x: Tensor) -> Tensor:
 
 def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
     return (
-        _has_target(q)
+        q.device is not None
+        and _has_target(q)
         and 2 <= q.ndim == k.ndim == v.ndim
         and all(_suits_as_operand(x) for x in (q, k, v))
         and _shapes_agree(q, k, v, grouped)
@@ -75,7 +99,7 @@ def _suits_as_operand(x: Tensor) -> bool:
 
 
 def _shapes_agree(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
-    if q.shape[:-3] != k.shape[:-3] or k.shape[:-1] != v.shape[:-1]:
+    if q.shape[:-3] != k.shape[:-3] or q.shape[-1] != k.shape[-1] or k.shape[:-1] != v.shape[:-1]:
         return False
     if q.ndim == 2:
         return True

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tinygrad import UOp
 from tinygrad.schedule.rangeify import pm_mops, resolve_function
+from tinygrad.uop.movement import mop_cleanup
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat, graph_rewrite
 
 _NAME = "tinytk_deferred"
@@ -61,7 +62,7 @@ def swapped(graph: UOp) -> tuple[UOp, list[Swapped]]:
 
 def without_copies(graph: UOp) -> UOp:
     """Where the graph's own buffer is only copied whole into a caller's, kernels write the caller's instead."""
-    graph = graph_rewrite(graph, _without_contiguous + pm_mops)
+    graph = graph_rewrite(graph, _without_contiguous + mop_cleanup + pm_mops)
     nodes = graph.toposort(enter_calls=False)
     readers = collections.defaultdict(set)
     for u in nodes:
@@ -76,7 +77,7 @@ def without_copies(graph: UOp) -> UOp:
             continue
         own, callers = value.buf_uop, target.base
         is_fresh = callers.op is Ops.PARAM and readers[callers] == {after, store} and after.src[0] is callers
-        is_last = not any(u.op is Ops.AFTER and u.src[0] is value.base for u in readers[value.base])
+        is_last = not any(u.op is Ops.AFTER and u.src[0] is state for state in (value.base, after) for u in readers[state])
         if is_fresh and is_last and own.op is Ops.BUFFER and own not in replaced and own.device == callers.device:
             replaced |= {own: callers, after: value.base} if own.shape == callers.shape else {}
     return graph.substitute(replaced)

@@ -18,7 +18,7 @@ _ALIGNMENT = 16  # in bytes, of every buffer that our kernels get
 _KEPT_SCHEDULES = 512
 
 
-class Rewriter(Protocol):
+class Rewriter(Hashable, Protocol):
     def circumstances(self) -> Hashable:
         """All but the graph on which a rewrite depends."""
 
@@ -60,7 +60,7 @@ def _lowered(graph: UOp, rewriter: Rewriter | None, _: Hashable, unaligned: froz
     if rewriter is not None:
         return rewriter.scheduled(graph, unaligned)
     swapped, swaps = deferred.swapped(graph)
-    return schedule_as_is(swapped) if swaps else None
+    return schedule_as_is(deferred.without_copies(swapped)) if swaps else None
 
 
 def _unaligned_slots(graph: UOp) -> frozenset[int]:

@@ -11,15 +11,16 @@ from tinygrad import UOp, dtypes, tensor
 from tinygrad.device import MultiBuffer
 from tinygrad.uop.ops import KernelInfo, Ops
 
+from ..adapter.deferred import Swapped
 from ..errors import Disagreement
 from .graph import inputs_first, sources, with_sources
 from .launches import Launch
-from .report import describe
+from .report import attention, describe
 from .roots import stored_value
 from .views import HALVES
 
 # Of the difference, over the largest magnitude. Each is several times what rounding alone gives.
-ROUNDED, _UNROUNDED = 2**-4, 2**-9
+_ROUNDED, _UNROUNDED = 2**-4, 2**-9
 
 
 class Check(NamedTuple):
@@ -45,10 +46,15 @@ def comparisons(launch: Launch, values: Mapping[UOp, UOp]) -> Iterator[UOp]:
     for piece in launch.pieces:
         plain = _by_tinygrad(piece.members, values)
         has_halves = any(u.dtype in HALVES for u in (*launch.tensors, *piece.members))
-        tolerance = ROUNDED if has_halves or piece.kind == "products" else _UNROUNDED
+        tolerance = _ROUNDED if has_halves or piece.kind == "products" else _UNROUNDED
         for u in piece.members:
             if u in values:
                 yield comparison(values[u], plain[u], Check(f"{piece.kind}: {describe(piece)}", tolerance))
+
+
+def of_attention(swapped: Swapped) -> Iterator[UOp]:
+    check = Check(f"attention: {attention(swapped).what}", _ROUNDED)
+    return (comparison(ours, plain, check) for ours, plain in zip(swapped.values, swapped.plain, strict=True))
 
 
 def _by_tinygrad(members: Sequence[UOp], values: Mapping[UOp, UOp]) -> dict[UOp, UOp]:

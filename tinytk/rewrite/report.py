@@ -11,6 +11,8 @@ from tinygrad import UOp
 from tinygrad.helpers import size_to_str
 from tinygrad.uop.ops import Ops
 
+from ..adapter.deferred import Swapped
+from ..kernels.attention.late import Backward
 from .graph import INLINED, inputs_first, sources
 from .launches import Launch
 from .pieces import Piece
@@ -54,16 +56,27 @@ def taken(launch: Launch) -> Work:
     return Work(piece.kind, describe(piece) + copies, TAKEN, launch.operations, launch.bytes_moved)
 
 
+def attention(swapped: Swapped) -> Work:
+    is_backward = isinstance(swapped.swap, Backward)
+    q, k, v = swapped.arguments[is_backward:][:3]
+    what = f"{'the gradients of ' * is_backward}q {_shape(q)} and k {_shape(k)}, {_name(q)}"
+    scores = math.prod(q.max_shape[:3]) * k.max_shape[2]
+    operations = 2 * scores * (q.max_shape[3] * (1 + 2 * is_backward) + v.max_shape[3] * (1 + is_backward))
+    moved = sum(size_of(u) * u.dtype.itemsize for u in (q, k, v, *swapped.values[:3]))
+    return Work("attention", what, TAKEN, operations, moved)
+
+
 def describe(piece: Piece) -> str:
     anchor, last = piece.anchor, piece.members[-1]
     if isinstance(anchor, Product):
         *batches, rows, cols = (axis.size for axis in anchor.axes)
         prefix = f"{math.prod(batches)} of " if batches else ""
-        return f"{prefix}{rows}x{anchor.depth.size} @ {anchor.depth.size}x{cols}, {_name(piece.members[0].src[0].base)}"
+        return f"{prefix}{rows}x{anchor.depth.size} @ {anchor.depth.size}x{cols}, {_name(anchor.a.tensor)}"
     if isinstance(anchor, Reduction):
         lines = "rows" if anchor.space.along_rows else "columns"
         return f"{anchor.space.kept.size} {lines} of {anchor.space.summed.size}, {_name(anchor.term.tensor)}"
-    return f"{'scatter into ' * isinstance(anchor, Scatter)}{_shape(stored_value(last) or last)}, {_name(last)}"
+    shape = _shape(last if (value := stored_value(last)) is None else value)
+    return f"{'scatter into ' * isinstance(anchor, Scatter)}{shape}, {_name(last)}"
 
 
 def left(roots: Roots) -> Iterator[Work]:

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from tinygrad import UOp
+from tinygrad import UOp, dtypes
 from tinygrad.uop.ops import GroupOp, Ops
 
 from .expressions import Unsupported, check_inlined, check_storable
@@ -125,7 +125,7 @@ class Roots:
         return owners[reader] if is_inlined else 1 << self._ranks[reader]
 
     def _visit(self, u: UOp) -> None:
-        if u in self.left or (is_stored(u) and u not in self._required):
+        if u in self.left or u.dtype == dtypes.void or (is_stored(u) and u not in self._required):
             return
         if u not in self._required or u.op in INLINED:
             check_inlined(u)
@@ -158,16 +158,10 @@ class Roots:
             return True
         if len(inlining.ops) > _MOST_BROADCAST_OPS and self._is_broadcast(u):
             return True
-        if any(
-            self._owners_through(reader, self._owners) == self._owners[u] for reader in self._readers[u]
-        ) and not self._is_shared_view(u):
-            return False
+        if any(self._owners_through(user, self._owners) == self._owners[u] for user in self._users(u)):
+            return False  # its readers part ways later, if at all
         taken_in = sum(min(size_of(x), size_of(u)) * x.dtype.itemsize for x in inlining.reads)
         return taken_in > _MOST_REREAD * size_of(u) * u.dtype.itemsize
-
-    def _is_shared_view(self, u: UOp) -> bool:
-        """Whether its readers part ways only beyond a view, which cannot be a root."""
-        return not any(self._owners_through(user, self._owners) == self._owners[u] for user in self._users(u))
 
     def _is_broadcast(self, u: UOp) -> bool:
         users = (user for user in self._users(u) if user.op in INLINED)
@@ -184,8 +178,10 @@ class Roots:
             raise Unsupported("elementwise was left out")
         if u.op is Ops.AFTER and self._stores[u.src[1]] > 1:
             raise Unsupported("several buffers share its store")
-        value = stored_value(u) or u
-        if not reads or (value.has_buffer_identity(after_ok=True) and value.base not in self.reads):
+        value = stored_value(u)
+        while value is not None and value.op is Ops.RESHAPE:
+            value = value.src[0]
+        if not reads or (value is not None and is_stored(value) and value not in self.reads):
             raise Unsupported(COPY)
         for x in reads:  # tinygrad would compute the two in one kernel
             if (

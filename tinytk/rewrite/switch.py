@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Collection, Hashable
 
-from tinygrad import Context, Device, UOp
+from tinygrad import Context, Device, Tensor, UOp, dtypes
 from tinygrad.engine.realize import capturing
 from tinygrad.uop.ops import Ops
 
 import tinytk as tk
 
 from ..adapter import deferred, scheduling
+from ..kernels.attention.switch import replace_attention
 from ..targets.choose import forced_name
 from . import checking, report
 from .assembly import Assembly, planned
@@ -51,6 +53,8 @@ class Switch:
         self._is_off = os.environ.get("TINYTK_ACCELERATE") == "0"
         if not self._is_off:
             self._undo.enter_context(scheduling.install(self._rewriter))
+        if not self._is_off and "attention" not in settings.without:
+            self._undo.enter_context(replace_attention(functools.partial(_keeps_precision, settings.float32)))
 
     def close(self) -> None:
         self._undo.close()
@@ -80,13 +84,17 @@ class Rewriter:
     def scheduled(self, graph: UOp, unaligned: frozenset[int]) -> UOp:
         self._warn_without_target(graph)
         swapped, swaps = deferred.swapped(graph)
+        if swaps:
+            comparisons = [u for swap in swaps if self._is_checking for u in checking.of_attention(swap)]
+            swapped = deferred.without_copies(UOp.sink(*swapped.src, *comparisons))
         try:
             with Context(SPEC=0):  # a product's terms need not fit in memory, or in an index
-                rewritten, self.works[graph.key] = self._rewritten(_realigned(swapped, unaligned))
-            return scheduling.schedule_as_is(rewritten)
+                rewritten, works = self._rewritten(_realigned(swapped, unaligned))
+            linear = _scheduled_in_order(rewritten)
         except Unsupported as reason:
-            self.works[graph.key] = [report.left_whole(graph, str(reason))]
-            return scheduling.schedule_as_is(swapped)
+            linear, works = scheduling.schedule_as_is(swapped), [report.left_whole(graph, str(reason))]
+        self.works[graph.key] = [*map(report.attention, swaps), *works]
+        return linear
 
     @property
     def _is_checking(self) -> bool:
@@ -113,6 +121,21 @@ class Rewriter:
                 warnings.warn(f"accelerate() leaves all work on {device} to tinygrad: {error}", stacklevel=1)
                 self._has_warned = True
                 return
+
+
+def _scheduled_in_order(graph: UOp) -> UOp:
+    try:
+        return scheduling.schedule_as_is(graph)
+    except RuntimeError as error:
+        if "cycle" not in str(error):
+            raise
+        raise Unsupported("its updates in place leave our kernels no order to run in") from error
+
+
+def _keeps_precision(float32: Precision, q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """On a GPU, flash attention rounds to a 16-bit float. Without it, the products are taken over one by one."""
+    is_unrounded = not tk.target_for(q.device).is_gpu or q.dtype == k.dtype == v.dtype != dtypes.float32
+    return is_unrounded or float32 == "bfloat16"
 
 
 def _realigned(graph: UOp, slots: frozenset[int]) -> UOp:
