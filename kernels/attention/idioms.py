@@ -53,7 +53,7 @@ def _of_condition(u: UOp, shape: tuple[sint, sint]) -> _Triangle | None:
 
 def _constant(u: UOp) -> Any:
     """The value of all its elements, if it was filled with one. Otherwise None."""
-    if u.op in (*_BROADCASTS, Ops.CAST):
+    if u.op in (*_BROADCASTS, Ops.PERMUTE, Ops.CAST):
         value = _constant(u.src[0])
         return _converted(value, u) if u.op is Ops.CAST else value
     if u.op is Ops.AFTER and len(u.src) == 2 and u.src[1].op is Ops.STORE and u.src[1].src[0] is u.src[0]:

@@ -26,7 +26,7 @@ def late_attention(inputs: Inputs[Tensor], scoring: Scoring) -> Tensor:
     call = Forward(scoring, tk.target_for(inputs.q.device), tuple(x is not None for x in inputs), order)
     plain = plain_attention(inputs, scoring).permute(order)
     arguments = [x.uop for x in inputs if x is not None]
-    (result,) = deferred.defer([plain.uop], call, arguments, grad_fxn=_Gradient(call))
+    result = deferred.defer(plain.uop, call, arguments, grad_fxn=_Gradient(call))
     return Tensor(result).permute(argsort(order))
 
 
@@ -37,8 +37,8 @@ class Forward:
     given: tuple[bool, ...]  # for each of the Inputs
     order: tuple[int, ...]  # of the result's axes in memory
 
-    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> list[UOp]:
-        return [self.saved(arguments, shared).forward.o.permute(self.order).uop]
+    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> UOp:
+        return self.saved(arguments, shared).forward.o.permute(self.order).uop
 
     def inputs(self, arguments: Sequence[UOp]) -> Inputs[Tensor]:
         remaining = iter(arguments)
@@ -67,12 +67,15 @@ class Backward:
     """Its arguments are the result's gradient and then forward's."""
 
     forward: Forward
+    index: int  # of the input whose gradient it is
 
-    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> list[UOp]:
-        do, saved = Tensor(arguments[0]), self.forward.saved(arguments[1:], shared)
-        with self.forward.on_target(do):
-            grads, _ = backward_pass(Results(do, None), saved, self.forward.scoring)
-        return [x.uop for x in _differentiable(grads)]
+    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> UOp:
+        if (key := ("gradients", self.forward, *arguments)) not in shared:
+            do, saved = Tensor(arguments[0]), self.forward.saved(arguments[1:], shared)
+            with self.forward.on_target(saved.inputs.q):
+                shared[key], _ = backward_pass(Results(do, None), saved, self.forward.scoring)
+        gradient: Tensor = shared[key][self.index]
+        return gradient.uop
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,7 @@ class _Gradient:
         result = plain_attention(Inputs(*stand_ins, *inputs[len(real) :]), self.forward.scoring)
         grads = UOp.sink(*(x.uop for x in result.gradient(*stand_ins, gradient=Tensor(do))))
         plain = grads.substitute({x.uop: y.uop for x, y in zip(stand_ins, real, strict=True)}, walk=True).src
-        found = deferred.defer(plain, Backward(self.forward), [do, *arguments])
+        found = [deferred.defer(u, Backward(self.forward, i), [do, *arguments]) for i, u in enumerate(plain)]
         return None, *found, *[None] * (len(arguments) - len(found))
 
 

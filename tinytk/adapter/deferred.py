@@ -21,31 +21,28 @@ _were_made = False
 class Swap(Protocol):
     """It is hashable, and its repr tells it from any other."""
 
-    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> Sequence[UOp]:
-        """The values, from kernels. All of a graph's swaps get the same `shared`, to spare each other work."""
+    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> UOp:
+        """The value, from kernels. All of a graph's swaps get the same `shared`, to spare each other work."""
 
 
 class Swapped(NamedTuple):
     swap: Swap
     arguments: tuple[UOp, ...]
-    plain: tuple[UOp, ...]
-    values: tuple[UOp, ...]
+    plain: UOp
+    value: UOp
 
 
-def defer(
-    plain: Sequence[UOp], swap: Swap, arguments: Sequence[UOp], grad_fxn: Callable[..., Any] | None = None
-) -> list[UOp]:
-    """Without a `grad_fxn`, gradients go to the plain values."""
+def defer(plain: UOp, swap: Swap, arguments: Sequence[UOp], grad_fxn: Callable[..., Any] | None = None) -> UOp:
+    """Without a `grad_fxn`, its gradient goes to the plain value."""
     global _were_made
     _were_made = True
-    padded = [u.pad_to(u.max_shape) for u in plain]  # a bound Variable in the body would defeat the schedule cache
-    body = UOp.maketuple(*(u.param_like(slot) for slot, u in enumerate(padded)))
-    function = body.call(*padded, *arguments, grad_fxn=grad_fxn, name=f"{_NAME} {swap!r}", aux=swap)
-    return [function.gettuple(i).shrink_to(u.shape) for i, u in enumerate(plain)]
+    padded = plain.pad_to(plain.max_shape)  # a bound Variable in the body would defeat the schedule cache
+    function = padded.param_like(0).call(padded, *arguments, grad_fxn=grad_fxn, name=f"{_NAME} {swap!r}", aux=swap)
+    return function.gettuple(0).shrink_to(plain.shape)
 
 
 def arguments_of(function: UOp) -> tuple[UOp, ...]:
-    return function.src[1 + len(function.src[0].src) :]
+    return function.src[2:]
 
 
 def were_made() -> bool:
@@ -84,7 +81,7 @@ def without_copies(graph: UOp) -> UOp:
 
 
 def _is_deferred(u: UOp) -> bool:
-    return u.op is Ops.FUNCTION and (u.arg.name or "").startswith(_NAME)
+    return u.op is Ops.FUNCTION and u.arg.aux is not None and (u.arg.name or "").startswith(_NAME)
 
 
 def _inlined(ctx: tuple[list[Swapped], dict[Any, Any]], function: UOp) -> UOp | None:
@@ -92,9 +89,9 @@ def _inlined(ctx: tuple[list[Swapped], dict[Any, Any]], function: UOp) -> UOp | 
         return resolve_function(function)
     found, shared = ctx
     swap, arguments = function.arg.aux, arguments_of(function)
-    values = tuple(u.pad_to(u.max_shape) for u in swap(arguments, shared))
-    found.append(Swapped(swap, arguments, function.src[1 : 1 + len(values)], values))
-    return UOp.maketuple(*values)
+    value = swap(arguments, shared)
+    found.append(Swapped(swap, arguments, function.src[1], value.pad_to(value.max_shape)))
+    return UOp.maketuple(found[-1].value)
 
 
 _inlining = PatternMatcher(

@@ -52,9 +52,8 @@ def comparisons(launch: Launch, values: Mapping[UOp, UOp]) -> Iterator[UOp]:
                 yield comparison(values[u], plain[u], Check(f"{piece.kind}: {describe(piece)}", tolerance))
 
 
-def of_attention(swapped: Swapped) -> Iterator[UOp]:
-    check = Check(f"attention: {attention(swapped).what}", _ROUNDED)
-    return (comparison(ours, plain, check) for ours, plain in zip(swapped.values, swapped.plain, strict=True))
+def of_attention(swapped: Swapped) -> UOp:
+    return comparison(swapped.value, swapped.plain, Check(f"attention: {attention(swapped).what}", _ROUNDED))
 
 
 def _by_tinygrad(members: Sequence[UOp], values: Mapping[UOp, UOp]) -> dict[UOp, UOp]:

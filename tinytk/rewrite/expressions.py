@@ -89,6 +89,12 @@ class Expressions:
         is_rounded = dtype not in HALVES or step.op in (Ops.LOAD, Ops.CAST, Ops.BITCAST)
         return number if step.dtype == dtype and is_rounded else self.add(Ops.CAST, dtype, number)
 
+    def unrounded(self, number: int) -> int:
+        """For a store, which rounds by itself."""
+        step = self.steps[number]
+        is_rounding = step.op is Ops.CAST and step.dtype in HALVES and self.steps[step.sources[0]].dtype in (step.dtype, dtypes.float32)
+        return step.sources[0] if is_rounding else number
+
     def _loaded(self, element: Element) -> int:
         check_storable(element.tensor)
         return self.add(Ops.LOAD, element.tensor.dtype, argument=element)
@@ -130,9 +136,11 @@ class Expressions:
         if u.op in _COMPARISONS and kind in HALVES:  # one side may have been through memory, and the other not
             sources = [self.cast(source, kind) for source in sources]
         if u.op is Ops.POW:
-            return self._power(*sources, dtype=u.dtype)
+            return self._power(sources[0], sources[1], u.dtype)
         if u.op is Ops.MUL and dtypes.is_float(u.dtype):
             for x, other in (sources, sources[::-1]):
+                if self.steps[x].op is Ops.CONST and self.steps[x].argument == 0:
+                    return self._constant(0, u.dtype)  # as in tinygrad, even if the other is not finite
                 if (found := self._times_logistic(x, other, u.dtype)) is not None:
                     return found
         return self.add(u.op, u.dtype, *sources)

@@ -146,8 +146,8 @@ def _recipe(piece: Piece, loads: Sequence[Access], slots: dict[UOp, int]) -> Rec
     steps = (
         step._replace(argument=next(accesses)) if step.op is Ops.LOAD else step for step in piece.expressions.steps
     )
-    results = piece.expressions.results
-    writes = (Write(Access(slot, results[u][0]), results[u][1], piece.key) for u, slot in slots.items())
+    results = ((slot, *piece.expressions.results[u]) for u, slot in slots.items())
+    writes = (Write(Access(slot, at), piece.expressions.unrounded(step), piece.key) for slot, at, step in results)
     return Recipe(tuple(steps), tuple(writes))
 
 

@@ -56,13 +56,18 @@ def taken(launch: Launch) -> Work:
     return Work(piece.kind, describe(piece) + copies, TAKEN, launch.operations, launch.bytes_moved)
 
 
+def of_attention(swaps: Iterable[Swapped]) -> list[Work]:
+    """One backward pass gives all of a call's gradients."""
+    return list({swapped.arguments: attention(swapped) for swapped in swaps}.values())
+
+
 def attention(swapped: Swapped) -> Work:
     is_backward = isinstance(swapped.swap, Backward)
     q, k, v = swapped.arguments[is_backward:][:3]
     what = f"{'the gradients of ' * is_backward}q {_shape(q)} and k {_shape(k)}, {_name(q)}"
     scores = math.prod(q.max_shape[:3]) * k.max_shape[2]
     operations = 2 * scores * (q.max_shape[3] * (1 + 2 * is_backward) + v.max_shape[3] * (1 + is_backward))
-    moved = sum(size_of(u) * u.dtype.itemsize for u in (q, k, v, *swapped.values[:3]))
+    moved = sum(size_of(u) * u.dtype.itemsize for u in (q, k, v, q, *(q, k, v) * is_backward))
     return Work("attention", what, TAKEN, operations, moved)
 
 

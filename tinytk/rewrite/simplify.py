@@ -10,6 +10,7 @@ from tinygrad.uop.ops import Ops, PatternMatcher, UPat, graph_rewrite
 from .views import is_static, widens
 
 _REARRANGING = (Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND)
+_DEEPEST_FACTOR = 4
 
 
 def simplified(graph: UOp) -> UOp:
@@ -30,16 +31,24 @@ def _after_widening(cast: UOp, wide: UOp) -> UOp | None:
     return wide.src[0].cast(cast.dtype) if widens(wide.src[0].dtype, wide.dtype) and not cast.is_virtual else None
 
 
-def _times_zero(product: UOp, zero: UOp) -> UOp | None:
-    """tinygrad drops the other factor, even if that is not finite, and gradients rely on it."""
-    is_zero = zero.base.op is Ops.CONST and zero.base.val == 0 and zero.op is not Ops.PAD
-    return product.const_like(0) if is_zero and is_static(product) and not product.is_virtual else None
+def _plus_zero(total: UOp, other: UOp, zero: UOp) -> UOp | None:
+    """A loss without label smoothing still has its term, times zero."""
+    is_like_total = (other.dtype, other.device) == (total.dtype, total.device) and is_static(total)
+    return other.expand(total.shape) if is_like_total and _is_zero(zero, _DEEPEST_FACTOR) else None
+
+
+def _is_zero(u: UOp, depth: int) -> bool:
+    while u.op in (*_REARRANGING, Ops.CAST):
+        u = u.src[0]
+    if u.op is Ops.MUL and depth:
+        return any(_is_zero(factor, depth - 1) for factor in u.src)
+    return u.op is Ops.CONST and u.val == 0
 
 
 _casts = PatternMatcher(
     [
         (UPat(Ops.CAST, src=(UPat(_REARRANGING, name="view"),), name="cast"), _beneath_view),
         (UPat(Ops.CAST, src=(UPat(Ops.CAST, name="wide"),), name="cast"), _after_widening),
-        (UPat(Ops.MUL, src=[UPat(), UPat(name="zero")], name="product"), _times_zero),
+        (UPat(Ops.ADD, src=[UPat(name="other"), UPat(name="zero")], name="total"), _plus_zero),
     ]
 )

@@ -85,7 +85,7 @@ class Rewriter:
         self._warn_without_target(graph)
         swapped, swaps = deferred.swapped(graph)
         if swaps:
-            comparisons = [u for swap in swaps if self._is_checking for u in checking.of_attention(swap)]
+            comparisons = [checking.of_attention(swap) for swap in swaps if self._is_checking]
             swapped = deferred.without_copies(UOp.sink(*swapped.src, *comparisons))
         try:
             with Context(SPEC=0):  # a product's terms need not fit in memory, or in an index
@@ -93,7 +93,7 @@ class Rewriter:
             linear = _scheduled_in_order(rewritten)
         except Unsupported as reason:
             linear, works = scheduling.schedule_as_is(swapped), [report.left_whole(graph, str(reason))]
-        self.works[graph.key] = [*map(report.attention, swaps), *works]
+        self.works[graph.key] = [*report.of_attention(swaps), *works]
         return linear
 
     @property

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from tinygrad.dtype import DType
@@ -15,6 +17,7 @@ from .elements import Elements
 from .recipe import Recipe
 
 _BAND_BITS = 4  # a band has up to 2 ** this rows of tiles
+_STRIP = 32  # columns that are finished at a time, since whole tiles of the other inputs would not fit in registers
 
 
 def fused_product(
@@ -46,15 +49,34 @@ def fused_product(
         total = ker.zeros(tile.rows, tile.cols)
         for _, (a_tile, b_tile) in ker.pipeline(tk.blocks(a.shape[-1], depth), operands, stages=tile.stages):
             ker.mma(a_tile, b_tile, into=total)
+        width = _STRIP if recipe.loads and ker.target.is_gpu else tile.cols
+        strips = [
+            _finished(ker, total[:, start : start + width], (*batch, rows, tk.Span(cols.start + start, width)), tensors, recipe, axes)
+            for start in range(0, tile.cols, width)
+        ]
+        for write, parts in zip(recipe.writes, zip(*strips, strict=True), strict=True):
+            tensors[write.target.slot][*batch, rows, cols] = tk.concatenate(parts, 1) if len(parts) > 1 else parts[0]
 
-        def given(number: int) -> tk.Tile | None:
-            step = recipe.steps[number]
-            if step.op is not Ops.LOAD:
-                return total if step.op is Ops.WMMA else None
-            varies = step.argument.at.axes
-            key: list[Any] = [span if axis in varies else tk.Span(0, 1) for axis, span in zip(axes[-2:], (rows, cols))]
-            return tensors[step.argument.slot][*batch, *key]
 
-        elements = Elements(recipe, total, dict(zip(axes, (*batch, rows.indices, cols.indices.T), strict=True)), given)
-        for write in recipe.writes:
-            tensors[write.target.slot][*batch, rows, cols] = elements.tile(write.value)
+def _finished(
+    ker: tk.Block,
+    total: tk.Tile,
+    place: tuple[Any, ...],
+    tensors: Sequence[tk.Global],
+    recipe: Recipe,
+    axes: tuple[Axis, ...],
+) -> list[tk.Tile]:
+    """What the recipe stores, for a strip of the product's tile."""
+    *batch, rows, cols = place
+
+    @functools.cache
+    def given(number: int) -> tk.Tile | None:
+        step = recipe.steps[number]
+        if step.op is not Ops.LOAD:
+            return total if step.op is Ops.WMMA else None
+        spans = zip(axes[-2:], (rows, cols), strict=True)
+        key = [span if axis in step.argument.at.axes else tk.Span(0, 1) for axis, span in spans]
+        return ker.load(tensors[step.argument.slot][*batch, *key])
+
+    elements = Elements(recipe, total, dict(zip(axes, (*batch, rows.indices, cols.indices.T), strict=True)), given)
+    return [elements.tile(write.value).cast(tensors[write.target.slot].dtype) for write in recipe.writes]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from tinygrad import UOp, dtypes
 from tinygrad.uop.ops import Ops
 
+from ...ir import floats
 from ...ir.scalar import uop
 from ...ir.target import Target
 from ..render import Renderer
@@ -84,6 +85,8 @@ class CUDARenderer(Renderer):
         # ptxas 13.0 fuses max(min(x, n), 0) and a comparison with n into one instruction, and gets that wrong.
         if u.op is Ops.WHERE and _is_maximum(u) and uop(0) in u.src[1:]:
             return f"at_least_zero({self.texts[u.src[2] if u.src[1] is uop(0) else u.src[1]]})"
+        if u.op is Ops.WHERE and u.src[0].op is Ops.CMPEQ and _rounds_to_bfloat16(u):
+            return f"pack_bf16({self.texts[u.src[0].src[0]]}, 0.0f)"
         return super().text(u)
 
     def _half(self, conversion: UOp) -> str:
@@ -92,6 +95,11 @@ class CUDARenderer(Renderer):
         if conversion.op is Ops.BITCAST:
             return value
         return f"((u16)pack_f16({value}, 0.0f))" if conversion.dtype == dtypes.float16 else f"widen_half({value})"
+
+
+def _rounds_to_bfloat16(select: UOp) -> bool:
+    value = select.src[0].src[0]
+    return value.dtype == dtypes.float32 and select is floats.rounded_bits(value, dtypes.bfloat16)
 
 
 def _is_maximum(select: UOp) -> bool:
