@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tinygrad import Tensor
+from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
 
 import tinytk as tk
@@ -16,8 +16,10 @@ from .tensors import Inputs, KeyGrads, runtime_axes
 from .tiles import COPIED_ROWS, backward_tiles, head_span, padded, query_backward_tiles, widest_head
 
 
-def operand_dtype(target: tk.Target, inputs: Inputs[Tensor] | Inputs[tk.Global], do: Tensor | tk.Global) -> DType:
+def operand_dtype(target: tk.Target, scoring: Scoring, inputs: Inputs[Tensor] | Inputs[tk.Global], do: Tensor | tk.Global) -> DType:
     """Of all of backward's products."""
+    if scoring.tf32:
+        return dtypes.float32
     return gradient_dtype(target, inputs.q.dtype, inputs.k.dtype, inputs.v.dtype, do.dtype)
 
 
@@ -39,7 +41,7 @@ def attention_backward(
     Jobs add into `dq_sum` atomically.
     """
     q, k, v = inputs.q, inputs.k, inputs.v
-    dtype = operand_dtype(ker.target, inputs, do)
+    dtype = operand_dtype(ker.target, scoring, inputs, do)
     tile = ker.choose(*backward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(inputs.mask)))
     ker.launch(tile.warps)
     jobs = Jobs(ker, scoring, inputs, cu_seqlens)
@@ -95,7 +97,7 @@ def attention_query_backward(
     A job holds a block of queries and sweeps the keys, at the price of computing the scores once more.
     """
     q, k, v = inputs.q, inputs.k, inputs.v
-    dtype = operand_dtype(ker.target, inputs, do)
+    dtype = operand_dtype(ker.target, scoring, inputs, do)
     tile = ker.choose(*query_backward_tiles(ker.target, widest_head(k, v)))
     ker.launch(tile.warps)
     for scores, rows in Jobs(ker, scoring, inputs, cu_seqlens).by_queries(tile.rows):

@@ -38,7 +38,7 @@ def attention_bias_backward(
     """
     q, k, v, bias = inputs.q, inputs.k, inputs.v, inputs.mask
     assert bias is not None
-    dtype = operand_dtype(ker.target, inputs, do)
+    dtype = operand_dtype(ker.target, scoring, inputs, do)
     size = ker.choose(64, 32, 16)
     jobs = Jobs(ker, scoring, inputs, cu_seqlens)
     axes: list[_Axis] = [jobs.sequence_count, q.shape[1], tk.blocks(q.shape[2], size), tk.blocks(k.shape[2], size)]

@@ -139,5 +139,7 @@ def _operand_dtypes(
     target: tk.Target, scoring: Scoring, inputs: Inputs[Tensor] | Inputs[tk.Global]
 ) -> tuple[DType, DType]:
     """Of the product with the keys, and of that with the values."""
+    if scoring.tf32:
+        return dtypes.float32, dtypes.float32
     key_dtype = scoring.key_dtype or target.operand_dtype(inputs.q.dtype, inputs.k.dtype)
     return key_dtype, target.operand_dtype(inputs.v.dtype)

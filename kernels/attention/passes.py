@@ -64,8 +64,8 @@ def backward_pass(grads: Results, saved: Saved, scoring: Scoring) -> tuple[Input
     q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
     do = forward.o.const_like(0) if grads.o is None else grads.o.cast(forward.o.dtype)
     target = tk.target_for(q.device)
-    dtype = operand_dtype(target, inputs, do)
-    if dtype != target.operand_dtype(q.dtype, k.dtype):
+    dtype = operand_dtype(target, scoring, inputs, do)
+    if not scoring.tf32 and dtype != target.operand_dtype(q.dtype, k.dtype):
         # Backward will round q and k otherwise than forward did, and its weights must still sum to 1.
         again = empty_outputs(inputs, sinks, with_lse=False)
         forward = in_one_sweep(again, inputs, sinks, cu_seqlens, replace(scoring, key_dtype=dtype))

@@ -34,6 +34,7 @@ class Scoring:
     dropout: float = 0.0
     deterministic: bool = False
     key_dtype: DType | None = None  # what queries and keys are rounded to, if not the usual
+    tf32: bool = False  # every product keeps float32's range, and 10 bits of fraction
     shared_position: bool = False  # the rows are the heads of one query, not consecutive queries
     sees_last_key: bool = False  # some query is sure to, so the keys need no edge but their tensor's
     ends_on_diagonal: bool = False  # the last query's limit is the last key, so no query's lies beyond it

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from dataclasses import replace
 
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import least_upper_dtype
@@ -29,11 +29,11 @@ def replace_tinygrad_attention() -> contextlib.ExitStack:
     `close()` on the result, or leaving its `with`, undoes that. A call that flash_attention cannot take, such as a
     head dim over 256 or a device without a target, still runs tinygrad's.
     """
-    return replace_attention(lambda *_: True)
+    return replace_attention("bfloat16")
 
 
-def replace_attention(is_wanted: Callable[[Tensor, Tensor, Tensor], bool]) -> contextlib.ExitStack:
-    """For the q, k and v that the kernels can take, and that `is_wanted` passes."""
+def replace_attention(float32: str) -> contextlib.ExitStack:
+    """`float32` is as in `accelerate`."""
 
     def attention(
         self: Tensor,
@@ -45,24 +45,32 @@ def replace_attention(is_wanted: Callable[[Tensor, Tensor, Tensor], bool]) -> co
         enable_gqa: bool = False,
     ) -> Tensor:
         is_valid = 0 <= dropout_p <= 1 and not (is_causal and attn_mask is not None)
-        if not (is_valid and _suits(self, key, value, attn_mask, enable_gqa) and is_wanted(self, key, value)):
+        if not (is_valid and _suits(self, key, value, attn_mask, enable_gqa)):
+            return _tinygrads(self, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+        is_rounded = tk.target_for(self.device).is_gpu and not self.dtype == key.dtype == value.dtype != dtypes.float32
+        if is_rounded and float32 == "exact":
             return _tinygrads(self, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
         q, k, v = arguments.heads_first(*map(_with_four_axes, (self, key, value)), head_first=True)
-        out = _attend(q, k, v, attn_mask, float(dropout_p) if TRAINING else 0.0, bool(is_causal))
+        scoring = Scoring(
+            scale=scale_or_default(None, q.max_shape[3]),
+            right=0 if is_causal else None,
+            dropout=float(dropout_p) if TRAINING else 0.0,
+            tf32=is_rounded and float32 == "tf32",
+        )
+        out = _attend(q, k, v, attn_mask, scoring)
         return out.reshape(*self.shape[:-1], value.shape[-1]).cast(least_upper_dtype(self.dtype, value.dtype))
 
     return replace_tensor_method("scaled_dot_product_attention", attention)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, is_causal: bool) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
     offset = None
     position = None if mask is None else causal_offset(mask, q.shape[2], k.shape[2])
     if position is not None and not (isinstance(position, int) and abs(position) > FARTHEST):
-        mask, is_causal, offset = None, True, arguments.q_offset(position, q)
-    scoring = Scoring(scale=scale_or_default(None, q.max_shape[3]), right=0 if is_causal else None, dropout=dropout)
+        mask, offset, scoring = None, arguments.q_offset(position, q), replace(scoring, right=0)
     if offset is None:
         scoring = arguments.with_known_ends(scoring, q, k)
-    seeds = arguments.seeds(q) if dropout else None
+    seeds = arguments.seeds(q) if scoring.dropout else None
     return late_attention(Inputs(q, k, v, arguments.mask(mask, q, k), offset, seeds), scoring)
 
 

@@ -74,8 +74,6 @@ def _operand_dtype(a: Element, b: Element, target: tk.Target, precision: Precisi
         return dtypes.bfloat16
     if precision == "exact":
         raise Unsupported('it is a product of float32, and float32="exact" rules out the tensor cores')
-    if dtypes.float32 not in target.native_operands:
-        raise Unsupported(f'{target.name} has no tf32. float32="bfloat16" would take it')
     return dtypes.float32
 
 

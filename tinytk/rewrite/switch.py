@@ -54,7 +54,7 @@ class Switch:
         if not self._is_off:
             self._undo.enter_context(scheduling.install(self._rewriter))
         if not self._is_off and "attention" not in settings.without:
-            self._undo.enter_context(replace_attention(functools.partial(_keeps_precision, settings.float32)))
+            self._undo.enter_context(replace_attention(settings.float32))
 
     def close(self) -> None:
         self._undo.close()
@@ -130,12 +130,6 @@ def _scheduled_in_order(graph: UOp) -> UOp:
         if "cycle" not in str(error):
             raise
         raise Unsupported("its updates in place leave our kernels no order to run in") from error
-
-
-def _keeps_precision(float32: Precision, q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """On a GPU, flash attention rounds to a 16-bit float. Without it, the products are taken over one by one."""
-    is_unrounded = not tk.target_for(q.device).is_gpu or q.dtype == k.dtype == v.dtype != dtypes.float32
-    return is_unrounded or float32 == "bfloat16"
 
 
 def _realigned(graph: UOp, slots: frozenset[int]) -> UOp:
