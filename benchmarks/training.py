@@ -5,6 +5,7 @@ It runs on tinytk, on plain tinygrad, or as the same model in PyTorch.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import statistics
 import sys
@@ -45,8 +46,10 @@ def in_tinygrad(weights: Path, baseline: bool) -> dict[str, Any]:
     from tinygrad import nn
     from trainer import Trainer
 
+    import tinytk
+
     settings = Settings("attention", GPT2.layers, GPT2.width, GPT2.heads, GPT2.length, GPT2.vocabulary)
-    with peak_memory() as peaks:
+    with peak_memory() as peaks, contextlib.nullcontext() if baseline else tinytk.accelerate():
         trainer = Trainer(LanguageModel(settings, baseline), RATE)
         if not baseline:
             arrays: dict[str, Any] = {
@@ -57,42 +60,74 @@ def in_tinygrad(weights: Path, baseline: bool) -> dict[str, Any]:
 
 
 def in_torch(weights: Path) -> dict[str, Any]:
-    """Eager, under autocast, with PyTorch's own fused attention, RMS norm and AdamW, from the same weights."""
+    """Under torch.compile and autocast, in a CUDA graph, with the fused AdamW, from the same weights."""
     import torch
     from torch.nn import functional
 
     w = {name: torch.from_numpy(array).cuda().requires_grad_() for name, array in np.load(weights).items()}
-    optimizer = torch.optim.AdamW(w.values(), RATE, fused=True)
+    optimizer = torch.optim.AdamW(w.values(), RATE, fused=True, capturable=True)
 
-    def norm(x: Any, name: str) -> Any:
-        return functional.rms_norm(x, (GPT2.width,), w[f"{name}.gain"], 1e-6).bfloat16()
+    def norm(x: Any, gain: Any) -> Any:
+        return functional.rms_norm(x, (GPT2.width,), gain, 1e-6).bfloat16()
 
-    def linear(x: Any, name: str) -> Any:
-        return functional.linear(x, w[f"{name}.weight"])
+    @torch.compile(dynamic=False)
+    def layer(stream: Any, own: dict[str, Any]) -> Any:
+        def linear(x: Any, name: str) -> Any:
+            return functional.linear(x, own[f"{name}.weight"])
 
-    def loss_of(tokens: Any) -> Any:
-        stream = functional.embedding(tokens[:, :-1], w["tokens.weight"]) + w["positions"]
-        for layer in (f"layers.{i}" for i in range(GPT2.layers)):
-            x = norm(stream, f"{layer}.before_mixer")
-            q, k, v = (
-                linear(x, f"{layer}.mixer.{name}").unflatten(2, (GPT2.heads, -1)).transpose(1, 2)
-                for name in ("query", "key", "value")
-            )
-            mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-            stream = stream + linear(mixed.transpose(1, 2).flatten(2), f"{layer}.mixer.out")
-            gate, value = linear(norm(stream, f"{layer}.before_mlp"), f"{layer}.up").chunk(2, -1)
-            stream = stream + linear(functional.silu(gate) * value, f"{layer}.down")
-        return functional.cross_entropy(linear(norm(stream, "norm"), "tokens").flatten(0, 1), tokens[:, 1:].flatten())
+        x = norm(stream, own["before_mixer.gain"])
+        q, k, v = (
+            linear(x, f"mixer.{name}").unflatten(2, (GPT2.heads, -1)).transpose(1, 2)
+            for name in ("query", "key", "value")
+        )
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        stream = stream + linear(mixed.transpose(1, 2).flatten(2), "mixer.out")
+        gate, value = linear(norm(stream, own["before_mlp.gain"]), "up").chunk(2, -1)
+        return stream + linear(functional.silu(gate) * value, "down")
 
-    def step(tokens: NDArray[np.int32]) -> float:
-        with torch.autocast("cuda", torch.bfloat16):
-            loss = loss_of(torch.from_numpy(tokens).cuda().long())
+    @torch.compile(dynamic=False)
+    def loss_of(stream: Any, targets: Any) -> Any:
+        logits = functional.linear(norm(stream, w["norm.gain"]), w["tokens.weight"])
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    def learn(tokens: Any) -> Any:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            stream = functional.embedding(tokens[:, :-1], w["tokens.weight"]) + w["positions"]
+            for prefix in (f"layers.{i}." for i in range(GPT2.layers)):
+                stream = layer(stream, {x.removeprefix(prefix): w[x] for x in w if x.startswith(prefix)})
+            loss = loss_of(stream, tokens[:, 1:])
         loss.backward()
         optimizer.step()
-        optimizer.zero_grad()
-        return float(loss.item())
+        return loss.detach()
 
-    return timed_steps(step) | {"peak_bytes": torch.cuda.max_memory_allocated()}
+    return timed_steps(_GraphedStep(learn)) | {"peak_bytes": torch.cuda.max_memory_allocated()}
+
+
+class _GraphedStep:
+    """The last step of the warm-up is captured in a CUDA graph, which the later ones replay."""
+
+    def __init__(self, learn: Callable[[Any], Any]):
+        import torch
+
+        self._learn, self._count = learn, 0
+        self._stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        self._tokens = torch.zeros(GPT2.batch, GPT2.length + 1, dtype=torch.long, device="cuda")
+
+    def __call__(self, tokens: NDArray[np.int32]) -> float:
+        import torch
+
+        self._count += 1
+        self._tokens.copy_(torch.from_numpy(tokens))
+        if self._count < WARM_UP:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self._stream):
+                return float(self._learn(self._tokens).item())
+        if self._count == WARM_UP:
+            with torch.cuda.graph(self._graph):
+                self._loss = self._learn(self._tokens)
+        self._graph.replay()
+        return float(self._loss.item())
 
 
 if __name__ == "__main__":

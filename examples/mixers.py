@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from layers import Maker, Module, Norm, Projection
+import plain
+from layers import Maker, Norm, Projection, gated
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
 
-from tinytk.kernels import path_attention_step
+from tinytk import kernels
 
 
 class Memory(NamedTuple):
@@ -36,7 +37,16 @@ class Memory(NamedTuple):
         return cache.assign((Tensor.arange(self.capacity) == self.position)[:, None].where(token, cache))
 
 
-class _Heads(Module):
+class _Mixer:
+    def __init__(self, maker: Maker):
+        self.baseline = maker.baseline
+
+    @property
+    def ops(self) -> Any:
+        return plain if self.baseline else kernels
+
+
+class _Heads(_Mixer):
     def __init__(self, maker: Maker, width: int):
         super().__init__(maker)
         self.heads = maker.settings.heads
@@ -58,9 +68,9 @@ class Attention(_Heads):
     def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
         q, k, v = self.projected(x)
         if memory is None:
-            return self.out(self.joined(self.ops.flash_attention(q, k, v, is_causal=True)))
+            return self.out(self.joined(q.scaled_dot_product_attention(k, v, is_causal=True)))
         keys, values = memory.appended("keys", k), memory.appended("values", v)
-        o = self.ops.flash_attention(q, keys, values, is_causal=True, q_offset=memory.position)
+        o = kernels.flash_attention(q, keys, values, is_causal=True, q_offset=memory.position)
         return self.out(self.joined(o))
 
 
@@ -82,7 +92,7 @@ class Linear(_Heads):
             before = memory.state((*map(int, q.shape[:2]), int(k.shape[3]), int(v.shape[3])))
             o, state = self.ops.linear_attention(q, k, v, initial_state=before, output_final_state=True, g=g)
             memory.kept["state"].assign(state)
-        return self.out(self.norm(self.joined(o))[1])
+        return self.out(self.norm(self.joined(o)))
 
 
 class Path(_Heads):
@@ -98,12 +108,12 @@ class Path(_Heads):
         if memory is None:
             return self.out(self.joined(self.ops.path_attention(q, k, v, w, beta)[0]))
         keys = memory.get("keys", (*map(int, k.shape[:2]), memory.capacity, int(k.shape[3])))
-        o, carried = path_attention_step(q, k, w, beta, keys, memory.appended("values", v), memory.position)
+        o, carried = kernels.path_attention_step(q, k, w, beta, keys, memory.appended("values", v), memory.position)
         keys.assign(carried)
         return self.out(self.joined(o))
 
 
-class Hgrn(Module):
+class Hgrn(_Mixer):
     def __init__(self, maker: Maker, width: int):
         super().__init__(maker)
         self.norm = Norm(maker)
@@ -112,14 +122,14 @@ class Hgrn(Module):
 
     def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
         forget = self.forget(x).float()
-        written, g = self.ops.swiglu(self.input(x), (-forget).sigmoid()), forget.logsigmoid()
+        written, g = gated(self.input(x), (-forget).sigmoid()), forget.logsigmoid()
         if memory is None:
             h, _ = self.ops.hgrn(written, g)
         else:
             before = memory.state((int(x.shape[0]), int(x.shape[2])))
             h, state = self.ops.hgrn(written, g, before, output_final_state=True)
             memory.kept["state"].assign(state)
-        return self.out(self.ops.swiglu(self.gate(x), self.norm(h)[1]))
+        return self.out(gated(self.gate(x), self.norm(h)))
 
 
 MIXERS = {"attention": Attention, "hgrn": Hgrn, "linear": Linear, "path": Path}

@@ -8,31 +8,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from layers import Maker, Module, Norm, Projection, Settings
+from layers import Maker, Norm, Projection, Settings, gated
 from mixers import MIXERS, Memory
 from tinygrad import Tensor
 from tinygrad.helpers import ceildiv, round_up
 
 
-class Layer(Module):
+class Layer:
     def __init__(self, maker: Maker, width: int):
-        super().__init__(maker)
         hidden = round_up(ceildiv(8 * width, 3), 32)  # as many weights as an MLP of two matrices and 4 * width
         self.before_mixer, self.before_mlp = Norm(maker), Norm(maker)
         self.mixer: Any = MIXERS[maker.settings.mixer](maker, width)
         self.up, self.down = Projection(maker, width, 2 * hidden), Projection(maker, hidden, width, residual=True)
 
-    def __call__(self, stream: Tensor, update: Tensor | None, memory: Memory | None) -> tuple[Tensor, Tensor]:
-        """Each update to the stream is added by the norm that follows it, which saves a pass over memory."""
-        stream, x = self.before_mixer(stream, update)
-        stream, x = self.before_mlp(stream, self.mixer(x, memory))
-        return stream, self.down(self.ops.swiglu(self.up(x)))
+    def __call__(self, stream: Tensor, memory: Memory | None) -> Tensor:
+        stream = stream + self.mixer(self.before_mixer(stream), memory)
+        return stream + self.down(gated(*self.up(self.before_mlp(stream)).chunk(2, -1)))
 
 
-class LanguageModel(Module):
+class LanguageModel:
     def __init__(self, settings: Settings, baseline: bool = False, seed: int = 0):
-        super().__init__(maker := Maker(settings, baseline, seed))
-        self.settings, width = settings, settings.width
+        maker, width = Maker(settings, baseline, seed), settings.width
+        self.settings, self.baseline = settings, baseline
         self.tokens = Projection(maker, width, settings.vocabulary)  # both the embedding and the last layer
         # The other mixers know order by themselves.
         self.positions = maker.weight(settings.length, width) if settings.mixer == "attention" else None
@@ -41,17 +38,16 @@ class LanguageModel(Module):
 
     def __call__(self, tokens: Tensor, memories: Sequence[Memory] | None = None) -> Tensor:
         """The logits for tokens [batch, time]. With a memory for each layer, time is 1."""
-        stream, update = self.ops.embed(self.tokens.weight, tokens), None
+        stream = self.tokens.weight[tokens]
         if self.positions is not None:
             if memories is None:
                 stream = stream + self.positions[: tokens.shape[1]]
             else:
-                stream = stream + self.ops.embed(self.positions, memories[0].position[None])
+                stream = stream + self.positions[memories[0].position[None]]
         for index, layer in enumerate(self.layers):
-            stream, update = layer(stream, update, memories[index] if memories else None)
-        return self.tokens(self.norm(stream, update)[1])
+            stream = layer(stream, memories[index] if memories else None)
+        return self.tokens(self.norm(stream))
 
     def loss(self, tokens: Tensor) -> Tensor:
         """Of predicting each token after the first."""
-        loss: Tensor = self.ops.cross_entropy(self(tokens[:, :-1]), tokens[:, 1:])
-        return loss
+        return self(tokens[:, :-1]).float().sparse_categorical_crossentropy(tokens[:, 1:])

@@ -1,29 +1,11 @@
-"""The baseline: the ops of fused.py in plain tinygrad, as far as the model uses them.
+"""The baseline's mixers: tinytk's ops in plain tinygrad, as far as the model uses them.
 
 Sequences are [batch, heads, time, dim].
 """
 
 from __future__ import annotations
 
-from fused import EPSILON
-from tinygrad import Tensor, nn
-from tinygrad.dtype import DType
-
-
-def embed(table: Tensor, tokens: Tensor) -> Tensor:
-    layer = nn.Embedding.__new__(nn.Embedding)  # its constructor would make a table of its own
-    layer.weight = table
-    return layer(tokens)
-
-
-def add_and_norm(stream: Tensor, update: Tensor | None, gain: Tensor, dtype: DType) -> tuple[Tensor, Tensor]:
-    total = stream if update is None else (stream + update).contiguous()
-    x = total.float()
-    return total, (x * (x.square().mean(-1, keepdim=True) + EPSILON).rsqrt() * gain).cast(dtype).contiguous()
-
-
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return logits.float().sparse_categorical_crossentropy(targets)
+from tinygrad import Tensor
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -32,15 +14,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     Otherwise tinygrad would fuse other work into the product, and lose the tensor cores.
     """
     return (a.contiguous() @ b).contiguous().contiguous_backward()
-
-
-def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
-    gate, value = x.chunk(2, -1) if y is None else (x, y)
-    return (gate.float().silu() * value).cast(x.dtype)
-
-
-def flash_attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Tensor:
-    return q.scaled_dot_product_attention(k, v, is_causal=is_causal)
 
 
 def hgrn(x: Tensor, g: Tensor) -> tuple[Tensor, None]:

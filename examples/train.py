@@ -57,7 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--text", type=Path, help="a text file to learn (default: Python's language reference)")
     add("--mixer", choices=MIXERS, help=f"default: {Settings.mixer}")
-    add("--baseline", action="store_true", help="run the same model on plain tinygrad ops")
+    add("--baseline", action="store_true", help="run the same model without tinytk")
     add("--steps", type=at_least(0), default=200, help="in all, counting a checkpoint's (default: %(default)s)")
     for name in SHAPE:
         add(f"--{name}", type=at_least(1), help=f"default: {getattr(Settings, name)}")
@@ -214,7 +214,13 @@ def main() -> None:
             tinytk.target_for(None)
     except (ValueError, tinytk.TargetError) as problem:
         parser.error(str(problem))
+    with contextlib.nullcontext() if args.baseline else tinytk.accelerate():
+        run(parser, args, progress, data)
 
+
+def run(
+    parser: argparse.ArgumentParser, args: argparse.Namespace, progress: checkpoint.Progress, data: NDArray[np.uint8]
+) -> None:
     model = LanguageModel(progress.settings, args.baseline, progress.options["seed"])
     trainer = Trainer(model, progress.options["rate"], args.devices)
     if progress.losses:

@@ -12,11 +12,10 @@ import unicodedata
 import numpy as np
 import pytest
 
-from .support import BF16, F32, ROOT, array, check_op, error, randn, tensor
+from .support import ROOT, array, error, tensor
 
 # isort: split
 import checkpoint
-import fused
 import text
 import train as script
 from layers import Settings
@@ -162,31 +161,3 @@ def test_text_reads_the_same_however_it_was_saved(raw):
 
 def test_a_cut_character_spoils_only_itself():
     assert text.decode("日本語 é".encode()[:-1]) == "日本語 \ufffd"
-
-
-def test_the_embedding_kernel(target):
-    inputs = {"table": randn(11, 72), "tokens": np.arange(26).reshape(2, 13) % 7}
-    check_op(fused.embed, lambda _, table, tokens: table[tokens], inputs, F32, limit=1e-6)
-
-
-def test_the_norm_kernel(target):
-    def reference(xp, stream, update, gain):
-        total = stream + update
-        return total, total / xp.sqrt(xp.mean(total**2, -1, keepdims=True) + fused.EPSILON) * gain
-
-    inputs = {"stream": randn(2, 19, 136), "update": randn(2, 19, 136), "gain": randn(136)}
-    check_op(lambda **given: fused.add_and_norm(**given, dtype=F32), reference, inputs, F32, limit=1e-5)
-
-
-def test_the_norms_sum_alone_has_a_gradient(cpu):
-    stream, update, gain = tensor(randn(2, 5, 32)), tensor(randn(2, 5, 32)), tensor(randn(32))
-    total = fused.add_and_norm(stream, update, gain, F32).total
-    assert error(total.square().sum().gradient(update)[0], 2 * (array(stream) + array(update))) < 1e-6
-
-
-def test_the_loss_kernel(target):
-    logits, targets = tensor(randn(2, 19, 300) * 3, BF16), np.arange(38).reshape(2, 19) * 37 % 300
-    loss = fused.cross_entropy(logits, tensor(targets))
-    (gradient,) = loss.gradient(logits)
-    chances, wanted = np.exp(array(logits)) / np.exp(array(logits)).sum(-1, keepdims=True), np.eye(300)[targets]
-    assert error(gradient, (chances - wanted) / 38) < 1e-2 and loss.item() == pytest.approx(-np.log((chances * wanted).sum(-1)).mean(), 1e-5)

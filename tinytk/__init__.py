@@ -51,9 +51,10 @@ from .rewrite.switch import Switch, accelerate  # isort: skip  (last, since its 
 _toolchain.offer_wheels()
 
 __all__ = [
-    "Block", "Blocks", "Disagreement", "Global", "InPlace", "Int", "Kernel", "KernelError", "Op", "Output", "Placement", "RegisterTile",
-    "Resources", "Scalar", "Scope", "SharedTile", "SimulationError", "Span", "Stream", "Switch", "Target", "TargetError", "Tile",
-    "Variable", "abs", "accelerate", "apply", "blocks", "concatenate", "cos", "erf", "exp", "exp2", "floor", "fmod", "kernel", "log",
-    "log2", "maximum", "minimum", "op", "placement", "reduce", "round", "rsqrt", "scan", "sigmoid", "sin", "sqrt",
-    "tanh", "target_for", "threefry", "topk", "trunc", "uniform", "use_target", "where",
+    "Block", "Blocks", "Disagreement", "Global", "InPlace", "Int", "Kernel", "KernelError", "Op", "Output", "Placement",
+    "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile", "SimulationError", "Span", "Stream", "Switch",
+    "Target", "TargetError", "Tile", "Variable", "abs", "accelerate", "apply", "blocks", "concatenate", "cos", "erf",
+    "exp", "exp2", "floor", "fmod", "kernel", "log", "log2", "maximum", "minimum", "op", "placement", "reduce", "round",
+    "rsqrt", "scan", "sigmoid", "sin", "sqrt", "tanh", "target_for", "threefry", "topk", "trunc", "uniform",
+    "use_target", "where",
 ]  # fmt: skip

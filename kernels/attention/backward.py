@@ -16,7 +16,9 @@ from .tensors import Inputs, KeyGrads, runtime_axes
 from .tiles import COPIED_ROWS, backward_tiles, head_span, padded, query_backward_tiles, widest_head
 
 
-def operand_dtype(target: tk.Target, scoring: Scoring, inputs: Inputs[Tensor] | Inputs[tk.Global], do: Tensor | tk.Global) -> DType:
+def operand_dtype(
+    target: tk.Target, scoring: Scoring, inputs: Inputs[Tensor] | Inputs[tk.Global], do: Tensor | tk.Global
+) -> DType:
     """Of all of backward's products."""
     if scoring.tf32:
         return dtypes.float32

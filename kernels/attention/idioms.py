@@ -29,7 +29,10 @@ def causal_offset(mask: Tensor, queries: sint, keys: sint) -> sint | None:
 
 
 def _triangle(u: UOp, shape: tuple[sint, sint]) -> _Triangle | None:
-    if u.ndim < 2 or not all(x is y or (isinstance(x, int) and isinstance(y, int) and x == y) for x, y in zip(u.shape[-2:], shape, strict=True)):
+    if u.ndim < 2 or not all(
+        x is y or (isinstance(x, int) and isinstance(y, int) and x == y)
+        for x, y in zip(u.shape[-2:], shape, strict=True)
+    ):
         return None
     if u.op in (*_BROADCASTS, Ops.CONTIGUOUS):
         return _triangle(u.src[0], shape)

@@ -52,7 +52,7 @@ class Forward:
             with self.on_target(inputs.q):
                 _, saved = forward_pass(inputs._replace(k=k, v=v), None, None, scoring=self.scoring, with_lse=False)
             shared[key] = saved._replace(inputs=inputs)
-        return shared[key]  # type: ignore[no-any-return]
+        return shared[key]
 
     @contextlib.contextmanager
     def on_target(self, q: Tensor) -> Iterator[None]:

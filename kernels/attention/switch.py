@@ -13,7 +13,7 @@ from tinygrad.helpers import TRAINING
 import tinytk as tk
 from tinytk.adapter.patches import replace_tensor_method
 
-from ..checks import FLOATS, scale_or_default
+from ..checks import FLOATS, concrete, scale_or_default
 from . import arguments
 from .idioms import causal_offset
 from .late import late_attention
@@ -50,7 +50,7 @@ def replace_attention(float32: str) -> contextlib.ExitStack:
         is_rounded = tk.target_for(self.device).is_gpu and not self.dtype == key.dtype == value.dtype != dtypes.float32
         if is_rounded and float32 == "exact":
             return _tinygrads(self, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
-        q, k, v = arguments.heads_first(*map(_with_four_axes, (self, key, value)), head_first=True)
+        q, k, v = (concrete(_with_four_axes(x)) for x in (self, key, value))
         scoring = Scoring(
             scale=scale_or_default(None, q.max_shape[3]),
             right=0 if is_causal else None,

@@ -74,7 +74,9 @@ def without_copies(graph: UOp) -> UOp:
             continue
         own, callers = value.buf_uop, target.base
         is_fresh = callers.op is Ops.PARAM and readers[callers] == {after, store} and after.src[0] is callers
-        is_last = not any(u.op is Ops.AFTER and u.src[0] is state for state in (value.base, after) for u in readers[state])
+        is_last = not any(
+            u.op is Ops.AFTER and u.src[0] is state for state in (value.base, after) for u in readers[state]
+        )
         if is_fresh and is_last and own.op is Ops.BUFFER and own not in replaced and own.device == callers.device:
             replaced |= {own: callers, after: value.base} if own.shape == callers.shape else {}
     return graph.substitute(replaced)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from tinygrad import Tensor
 
-
 _methods: dict[str, list[Callable[..., Tensor] | None]] = {}  # Tensor's own, if it has one, and then the replacements
 
 

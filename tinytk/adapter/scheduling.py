@@ -84,7 +84,7 @@ def _slots_of_slices(arguments: Sequence[UOp]) -> frozenset[int]:
 def _create_linear(big_sink: UOp) -> tuple[UOp, dict[str, int]]:
     token = _call.set(big_sink)
     try:
-        return schedule.create_linear_with_vars(big_sink)  # type: ignore[no-any-return]
+        return schedule.create_linear_with_vars(big_sink)
     finally:
         _call.reset(token)
 

@@ -71,7 +71,8 @@ class Assembly:
                 return [x for u in node.members for x in roots.inputs(u) if launch_for.get(x) is not node]
             return [launch_for[node]] if node in launch_for else roots.inputs(node)
 
-        for node in inputs_first([roots.graph.sink], inputs):
+        starts: list[UOp | Launch] = [roots.graph.sink]
+        for node in inputs_first(starts, inputs):
             if isinstance(node, Launch):
                 self._launch(node)
             elif node not in launch_for:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
-from tinygrad import UOp, dtypes, tensor
-from tinygrad.device import MultiBuffer
-from tinygrad.uop.ops import KernelInfo, Ops
+from tinygrad import UOp, dtypes
 
 from ..adapter.deferred import Swapped
+from ..adapter.probes import probe
 from ..errors import Disagreement
 from .graph import inputs_first, sources, with_sources
 from .launches import Launch
@@ -23,23 +21,9 @@ from .views import HALVES
 _ROUNDED, _UNROUNDED = 2**-4, 2**-9
 
 
-class Check(NamedTuple):
-    what: str
-    tolerance: float
-
-
-_checks: dict[str, Check] = {}  # by the name of the empty kernel that stands for it in a schedule
-_numbers = itertools.count()
-_run_linear = tensor.run_linear
-
-
-def comparison(ours: UOp, tinygrads: UOp, check: Check) -> UOp:
-    """A value to add to the graph's SINK."""
-    name = f"tk_check{next(_numbers)}"
-    _checks[name] = check
-    tensor.run_linear = _run_checked
-    both = [u.pad_to(u.max_shape).cast(_compared_as(u)).clone(ours.device) for u in (ours, tinygrads)]
-    return UOp.custom_kernel(*both, fxn=lambda *_: UOp.sink(arg=KernelInfo(name)))[0]
+def _comparison(ours: UOp, tinygrads: UOp, what: str, tolerance: float) -> UOp:
+    dtype = dtypes.float32 if dtypes.is_float(ours.dtype) else ours.dtype
+    return probe([ours.cast(dtype), tinygrads.cast(dtype)], functools.partial(_disagreement, what, tolerance))
 
 
 def comparisons(launch: Launch, values: Mapping[UOp, UOp]) -> Iterator[UOp]:
@@ -49,11 +33,11 @@ def comparisons(launch: Launch, values: Mapping[UOp, UOp]) -> Iterator[UOp]:
         tolerance = _ROUNDED if has_halves or piece.kind == "products" else _UNROUNDED
         for u in piece.members:
             if u in values:
-                yield comparison(values[u], plain[u], Check(f"{piece.kind}: {describe(piece)}", tolerance))
+                yield _comparison(values[u], plain[u], f"{piece.kind}: {describe(piece)}", tolerance)
 
 
 def of_attention(swapped: Swapped) -> UOp:
-    return comparison(swapped.value, swapped.plain, Check(f"attention: {attention(swapped).what}", _ROUNDED))
+    return _comparison(swapped.value, swapped.plain, f"attention: {attention(swapped).what}", _ROUNDED)
 
 
 def _by_tinygrad(members: Sequence[UOp], values: Mapping[UOp, UOp]) -> dict[UOp, UOp]:
@@ -71,39 +55,15 @@ def _by_tinygrad(members: Sequence[UOp], values: Mapping[UOp, UOp]) -> dict[UOp,
     return plain
 
 
-def _compared_as(u: UOp) -> Any:
-    return dtypes.float32 if dtypes.is_float(u.dtype) else u.dtype
-
-
-def _run_checked(linear: UOp, *arguments: Any, **options: Any) -> None:
-    """The whole schedule runs before the error is raised, so that no Tensor is left without its value."""
-    problems = []
-    for check, calls in itertools.groupby(linear.src, _check_of):
-        if check is None:
-            _run_linear(linear.replace(src=tuple(calls)), *arguments, **options)
-        else:
-            problems += [problem for call in calls if (problem := _problem(call, check))]
-    if problems:
-        raise Disagreement(f"{problems[0]}. accelerate(without=...) leaves a kind of work to tinygrad")
-
-
-def _check_of(call: UOp) -> Check | None:
-    info = call.src[0].arg
-    return _checks.get(info.name) if call.src[0].op is Ops.SINK and isinstance(info, KernelInfo) else None
-
-
-def _problem(call: UOp, check: Check) -> str | None:
-    ours, tinygrads = map(_fetched, call.src[1:])
-    is_float = ours.dtype == np.float32
-    scale = np.abs(tinygrads[np.isfinite(tinygrads)]).max(initial=0) if is_float else 0
-    agrees = np.isclose(ours, tinygrads, 0, check.tolerance * scale, equal_nan=True) if is_float else ours == tinygrads
+def _disagreement(what: str, tolerance: float, ours: np.ndarray, tinygrads: np.ndarray) -> Disagreement | None:
+    agrees = ours == tinygrads
+    if ours.dtype == np.float32:
+        scale = np.abs(tinygrads[np.isfinite(tinygrads)]).max(initial=0)
+        agrees = np.isclose(ours, tinygrads, rtol=0, atol=tolerance * scale, equal_nan=True)
     if agrees.all():
         return None
     first = int(agrees.argmin())
-    counts = f"{agrees.size - agrees.sum()} of {agrees.size} elements"
-    return f"{check.what} differs from tinygrad's in {counts}; element {first} is {ours[first]}, not {tinygrads[first]}"
-
-
-def _fetched(u: UOp) -> np.ndarray:
-    buffers = u.buffer.bufs if isinstance(u.buffer, MultiBuffer) else [u.buffer]
-    return np.concatenate([buffer.ensure_allocated().numpy() for buffer in buffers])
+    return Disagreement(
+        f"{what} differs from tinygrad's in {agrees.size - agrees.sum()} of {agrees.size} elements. "
+        f"Element {first} is {ours[first]}, not {tinygrads[first]}. accelerate(without=...) leaves out a kind of work"
+    )

@@ -9,10 +9,11 @@ from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType, Invalid
 from tinygrad.uop.ops import GroupOp, Ops
 
+from ..adapter.graphs import arange_step
 from .indices import Index, ravel, unravel
 from .templates.elements import ELEMENTWISE
 from .templates.recipe import Step
-from .views import FLOATS, HALVES, Element, arange_step, is_static, moved, operand, shape_of
+from .views import FLOATS, HALVES, Element, is_static, moved, operand, shape_of
 
 _STORED = (*FLOATS, *dtypes.ints, dtypes.bool)
 _COMPARISONS = (Ops.CMPLT, Ops.CMPNE, Ops.CMPEQ)
@@ -92,7 +93,11 @@ class Expressions:
     def unrounded(self, number: int) -> int:
         """For a store, which rounds by itself."""
         step = self.steps[number]
-        is_rounding = step.op is Ops.CAST and step.dtype in HALVES and self.steps[step.sources[0]].dtype in (step.dtype, dtypes.float32)
+        is_rounding = (
+            step.op is Ops.CAST
+            and step.dtype in HALVES
+            and self.steps[step.sources[0]].dtype in (step.dtype, dtypes.float32)
+        )
         return step.sources[0] if is_rounding else number
 
     def _loaded(self, element: Element) -> int:

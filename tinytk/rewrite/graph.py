@@ -10,6 +10,7 @@ from tinygrad.uop.ops import GroupOp, Ops
 
 import tinytk as tk
 
+from ..adapter.graphs import arange_step
 from .expressions import Unsupported, check_storable
 from .one_hot import plan_one_hot
 from .plans import Plan, Split
@@ -18,7 +19,7 @@ from .reductions import plan_reduction
 from .settings import Settings
 from .templates.elements import ELEMENTWISE
 from .terms import Terms, in_parts
-from .views import arange_step, size_of
+from .views import size_of
 
 Node = TypeVar("Node", bound=Hashable)
 INLINED = frozenset((*ELEMENTWISE, *GroupOp.Movement, Ops.STACK))

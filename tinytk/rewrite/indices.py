@@ -22,7 +22,7 @@ class Axis(NamedTuple):
         return 0, self.size - 1
 
     @property
-    def index(self) -> Index:
+    def value(self) -> Index:
         return _sum([(Digit(self, 1, self.size), 1)])
 
 
@@ -80,7 +80,7 @@ class Index:
     def substituted(self, values: Mapping[Axis, Index]) -> Index:
         total = Index((), self.constant)
         for (of, step, size), factor in self.terms:
-            whole = of.substituted(values) if isinstance(of, Index) else values.get(of, of.index)
+            whole = of.substituted(values) if isinstance(of, Index) else values.get(of, of.value)
             total += divmod(divmod(whole, step)[0], size)[1] * factor
         return total
 

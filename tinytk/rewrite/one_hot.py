@@ -1,15 +1,16 @@
-"""Finds gathers and scatters. tinygrad writes both as a sum whose terms are zero, except where a key meets an arange."""
+"""Finds gathers and scatters. tinygrad writes both as sums of zeros, except where a key meets an arange."""
 
 from __future__ import annotations
 
 from tinygrad import UOp, dtypes
 from tinygrad.uop.ops import Ops
 
+from ..adapter.graphs import arange_step
 from .indices import Axis, Index
 from .plans import Gather, Scatter
 from .templates.recipe import picked
 from .terms import Terms, count, merged, operands, position
-from .views import Element, arange_step, followed, is_static
+from .views import Element, followed, is_static
 
 _FEWEST_CLASSES = 5  # with fewer, a scatter's atomics collide more than a plain sum repeats itself
 
@@ -26,7 +27,7 @@ def plan_one_hot(reduce: UOp, terms: Terms) -> Gather | Scatter | None:
             continue
         if classes == position(terms.summed):
             return _gather(terms, key, value)
-        axis = next((axis for axis in terms.kept if axis.index == classes and axis not in value.at.axes), None)
+        axis = next((axis for axis in terms.kept if axis.value == classes and axis not in value.at.axes), None)
         if axis is not None and axis.size >= _FEWEST_CLASSES and reduce.dtype == dtypes.float32:
             return _scatter(terms, axis, key, value)
     return None
@@ -41,7 +42,7 @@ def _gather(terms: Terms, key: Element, value: Element) -> Gather:
 def _scatter(terms: Terms, classes: Axis, key: Element, value: Element) -> Scatter:
     others = [axis for axis in (*terms.summed, *terms.kept) if axis != classes]
     kept = Axis("kept", count(others))
-    axes = merged(others, kept) | {classes: picked(classes.size).index}
+    axes = merged(others, kept) | {classes: picked(classes.size).value}
     return Scatter(kept, key.substituted(axes), value.substituted(axes), position(terms.kept).substituted(axes))
 
 
@@ -59,7 +60,7 @@ def _constant(element: Element) -> float | None:
     u = element.tensor
     if u.op is Ops.CAST and (value := _constant(followed(Element(u.src[0], element.at)))) in (0, 1):
         return value
-    return u.val if u.op is Ops.CONST else None  # type: ignore[return-value]
+    return u.val if u.op is Ops.CONST else None
 
 
 def _counted(element: Element) -> Index | None:

@@ -74,7 +74,7 @@ class Piece:
         if isinstance(anchor, Scatter) or (isinstance(anchor, Product) and size == size_of(self.members[0])):
             return anchor.at
         if not isinstance(anchor, Product) and size == self.space.kept.size:
-            return self.space.kept.index
+            return self.space.kept.value
         if isinstance(anchor, Reduction) and size == size_of(anchor.term.tensor) and not self._is_anchor(member):
             return anchor.term.at
         raise Misfit
@@ -96,8 +96,8 @@ class Piece:
         if isinstance(plan, Scatter):
             self.key = expressions.value(plan.key)
             return expressions.value(plan.value)
-        value = stored_value(member)
-        return expressions.inlined(Element(member, at)) if value is None else expressions.value(Element(value, at))
+        stored = stored_value(member)
+        return expressions.inlined(Element(member, at)) if stored is None else expressions.value(Element(stored, at))
 
     def _check_updates(self) -> None:
         """Where a kernel overwrites what it reads, the thread that reads an element must be the one to write it."""

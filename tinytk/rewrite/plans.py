@@ -61,7 +61,7 @@ class Gather:
 
 @dataclass(frozen=True)
 class Scatter:
-    """For each position along `kept`, `value` is added to the result at `at`, whose picked axis has the value of `key`."""
+    """For each position along `kept`, `value` is added to the result at `at`, with `key` along its picked axis."""
 
     kind: ClassVar[Kind] = "embeddings"
     kept: Axis

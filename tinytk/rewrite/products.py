@@ -142,7 +142,7 @@ class _Builder:
         width = round_up(fast.size, _SECTOR_BYTES // self._dtype.itemsize) if self._target.loads_ahead else fast.size
         matrix = view.permute(order).reshape(count(batches) * slow.size, fast.size)
         copy = matrix.cast(self._dtype).pad_to(None, width).contiguous()
-        return followed(Element(copy, position([*batches, slow]) * width + fast.index))
+        return followed(Element(copy, position([*batches, slow]) * width + fast.value))
 
     def _as_terms(self, factor: Element) -> UOp:
         """The factor, with the shape of the terms."""
@@ -151,7 +151,7 @@ class _Builder:
 
         def rebuilt(u: UOp) -> UOp:
             if u is product:
-                return source.expand(product.shape)  # type: ignore[no-any-return]
+                return source.expand(product.shape)
             under = rebuilt(u.src[0])
             return under if u.op is Ops.CAST else u.replace(dtype=under.dtype, src=(under, *u.src[1:]))
 

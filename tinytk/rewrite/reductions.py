@@ -74,7 +74,7 @@ def _parts_of_rows(terms: Terms) -> int:
     shortest, longest = _PART_OF_ROW
     natural = (n for n in lengths if n >= shortest and (n <= _LONG_ROW or rows * length // n >= _ENOUGH_ROWS))
     divisors = (n for n in range(longest, shortest, -1) if length % n == 0)
-    return ceildiv(length, next(natural, None) or next(divisors, longest))  # type: ignore[no-any-return]
+    return ceildiv(length, next(natural, None) or next(divisors, longest))
 
 
 def _parts_of_columns(terms: Terms) -> int:
@@ -82,4 +82,4 @@ def _parts_of_columns(terms: Terms) -> int:
     wanted = min(length // _LEAST_PART_OF_COLUMN, ceildiv(_ENOUGH_COLUMNS, count(terms.kept)))
     if length <= _LONG_COLUMN or wanted < 4:
         return 1
-    return next((parts for parts in range(wanted, wanted // 2, -1) if length % parts == 0), wanted)  # type: ignore[no-any-return]
+    return next((parts for parts in range(wanted, wanted // 2, -1) if length % parts == 0), wanted)

@@ -12,6 +12,7 @@ from tinygrad.helpers import size_to_str
 from tinygrad.uop.ops import Ops
 
 from ..adapter.deferred import Swapped
+from ..adapter.graphs import has_shape
 from ..kernels.attention.late import Backward
 from .graph import INLINED, inputs_first, sources
 from .launches import Launch
@@ -115,7 +116,7 @@ def _left(u: UOp, kind: str, terms: UOp, reason: str, roots: Roots) -> Work:
     def inputs(x: UOp) -> tuple[UOp, ...]:
         return sources(x) if x is u or (x.op in INLINED and x not in roots.reads) else ()
 
-    tensors = [x for x in inputs_first([u], inputs) if x is u or (not inputs(x) and x._shape is not None)]
+    tensors = [x for x in inputs_first([u], inputs) if x is u or (not inputs(x) and has_shape(x))]
     moved = sum(min(size_of(x), size_of(terms)) * x.dtype.itemsize for x in tensors if not x.is_virtual)
     what = f"{_shape(terms)} to {_shape(u)}" if terms is not u else _shape(u)
     return Work(kind, f"{what}, {_name(u)}", f"left: {reason}", size_of(terms), moved)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from tinygrad import Context, UOp, dtypes
-from tinygrad.schedule.multi import multi_pm
-from tinygrad.schedule.rangeify import earliest_rewrites, pm_mops
+from tinygrad import UOp, dtypes
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat, graph_rewrite
 
+from ..adapter.graphs import inlined_by_device
 from .views import is_static, widens
 
 _REARRANGING = (Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND)
@@ -15,10 +14,7 @@ _DEEPEST_FACTOR = 4
 
 def simplified(graph: UOp) -> UOp:
     """Its functions are inlined, each value is one device's part, and casts lie beneath views."""
-    graph = graph_rewrite(graph, multi_pm)
-    with Context(SPLIT_REDUCEOP=0):
-        graph = graph_rewrite(graph, pm_mops + earliest_rewrites, bottom_up=True)
-    return graph_rewrite(graph, _casts)  # type: ignore[no-any-return]
+    return graph_rewrite(inlined_by_device(graph), _rules)
 
 
 def _beneath_view(cast: UOp, view: UOp) -> UOp | None:
@@ -45,7 +41,7 @@ def _is_zero(u: UOp, depth: int) -> bool:
     return u.op is Ops.CONST and u.val == 0
 
 
-_casts = PatternMatcher(
+_rules = PatternMatcher(
     [
         (UPat(Ops.CAST, src=(UPat(_REARRANGING, name="view"),), name="cast"), _beneath_view),
         (UPat(Ops.CAST, src=(UPat(Ops.CAST, name="wide"),), name="cast"), _after_widening),

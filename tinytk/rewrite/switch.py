@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import warnings
 from collections.abc import Collection, Hashable
+from typing import Any
 
-from tinygrad import Context, Device, Tensor, UOp, dtypes
-from tinygrad.engine.realize import capturing
+from tinygrad import Context, Device, UOp
 from tinygrad.uop.ops import Ops
 
 import tinytk as tk
 
-from ..adapter import deferred, scheduling
+from ..adapter import deferred, probes, scheduling
 from ..kernels.attention.switch import replace_attention
 from ..targets.choose import forced_name
 from . import checking, report
@@ -36,7 +35,7 @@ def accelerate(*, float32: Precision = "tf32", without: Collection[Kind] = (), c
     """
     if float32 not in PRECISIONS:
         raise ValueError(f"float32 must be one of {PRECISIONS}, got {float32!r}")
-    kinds = [without] if isinstance(without, str) else list(without)
+    kinds: list[Any] = [without] if isinstance(without, str) else list(without)
     if unknown := [kind for kind in kinds if kind not in KINDS]:
         raise ValueError(f"without must list kinds of work among {KINDS}, got {unknown[0]!r}")
     if not isinstance(check, bool):
@@ -98,7 +97,7 @@ class Rewriter:
 
     @property
     def _is_checking(self) -> bool:
-        return self._settings.check and not capturing
+        return self._settings.check and probes.are_run()
 
     def _rewritten(self, graph: UOp) -> tuple[UOp, list[report.Work]]:
         roots, launches = planned(Graph(simplified(graph), self._settings))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from tinygrad import UOp
 from tinygrad.uop.ops import Ops
 
+from ..adapter.graphs import reduced
 from .indices import Axis, Index, ravel, unravel
 from .views import Element, followed, operand, shape_of
 
@@ -36,12 +37,12 @@ def count(axes: Iterable[Axis]) -> int:
 
 def position(axes: Sequence[Axis]) -> Index:
     """In a dense tensor with these axes."""
-    return ravel([axis.index for axis in axes], [axis.size for axis in axes])
+    return ravel([axis.value for axis in axes], [axis.size for axis in axes])
 
 
 def merged(axes: Sequence[Axis], into: Axis) -> dict[Axis, Index]:
     """Each of several axes, in terms of one that runs through them all."""
-    return dict(zip(axes, unravel(into.index, [axis.size for axis in axes]), strict=True))
+    return dict(zip(axes, unravel(into.value, [axis.size for axis in axes]), strict=True))
 
 
 def in_parts(reduce: UOp, parts: int) -> UOp:
@@ -51,4 +52,4 @@ def in_parts(reduce: UOp, parts: int) -> UOp:
     length = math.prod(shape_of(reduce.src[0])[:summed])
     share = -(-length // parts)
     terms = reduce.src[0].reshape(length, *kept).pad_to(parts * share, *kept).reshape(parts, share, *kept)
-    return terms._rop(op, (1,))._rop(op, (0,))  # type: ignore[no-any-return]
+    return reduced(reduced(terms, op, 1), op, 0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, cast
@@ -10,9 +9,9 @@ from typing import NamedTuple, cast
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
 from tinygrad.helpers import all_int, argsort
-from tinygrad.uop.movement import mop_cleanup
-from tinygrad.uop.ops import GroupOp, Ops, graph_rewrite
+from tinygrad.uop.ops import GroupOp, Ops
 
+from ..adapter.graphs import has_shape
 from .indices import Axis, Index, ravel, unravel
 
 HALVES = (dtypes.float16, dtypes.bfloat16)
@@ -41,7 +40,7 @@ def size_of(u: UOp) -> int:
 
 def is_static(u: UOp) -> bool:
     """Whether it has elements, and neither its shape nor where it cuts its source is symbolic."""
-    if u._shape is None or not all_int(u.shape) or 0 in u.shape:
+    if not has_shape(u) or not all_int(u.shape) or 0 in u.shape:
         return False
     if u.op in (Ops.SHRINK, Ops.PAD) and not all_int([start for start, _ in u.marg]):
         return False
@@ -89,23 +88,3 @@ def followed(element: Element, views: Collection[Ops] = _VIEWS) -> Element:
         else:
             break
     return Element(u, at)
-
-
-def arange_step(u: UOp) -> float | None:
-    """tinygrad writes `arange` as the running sum of a constant. If `u` is that sum, this is the constant."""
-    if u.op is not Ops.REDUCE or u.device is not None or u.ndim != 1 or not is_static(u):
-        return None
-    term = u.src[0].base
-    while term.op is Ops.CAST:
-        term = term.src[0].base
-    if term.op is not Ops.CONST:
-        return None
-    return cast(float, term.val) if u in _running_sums(term.val, shape_of(u)[0]) else None
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def _running_sums(step: float, length: int) -> list[UOp]:
-    kinds = FLOATS if isinstance(step, float) else dtypes.ints
-    sums = (UOp.full((length,), step, dtype=dtype, buffer=False)._cumalu(0, Ops.ADD) for dtype in kinds)
-    cleaned = (graph_rewrite(total, mop_cleanup, bottom_up=True) for total in sums)
-    return [u for total in cleaned for u in total.toposort() if u.op is Ops.REDUCE]

@@ -116,6 +116,6 @@ def _computed(step: Step, sources: Sequence[tk.Scalar], kinds: Sequence[DType]) 
 
 def _number(value: float, dtype: DType) -> tk.Scalar:
     if dtype in dtypes.ints:
-        return tk.apply(functools.partial(tk.Scalar.cast, dtype=dtype), value)  # type: ignore[no-any-return]
+        return tk.apply(functools.partial(tk.Scalar.cast, dtype=dtype), value)
     exact = bool(value) if dtype == dtypes.bool else float(value) if dtypes.is_float(dtype) else value
-    return tk.apply(lambda x: x, exact)  # type: ignore[no-any-return]
+    return tk.apply(lambda x: x, exact)

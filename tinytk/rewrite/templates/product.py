@@ -51,7 +51,14 @@ def fused_product(
             ker.mma(a_tile, b_tile, into=total)
         width = _STRIP if recipe.loads and ker.target.is_gpu else tile.cols
         strips = [
-            _finished(ker, total[:, start : start + width], (*batch, rows, tk.Span(cols.start + start, width)), tensors, recipe, axes)
+            _finished(
+                ker,
+                total[:, start : start + width],
+                (*batch, rows, tk.Span(cols.start + start, width)),
+                tensors,
+                recipe,
+                axes,
+            )
             for start in range(0, tile.cols, width)
         ]
         for write, parts in zip(recipe.writes, zip(*strips, strict=True), strict=True):
@@ -60,7 +67,7 @@ def fused_product(
 
 def _finished(
     ker: tk.Block,
-    total: tk.Tile,
+    total: tk.RegisterTile,
     place: tuple[Any, ...],
     tensors: Sequence[tk.Global],
     recipe: Recipe,

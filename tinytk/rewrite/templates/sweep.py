@@ -48,12 +48,12 @@ class Sweep(NamedTuple):
         return Axis("lane", self.lanes)
 
     def by_lanes(self, at: Index) -> Index:
-        return at.substituted({self.wide: self.run.index * self.lanes + self.lane.index})
+        return at.substituted({self.wide: self.run.value * self.lanes + self.lane.value})
 
     def whole_run(self, at: Index) -> Index | None:
         """If the lanes reach adjacent and aligned elements, which of the tensor's runs that is."""
         run, lane = divmod(self.by_lanes(at), self.lanes)
-        return run if lane == self.lane.index and self.lane not in run.axes and not picked_in(at) else None
+        return run if lane == self.lane.value and self.lane not in run.axes and not picked_in(at) else None
 
 
 def with_lanes(space: Sweep, recipe: Recipe, sizes: Sequence[int]) -> Sweep:

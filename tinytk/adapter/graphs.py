@@ -1,0 +1,48 @@
+"""What the rewrite needs to know of tinygrad's graphs, beyond their UOps."""
+
+from __future__ import annotations
+
+import functools
+from typing import cast
+
+from tinygrad import Context, UOp, dtypes
+from tinygrad.helpers import all_int
+from tinygrad.schedule.multi import multi_pm
+from tinygrad.schedule.rangeify import earliest_rewrites, pm_mops
+from tinygrad.uop.movement import mop_cleanup
+from tinygrad.uop.ops import Ops, graph_rewrite
+
+
+def inlined_by_device(graph: UOp) -> UOp:
+    """tinygrad's own first steps: functions are inlined, and each value is one device's part."""
+    graph = graph_rewrite(graph, multi_pm)
+    with Context(SPLIT_REDUCEOP=0):
+        return graph_rewrite(graph, pm_mops + earliest_rewrites, bottom_up=True)
+
+
+def has_shape(u: UOp) -> bool:
+    return u._shape is not None
+
+
+def reduced(u: UOp, op: Ops, axis: int) -> UOp:
+    return u._rop(op, (axis,))
+
+
+def arange_step(u: UOp) -> float | None:
+    """tinygrad writes `arange` as the running sum of a constant. If `u` is that sum, this is the constant."""
+    if u.op is not Ops.REDUCE or u.device is not None or u.ndim != 1 or not all_int(u.src[0].shape):
+        return None
+    term = u.src[0].base
+    while term.op is Ops.CAST:
+        term = term.src[0].base
+    if term.op is not Ops.CONST:
+        return None
+    return cast(float, term.val) if u in _running_sums(term.val, u.max_shape[0]) else None
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _running_sums(step: float, length: int) -> list[UOp]:
+    kinds = (dtypes.float16, dtypes.bfloat16, dtypes.float32) if isinstance(step, float) else dtypes.ints
+    sums = (UOp.full((length,), step, dtype=dtype, buffer=False)._cumalu(0, Ops.ADD) for dtype in kinds)
+    cleaned = (graph_rewrite(total, mop_cleanup, bottom_up=True) for total in sums)
+    return [u for total in cleaned for u in total.toposort() if u.op is Ops.REDUCE]
