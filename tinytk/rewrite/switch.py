@@ -35,7 +35,7 @@ def accelerate(*, float32: Precision = "tf32", without: Collection[Kind] = (), c
     """
     if float32 not in PRECISIONS:
         raise ValueError(f"float32 must be one of {PRECISIONS}, got {float32!r}")
-    kinds: list[Any] = [without] if isinstance(without, str) else list(without)
+    kinds: list[Any] = [without] if isinstance(without, str) or not isinstance(without, Collection) else list(without)
     if unknown := [kind for kind in kinds if kind not in KINDS]:
         raise ValueError(f"without must list kinds of work among {KINDS}, got {unknown[0]!r}")
     if not isinstance(check, bool):

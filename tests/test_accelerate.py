@@ -1,0 +1,341 @@
+"""accelerate(): what it takes over, that tinygrad's meaning stays, and the ways out."""
+import re
+import warnings
+
+import numpy as np
+import pytest
+from tinygrad import Context, GlobalCounters, Tensor, TinyJit, Variable, dtypes, function, nn
+from tinygrad.uop.ops import Ops
+
+import tinytk as tk
+from tinytk.rewrite import assembly
+from tinytk.rewrite.templates import elements
+
+from .random_graphs import Program
+from .support import BF16, F16, array, error, randn, tensor
+
+DEVICES = ("CPU", "CPU:1")
+
+
+def rows(switch):
+    """Each is the kind, what, times, operations, memory and the outcome."""
+    return [re.split(r"\s{2,}", line) for line in switch.report().splitlines()[1:]]
+
+
+def taken(switch, kind=None):
+    return sum(int(row[2]) for row in rows(switch) if row[5] == "taken over" and kind in (None, row[0]))
+
+
+def left(switch):
+    return [row[5] for row in rows(switch) if row[5] != "taken over"]
+
+
+def same_with_it_on(program, limit=None, **options):
+    """`program` returns Tensors or arrays, and draws the same numbers each time."""
+    def run():
+        randn.calls = 0
+        return [array(x) if isinstance(x, Tensor) else np.asarray(x, np.float64) for x in program()]
+    want = run()
+    with tk.accelerate(**options) as switch:
+        got = run()
+    limit = limit or (1e-2 if tk.target_for(None).is_gpu else 1e-4)  # tf32 keeps 10 bits
+    assert len(got) == len(want) and max(map(error, got, want)) < limit, switch.report()
+    return switch
+
+
+def with_gradients(op, *shapes, dtype=dtypes.float32):
+    def program():
+        inputs = [tensor(randn(*shape), dtype) for shape in shapes]
+        y = op(*inputs)
+        found = [y, *y.gradient(*inputs, gradient=tensor(randn(*y.shape), y.dtype))]
+        Tensor.realize(*found)
+        return found
+    return program
+
+
+@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.sweep) for seed in range(6, 16))])
+def test_a_random_graph_gives_tinygrads_values_and_gradients(main_target, seed):
+    assert taken(same_with_it_on(lambda: Program(seed).results(steps=5))) > 0
+
+
+PRODUCTS = {
+    "matmul": (lambda a, b: a @ b, (70, 40), (40, 48)),
+    "linear": (lambda x, w, b: x.linear(w.T, b).gelu(), (2, 35, 40), (48, 40), (48,)),
+    "einsum": (lambda a, b: Tensor.einsum("thd,hde->the", a, b), (20, 3, 24), (3, 24, 32)),
+    "sliced rows": (lambda a, b: a[:, 1:] @ b, (2, 71, 24), (24, 32)),
+    "pointwise convolution": (lambda x, w: x.conv2d(w), (2, 16, 8, 8), (24, 16, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_and_its_gradients_are_taken_however_it_is_written(main_target, name):
+    switch = same_with_it_on(with_gradients(*PRODUCTS[name]))
+    assert taken(switch, "products") == 3 and not left(switch)
+
+
+def test_a_patch_convolution_is_a_product(cpu):
+    switch = same_with_it_on(lambda: [tensor(randn(2, 3, 32, 32)).conv2d(tensor(randn(24, 3, 4, 4)), stride=4)])
+    assert taken(switch, "products") == 1 and not left(switch)
+
+
+def test_the_work_after_a_product_shares_its_kernel(target):
+    def program():
+        x, w, b, stream = (tensor(randn(*shape), BF16) for shape in [(70, 40), (48, 40), (48,), (70, 48)])
+        return [(stream + x.linear(w.T, b).silu()).realize()]
+    assert taken(same_with_it_on(program, limit=1e-2)) == 1
+
+
+def test_a_long_sum_is_split_and_an_unaligned_operand_is_copied():
+    with Context(DEV="CPU"), tk.use_target("sim:sm_90"):
+        switch = same_with_it_on(lambda: [tensor(randn(8192, 33), F16).T.matmul(tensor(randn(8192, 32), F16), dtype=dtypes.float32)])
+    assert [taken(switch, kind) for kind in ("products", "reductions", "elementwise")] == [1, 1, 1]
+
+
+REDUCTIONS = {
+    "rms norm": (lambda x: x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt(), (37, 72)),
+    "layer norm": (Tensor.layernorm, (3, 5, 1100)),
+    "softmax of long rows": (Tensor.softmax, (2, 9001)),
+    "softmax down columns": (lambda x: x.softmax(0), (24, 200)),
+}
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_a_norm_and_its_gradient_are_one_kernel(main_target, name):
+    switch = same_with_it_on(with_gradients(*REDUCTIONS[name]), limit=1e-5)
+    assert taken(switch) == taken(switch, "reductions") == 1 and not left(switch)
+
+
+def test_rows_columns_and_scatters_are_right_on_every_target(target):
+    def op(table, gain):
+        return table[tensor(np.arange(203) * 7 % 11)].layernorm() * gain
+    assert not left(same_with_it_on(with_gradients(op, (11, 40), (40,)), limit=1e-5))
+
+
+def test_cross_entropy_leaves_nothing_of_the_logits_size(main_target):
+    labels = np.where(np.arange(300) % 9, np.arange(300) % 100, 5)
+    switch = same_with_it_on(with_gradients(lambda x: x.sparse_categorical_crossentropy(tensor(labels), ignore_index=5), (300, 100)), limit=1e-5)
+    assert not left(switch)
+
+
+def test_a_key_outside_the_table_gives_zeros_as_in_tinygrad(main_target):
+    def embed(table):
+        layer = nn.Embedding.__new__(nn.Embedding)
+        layer.weight = table
+        return layer(tensor([[1, -1, 3], [10, 1, 9]]))
+    assert taken(same_with_it_on(with_gradients(embed, (10, 64)), limit=1e-6), "embeddings") == 2
+
+
+def test_a_maximums_gradient_finds_its_element(main_target):
+    same_with_it_on(with_gradients(lambda x, y: (x * y + x).max_pool2d(3, padding=1).max(3), (1, 2, 9, 60), (60,)), limit=1e-5)
+
+
+def test_a_sigmoids_gradient_stays_finite(cpu):
+    def program():
+        x = tensor([-200.0, -90, 0, 90, 200])
+        return x.sigmoid().sum().gradient(x)
+    assert taken(same_with_it_on(program)) == 1
+
+
+class Model:
+    def __init__(self):
+        self.table, self.layers = tensor(randn(20, 16)), [tensor(randn(16, 16) / 4) for _ in range(4)]
+
+    def loss(self, tokens):
+        x = self.table[tokens]
+        for weight in self.layers:
+            x = x + (x.layernorm() @ weight).silu()
+        return (x @ self.table.T).sparse_categorical_crossentropy(tokens)
+
+
+def training(jit=lambda step: step, place=lambda x, axis: x, accumulated=1):
+    def program():
+        model = Model()
+        weights = [weight.replace(place(weight, None)).realize() for weight in nn.state.get_parameters(model)]
+        optimizer = nn.optim.AdamW(weights, lr=0.01, eps=1e-3)
+
+        @jit
+        @Context(TRAINING=1)
+        def step(tokens):
+            optimizer.zero_grad()
+            losses = [model.loss(tokens[:, part::accumulated]).backward() for part in range(accumulated)]
+            return sum(losses).realize(*optimizer.schedule_step())
+        batches = np.random.default_rng(0).integers(20, size=(4, 4, 18))
+        return [[step(place(tensor(tokens), 0).realize()).item() for tokens in batches], *weights]
+    return program
+
+
+def test_a_jitted_training_step_updates_equal_weights_in_one_launch(main_target):
+    switch = same_with_it_on(training(TinyJit))
+    assert "on 4 sets of tensors" in switch.report()
+
+
+WAYS = {
+    "pruned": {"jit": lambda step: TinyJit(step, prune=True)},
+    "accumulated": {"accumulated": 2},
+    "data-parallel": {"place": lambda x, axis: x.shard(DEVICES, axis)},
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("way", WAYS)
+def test_training_keeps_its_meaning(cpu, way):
+    assert taken(same_with_it_on(training(**WAYS[way])), "products")
+
+
+def test_tensor_parallel_products_are_taken(cpu):
+    def op(x, up, down):
+        return (x.shard(DEVICES) @ up.shard(DEVICES, 1)).gelu() @ down.shard(DEVICES, 0)
+    assert taken(same_with_it_on(with_gradients(op, (24, 16), (16, 64), (64, 16))), "products") == 6
+
+
+@pytest.mark.parametrize("precompile", [False, True])
+def test_work_inside_a_function_is_taken(cpu, precompile):
+    @function(precompile=precompile)
+    def layer(x, w):
+        y = (x @ w).layernorm()
+        return y.scaled_dot_product_attention(y, x)
+    switch = same_with_it_on(with_gradients(layer, (2, 24, 16), (16, 16)))
+    assert taken(switch, "products") >= 3 and taken(switch, "attention") >= 2
+
+
+def test_a_second_derivative_is_tinygrads(cpu):
+    def penalty(x, w):
+        y = (x @ w).tanh()
+        return y.scaled_dot_product_attention(x, y, is_causal=True).square().sum().gradient(x)[0].square().sum()
+    assert taken(same_with_it_on(with_gradients(penalty, (1, 20, 16), (16, 16))), "products")
+
+
+def test_reading_the_loss_first_keeps_the_gradient(cpu):
+    def program():
+        x, w = tensor(randn(2, 20, 16)), tensor(randn(16, 16) / 4)
+        h = x @ w
+        loss = (h + h.scaled_dot_product_attention(h, h)).square().mean()
+        return [loss.item(), *loss.gradient(w)]
+    same_with_it_on(program)
+
+
+UPDATES = {
+    "flipped": lambda x, y: x.assign(x.flip(1) + 1),
+    "transposed": lambda x, y: x.assign(x.T * 2),
+    "by its own product": lambda x, y: x.assign(x @ y),
+    "by its own norm": lambda x, y: x.assign(x.softmax(1)),
+    "swapped": lambda x, y: (x.assign(y * 2), y.assign(x + 1)),
+    "twice": lambda x, y: x.assign(x + 1).assign(x * y),
+    "a slice": lambda x, y: x[3:9].assign(y[:6].layernorm()),
+    "an unaligned slice": lambda x, y: x.flatten()[1:65].contiguous().realize().assign(y.flatten()[:64].exp()).realize(),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_an_update_in_place_keeps_its_order(main_target, name):
+    def program():
+        x, y = tensor(randn(24, 24)), tensor(randn(24, 24))
+        before = (x * y).sum(1)
+        UPDATES[name](x, y)
+        return [before.realize(x, y), x, y]
+    same_with_it_on(program)
+
+
+def test_an_unaligned_slice_is_read_through_a_copy(main_target):
+    assert taken(same_with_it_on(lambda: [tensor(randn(2049))[1:].contiguous().reshape(8, 256).softmax()]), "reductions") == 1
+
+
+def test_a_symbolic_shape_stays_tinygrads_and_the_rest_is_taken(cpu):
+    def program():
+        x, w = tensor(randn(32, 16)), tensor(randn(16, 24))
+        step = TinyJit(lambda n: ((x @ w)[:n].softmax().sum(0) * 2).realize())
+        return [step(Variable("n", 1, 32).bind(n)).numpy() for n in (5, 9, 32, 1)]
+    switch = same_with_it_on(program)
+    assert taken(switch, "products") and "left: a shape is symbolic" in left(switch)
+
+
+def test_the_strictest_checks_pass(cpu):
+    with Context(SPEC=2, CCACHE=0):
+        same_with_it_on(with_gradients(lambda x, w: (x @ w).softmax().scaled_dot_product_attention(x, x), (1, 18, 16), (16, 16)))
+
+
+@pytest.mark.parametrize("op", [lambda a, b: a @ b, lambda a, b: (a * 1e-30).scaled_dot_product_attention(b * 1e30, b * 1e-30) * 1e30])
+def test_float32_is_rounded_as_asked(op):
+    a, b = randn(48, 48), randn(48, 48)
+    with Context(DEV="CPU"), tk.use_target("sim:sm_90"):
+        want, errors = array(op(tensor(a), tensor(b))), {}
+        for precision in ("exact", "tf32", "bfloat16"):
+            with tk.accelerate(float32=precision):
+                errors[precision] = error(op(tensor(a), tensor(b)), want)
+    assert errors["exact"] < 1e-6 < errors["tf32"] < 2**-9 < errors["bfloat16"] < 2**-6
+
+
+def test_a_kind_can_be_left_out(cpu):
+    switch = same_with_it_on(lambda: [(tensor(randn(40, 24)) @ tensor(randn(24, 32))).softmax()], without=["products"])
+    assert left(switch) == ["left: products were left out"] and taken(switch, "reductions") == 1
+
+
+def test_the_environment_turns_it_off(cpu, monkeypatch):
+    monkeypatch.setenv("TINYTK_ACCELERATE", "0")
+    with tk.accelerate() as switch:
+        linear = tensor(randn(40, 24)).softmax().schedule_linear()
+    assert all(call.src[0].op is Ops.SINK for call in linear.src) and "TINYTK_ACCELERATE" in switch.report()
+
+
+def test_switches_close_in_any_order(cpu):
+    own, first, second = Tensor.scaled_dot_product_attention, tk.accelerate(), tk.accelerate()
+    first.close()
+    tensor(randn(4, 24)).exp().realize()
+    second.close()
+    tensor(randn(5, 24)).exp().realize()
+    assert (taken(first), taken(second)) == (0, 1) and Tensor.scaled_dot_product_attention is own
+
+
+def test_a_device_without_a_target_warns_once():
+    with Context(DEV="PYTHON"), warnings.catch_warnings(record=True) as caught, tk.accelerate() as switch:
+        warnings.simplefilter("always")
+        assert [(Tensor([1.0, n]) * 2).sum().item() for n in (2, 3)] == [6, 8]
+    assert len(caught) == 1 and "PYTHON" in str(caught[0].message) and not taken(switch)
+
+
+def test_checking_passes_what_is_right(cpu):
+    def attention(x):
+        Tensor.manual_seed(0)
+        with Context(TRAINING=1):
+            return x.scaled_dot_product_attention(x, x, dropout_p=0.3)
+    same_with_it_on(training(TinyJit), check=True)
+    with tk.accelerate(check=True) as switch:
+        with_gradients(attention, (2, 20, 16))()
+    assert taken(switch, "attention") == 2
+
+
+def test_checking_names_the_first_piece_that_is_wrong(cpu, monkeypatch):
+    monkeypatch.setitem(elements._OPERATIONS, Ops.SIN, tk.cos)
+    x = tensor(randn(23, 29))
+    y = (x.softmax().T.contiguous().sin().contiguous() @ x).sin()
+    with Context(CCACHE=0), tk.accelerate(check=True), pytest.raises(tk.Disagreement, match="elementwise: 29x23, float differs"):
+        y.realize()
+    assert np.isfinite(y.numpy()).all()
+
+
+def test_a_kernel_that_does_not_compile_leaves_its_work(cpu, monkeypatch):
+    def refuse(*_):
+        raise tk.KernelError("no room")
+    monkeypatch.setattr(assembly.program, "build", refuse)
+    switch = same_with_it_on(lambda: [tensor(randn(13, 31)).sum(1)])
+    assert not taken(switch) and all("no room" in reason for reason in left(switch))
+
+
+def test_the_report_is_largest_first_and_says_why(cpu):
+    with tk.accelerate() as switch:
+        Tensor.realize(tensor(randn(4, 24)).exp(), tensor(randn(2, 4, 30, 30)).conv2d(tensor(randn(16, 4, 3, 3))), tensor(randn(40, 24)).sum(1))
+    assert [row[0] for row in rows(switch)] == ["products", "reductions", "elementwise"] and "overlap" in rows(switch)[0][5]
+
+
+def test_tinygrads_counters_get_true_figures(cpu):
+    a, b = tensor(randn(40, 24)), tensor(randn(24, 32))
+    with tk.accelerate():
+        GlobalCounters.reset()
+        (a @ b).realize()
+    assert (GlobalCounters.global_ops, GlobalCounters.global_mem) == (2 * 40 * 24 * 32, 4 * (40 * 24 + 24 * 32 + 40 * 32))
+
+
+@pytest.mark.parametrize("options", [{"float32": "half"}, {"without": ["norms"]}, {"without": 3}, {"check": "yes"}])
+def test_bad_options_are_refused(options):
+    with pytest.raises((ValueError, TypeError), match=next(iter(options))):
+        tk.accelerate(**options)
