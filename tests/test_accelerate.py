@@ -136,6 +136,39 @@ def test_a_sigmoids_gradient_stays_finite(cpu):
     assert taken(same_with_it_on(program)) == 1
 
 
+WRITTEN = {
+    "plainly": lambda q, k, v: (q @ k.transpose(2, 3) / 4).softmax() @ v,
+    "by einsum, with a bias": lambda q, k, v: Tensor.einsum("bhts,bhsd->bhtd", (Tensor.einsum("bhtd,bhsd->bhts", q, k) * 0.25 + tensor(randn(3, 1, 40), q.dtype)).softmax(), v),
+    "masked": lambda q, k, v: (q @ k.transpose(2, 3) / 4).masked_fill(tensor(randn(2, 1, 1, 40) > 1), -np.inf).float().softmax().cast(v.dtype) @ v,
+    "with one query": lambda q, k, v: (q[:, :, :1] @ k.transpose(2, 3) / 4).softmax() @ v,
+}
+
+
+@pytest.mark.parametrize("dtype", [dtypes.float32, F16])
+@pytest.mark.parametrize("name", WRITTEN)
+def test_attention_that_is_written_out_is_found(cpu, name, dtype):
+    def program():
+        return [WRITTEN[name](*(tensor(randn(2, 3, length, 16), dtype) for length in (24, 40, 40)))]
+    switch = same_with_it_on(program, limit=1e-5 if dtype == dtypes.float32 else 2e-3, check=True)
+    assert taken(switch, "attention") == 1
+
+
+UNLIKE_ATTENTION = {
+    "along the queries": lambda s, v: s.softmax(1) @ v,
+    "transposed": lambda s, v: s.softmax().transpose(1, 2) @ v,
+    "with its weights kept": lambda s, v: (s.softmax() @ v).cat(s.softmax(), dim=2),
+    "with a scaled mask": lambda s, v: ((s + v[:, :, :1].transpose(1, 2)) * 2).softmax() @ v,
+}
+
+
+@pytest.mark.parametrize("name", UNLIKE_ATTENTION)
+def test_what_only_looks_like_attention_keeps_its_products(cpu, name):
+    def program():
+        q, k, v = (tensor(randn(2, 24, 16)) for _ in range(3))
+        return [UNLIKE_ATTENTION[name](q @ k.transpose(1, 2), v)]
+    assert taken(same_with_it_on(program), "products") == 2
+
+
 class Model:
     def __init__(self):
         self.table, self.layers = tensor(randn(20, 16)), [tensor(randn(16, 16) / 4) for _ in range(4)]
@@ -184,7 +217,7 @@ def test_training_keeps_its_meaning(cpu, way):
 
 def test_tensor_parallel_products_are_taken(cpu):
     def op(x, up, down):
-        return (x.shard(DEVICES) @ up.shard(DEVICES, 1)).gelu() @ down.shard(DEVICES, 0)
+        return ((x.shard(DEVICES) @ up.shard(DEVICES, 1)).gelu() @ down.shard(DEVICES, 0)).to("CPU")
     assert taken(same_with_it_on(with_gradients(op, (24, 16), (16, 64), (64, 16))), "products") == 6
 
 
@@ -222,7 +255,7 @@ UPDATES = {
     "swapped": lambda x, y: (x.assign(y * 2), y.assign(x + 1)),
     "twice": lambda x, y: x.assign(x + 1).assign(x * y),
     "a slice": lambda x, y: x[3:9].assign(y[:6].layernorm()),
-    "an unaligned slice": lambda x, y: x.flatten()[1:65].contiguous().realize().assign(y.flatten()[:64].exp()).realize(),
+    "an unaligned slice": lambda x, y: x.flatten()[1:68].contiguous().realize().assign(y.flatten()[:67].exp()).realize(),
 }
 
 
@@ -237,7 +270,12 @@ def test_an_update_in_place_keeps_its_order(main_target, name):
 
 
 def test_an_unaligned_slice_is_read_through_a_copy(main_target):
-    assert taken(same_with_it_on(lambda: [tensor(randn(2049))[1:].contiguous().reshape(8, 256).softmax()]), "reductions") == 1
+    values = randn(2053)
+    with tk.accelerate() as switch:
+        for start in (1, 5, 2):
+            x, want = tensor(values)[start : start + 2048].contiguous().reshape(8, 256), values[start : start + 2048].reshape(8, 256)
+            assert error(x.square().sum(1), (want**2).sum(1)) < 1e-6
+    assert taken(switch, "reductions") == 2
 
 
 def test_a_symbolic_shape_stays_tinygrads_and_the_rest_is_taken(cpu):

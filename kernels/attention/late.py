@@ -20,11 +20,11 @@ from .scores import Scoring, is_bias
 from .tensors import Inputs
 
 
-def late_attention(inputs: Inputs[Tensor], scoring: Scoring) -> Tensor:
+def late_attention(inputs: Inputs[Tensor], scoring: Scoring, plain: Tensor | None) -> Tensor:
     """The result lies in memory as q does, so that realizing it needs no copy."""
     order = tk.Output.like(inputs.q).order
     call = Forward(scoring, tk.target_for(inputs.q.device), tuple(x is not None for x in inputs), order)
-    plain = plain_attention(inputs, scoring).permute(order)
+    plain = (plain_attention(inputs, scoring) if plain is None else plain).permute(order)
     arguments = [x.uop for x in inputs if x is not None]
     result = deferred.defer(plain.uop, call, arguments, grad_fxn=_Gradient(call))
     return Tensor(result).permute(argsort(order))

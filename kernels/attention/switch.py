@@ -9,6 +9,7 @@ from dataclasses import replace
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import least_upper_dtype
 from tinygrad.helpers import TRAINING
+from tinygrad.uop.ops import sint
 
 import tinytk as tk
 from tinytk.adapter.patches import replace_tensor_method
@@ -45,33 +46,44 @@ def replace_attention(float32: str) -> contextlib.ExitStack:
         enable_gqa: bool = False,
     ) -> Tensor:
         is_valid = 0 <= dropout_p <= 1 and not (is_causal and attn_mask is not None)
-        if not (is_valid and _suits(self, key, value, attn_mask, enable_gqa)):
+        scoring = None
+        if is_valid and suits(self, key, value, attn_mask, enable_gqa):
+            scoring = scoring_for(self, key, value, float32, scale_or_default(None, self.max_shape[-1]))
+        if scoring is None:
             return _tinygrads(self, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
-        is_rounded = tk.target_for(self.device).is_gpu and not self.dtype == key.dtype == value.dtype != dtypes.float32
-        if is_rounded and float32 == "exact":
-            return _tinygrads(self, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+        scoring = replace(scoring, right=0 if is_causal else None, dropout=float(dropout_p) if TRAINING else 0.0)
         q, k, v = (concrete(_with_four_axes(x)) for x in (self, key, value))
-        scoring = Scoring(
-            scale=scale_or_default(None, q.max_shape[3]),
-            right=0 if is_causal else None,
-            dropout=float(dropout_p) if TRAINING else 0.0,
-            tf32=is_rounded and float32 == "tf32",
-        )
-        out = _attend(q, k, v, attn_mask, scoring)
+        out = attend(q, k, v, attn_mask, scoring)
         return out.reshape(*self.shape[:-1], value.shape[-1]).cast(least_upper_dtype(self.dtype, value.dtype))
 
     return replace_tensor_method("scaled_dot_product_attention", attention)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring) -> Tensor:
+def scoring_for(q: Tensor, k: Tensor, v: Tensor, float32: str, scale: float) -> Scoring | None:
+    """None if the kernels would round more than `float32` allows."""
+    is_rounded = tk.target_for(q.device).is_gpu and not q.dtype == k.dtype == v.dtype != dtypes.float32
+    return None if is_rounded and float32 == "exact" else Scoring(scale, tf32=is_rounded and float32 == "tf32")
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scoring: Scoring, plain: Tensor | None = None
+) -> Tensor:
+    """Each has four axes. `plain` is the result in plain tinygrad, if the caller has that."""
     offset = None
     position = None if mask is None else causal_offset(mask, q.shape[2], k.shape[2])
     if position is not None and not (isinstance(position, int) and abs(position) > FARTHEST):
-        mask, offset, scoring = None, arguments.q_offset(position, q), replace(scoring, right=0)
+        mask, offset, scoring = None, _offset(position, q), replace(scoring, right=0)
     if offset is None:
         scoring = arguments.with_known_ends(scoring, q, k)
     seeds = arguments.seeds(q) if scoring.dropout else None
-    return late_attention(Inputs(q, k, v, arguments.mask(mask, q, k), offset, seeds), scoring)
+    return late_attention(Inputs(q, k, v, arguments.mask(mask, q, k), offset, seeds), scoring, plain)
+
+
+def _offset(position: sint, q: Tensor) -> Tensor | None:
+    """A graph that is being scheduled can take a constant, but no more data."""
+    if isinstance(position, int):
+        return Tensor.full((1, 1), position, dtype=dtypes.int32, buffer=False) if position else None
+    return arguments.q_offset(position, q)
 
 
 def _with_four_axes(x: Tensor) -> Tensor:
@@ -81,7 +93,7 @@ def _with_four_axes(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-3]), heads, *x.shape[-2:])
 
 
-def _suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+def suits(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
     return (
         q.device is not None
         and _has_target(q)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -14,6 +14,7 @@ from tinygrad.uop.ops import KernelInfo, Ops, PatternMatcher, UPat
 
 from . import deferred
 
+HOLD_DATA_ONLY = ("DISK", "NPY", "PYTHON", "TINYFS")  # devices
 _ALIGNMENT = 16  # in bytes, of every buffer that our kernels get
 _KEPT_SCHEDULES = 512
 
@@ -22,12 +23,12 @@ class Rewriter(Hashable, Protocol):
     def circumstances(self) -> Hashable:
         """All but the graph on which a rewrite depends."""
 
-    def scheduled(self, graph: UOp, unaligned: frozenset[int]) -> UOp:
-        """The LINEAR for a SINK. `unaligned` has the slots of the parameters that point into the middle of a buffer."""
+    def scheduled(self, graph: UOp, is_aligned: bool) -> UOp:
+        """The LINEAR for a SINK. Unless `is_aligned`, a parameter may be a pointer that our kernels cannot take."""
 
 
 _rewriters: list[Rewriter] = []
-_call: ContextVar[UOp | None] = ContextVar("tinytk_scheduled_call", default=None)
+_is_aligned = ContextVar("tinytk_is_aligned", default=True)
 
 
 def install(rewriter: Rewriter) -> contextlib.ExitStack:
@@ -46,47 +47,58 @@ def schedule_as_is(graph: UOp) -> UOp:
     return linear
 
 
+def _is_active() -> bool:
+    return bool(_rewriters) or deferred.were_made()
+
+
 def _lower(graph: UOp) -> UOp | None:
-    if isinstance(graph.arg, KernelInfo) or not (_rewriters or deferred.were_made()):
+    if isinstance(graph.arg, KernelInfo) or not _is_active():
         return None
     lowered = _lowered if SCACHE else _lowered.__wrapped__
     if not _rewriters:
-        return lowered(graph, None, None, frozenset())
-    return lowered(graph, _rewriters[-1], _rewriters[-1].circumstances(), _unaligned_slots(graph))
+        return lowered(graph, None, None, True)
+    return lowered(graph, _rewriters[-1], _rewriters[-1].circumstances(), _is_aligned.get())
 
 
 @functools.lru_cache(maxsize=_KEPT_SCHEDULES)
-def _lowered(graph: UOp, rewriter: Rewriter | None, _: Hashable, unaligned: frozenset[int]) -> UOp | None:
+def _lowered(graph: UOp, rewriter: Rewriter | None, _: Hashable, is_aligned: bool) -> UOp | None:
     if rewriter is not None:
-        return rewriter.scheduled(graph, unaligned)
+        return rewriter.scheduled(graph, is_aligned)
     swapped, swaps = deferred.swapped(graph)
     return schedule_as_is(deferred.without_copies(swapped)) if swaps else None
 
 
-def _unaligned_slots(graph: UOp) -> frozenset[int]:
-    """A nested graph's arguments are not known yet, so they count as unaligned wherever one of the outer's is."""
-    if (call := _call.get()) is None:
-        return frozenset()
-    slots = _slots_of_slices(call.src[1:])
-    if not slots or graph is call.src[0]:
-        return slots
-    return frozenset(u.arg.slot for u in graph.toposort(enter_calls=False) if u.op is Ops.PARAM)
+def _excess(argument: UOp) -> int:
+    """tinygrad passes a contiguous slice as a pointer into its buffer. This is its distance past an aligned one."""
+    view = argument.src[0] if argument.op is Ops.BITCAST else argument
+    if view.op is not Ops.SHRINK or str(view.device).startswith(HOLD_DATA_ONLY):
+        return 0
+    return int(view.marg[0][0]) % (_ALIGNMENT // view.dtype.itemsize)
 
 
-def _slots_of_slices(arguments: Sequence[UOp]) -> frozenset[int]:
-    def is_unaligned(u: UOp) -> bool:
-        view = u.src[0] if u.op is Ops.BITCAST else u
-        return view.op is Ops.SHRINK and view.marg[0][0] * view.dtype.itemsize % _ALIGNMENT != 0
-
-    return frozenset(slot for slot, u in enumerate(arguments) if is_unaligned(u) and not tensor.disk_like(u))
+def _realigned(call: UOp) -> UOp:
+    """Each unaligned slice that is only read is passed from an earlier start, and the graph copies what it wants."""
+    graph, *arguments = call.src
+    nodes = graph.toposort(enter_calls=False)
+    written = {u.buf_uop for u in nodes if u.op is Ops.AFTER}
+    copies = {}
+    for param in (u for u in nodes if u.op is Ops.PARAM and u.arg.slot >= 0 and u not in written):
+        if excess := _excess(argument := arguments[param.arg.slot]):
+            view = argument.src[0] if argument.op is Ops.BITCAST else argument
+            ((start, size),) = view.marg
+            arguments[param.arg.slot] = longer = view.src[0][start - excess : start + size]
+            copies[param] = longer.param_like(param.arg.slot)[excess:].contiguous().bitcast(param.dtype).contiguous()
+    return call.replace(src=(graph.substitute(copies, walk=True), *arguments))
 
 
 def _create_linear(big_sink: UOp) -> tuple[UOp, dict[str, int]]:
-    token = _call.set(big_sink)
+    if _is_active() and any(map(_excess, big_sink.src[1:])):
+        big_sink = _realigned(big_sink)
+    token = _is_aligned.set(not (_rewriters and any(map(_excess, big_sink.src[1:]))))
     try:
         return schedule.create_linear_with_vars(big_sink)
     finally:
-        _call.reset(token)
+        _is_aligned.reset(token)
 
 
 tensor.create_linear_with_vars = _create_linear

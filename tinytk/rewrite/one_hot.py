@@ -10,16 +10,16 @@ from .indices import Axis, Index
 from .plans import Gather, Scatter
 from .templates.recipe import picked
 from .terms import Terms, count, merged, operands, position
-from .views import Element, followed, is_static
+from .views import Element, constant
 
 _FEWEST_CLASSES = 5  # with fewer, a scatter's atomics collide more than a plain sum repeats itself
 
 
 def plan_one_hot(reduce: UOp, terms: Terms) -> Gather | Scatter | None:
-    if terms.op is not Ops.ADD or not (parts := _operands(terms.top, Ops.WHERE)):
+    if terms.op is not Ops.ADD or not (parts := operands(terms.top, Ops.WHERE)):
         return None
     condition, value, otherwise = parts
-    if _constant(otherwise) != 0 or not (sides := _equal_sides(condition)):
+    if constant(otherwise) != 0 or not (sides := _equal_sides(condition)):
         return None
     for key, counter in (sides, sides[::-1]):
         classes = _counted(counter)
@@ -46,21 +46,10 @@ def _scatter(terms: Terms, classes: Axis, key: Element, value: Element) -> Scatt
     return Scatter(kept, key.substituted(axes), value.substituted(axes), position(terms.kept).substituted(axes))
 
 
-def _operands(element: Element, op: Ops) -> list[Element]:
-    return operands(element, op) if is_static(element.tensor) else []
-
-
 def _equal_sides(condition: Element) -> list[Element]:
-    if negated := _operands(condition, Ops.CMPNE):
-        return _operands(negated[0], Ops.CMPNE) if _constant(negated[1]) == 1 else []
-    return _operands(condition, Ops.CMPEQ)
-
-
-def _constant(element: Element) -> float | None:
-    u = element.tensor
-    if u.op is Ops.CAST and (value := _constant(followed(Element(u.src[0], element.at)))) in (0, 1):
-        return value
-    return u.val if u.op is Ops.CONST else None
+    if negated := operands(condition, Ops.CMPNE):
+        return operands(negated[0], Ops.CMPNE) if constant(negated[1]) == 1 else []
+    return operands(condition, Ops.CMPEQ)
 
 
 def _counted(element: Element) -> Index | None:
@@ -70,8 +59,8 @@ def _counted(element: Element) -> Index | None:
         return None
     if (step := arange_step(u)) is not None:
         found: Index | None = (at + 1) * int(step)
-    elif (sides := _operands(element, Ops.ADD)) and (constant := _constant(sides[1])) is not None:
-        found = (start := _counted(sides[0])) and start + int(constant)
+    elif (sides := operands(element, Ops.ADD)) and (offset := constant(sides[1])) is not None:
+        found = (start := _counted(sides[0])) and start + int(offset)
     else:
-        found = _counted(source[0]) if (source := _operands(element, Ops.CAST)) else None
+        found = _counted(source[0]) if (source := operands(element, Ops.CAST)) else None
     return found if found is not None and (u.dtype in dtypes.weaks or found.bounds[1] <= u.dtype.max) else None

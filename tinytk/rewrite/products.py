@@ -6,10 +6,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from tinygrad import UOp, dtypes
+from tinygrad import dtypes
 from tinygrad.dtype import DType
 from tinygrad.helpers import round_up
-from tinygrad.uop.ops import Ops
 
 import tinytk as tk
 
@@ -18,8 +17,8 @@ from .expressions import Unsupported
 from .indices import Axis, Index
 from .plans import Product, Split
 from .settings import Precision
-from .terms import Terms, count, merged, operands, position
-from .views import FLOATS, HALVES, Element, followed, is_static, size_of
+from .terms import Terms, count, factors_of, merged, position
+from .views import FLOATS, HALVES, Element, followed, size_of
 
 _TILE = 64  # a shorter axis wastes some of each tile
 _SHORTEST_RUN = 16  # of the rows or the columns, when more of them lie elsewhere
@@ -27,11 +26,6 @@ _LARGEST_COPY = 2  # of an operand, over the tensor that it is a view of
 _MOST_TINY_MATRICES, _TINY = 512, 16**3
 _LEAST_WORK = 2**22  # multiply-adds; under this, a copy that aligns an operand costs more than it saves
 _LOAD_BYTES, _SECTOR_BYTES = 16, 32
-
-
-def factors_of(terms: Terms) -> list[Element]:
-    is_sum_of_products = terms.op is Ops.ADD and is_static(terms.top.tensor)
-    return operands(terms.top, Ops.MUL) if is_sum_of_products else []
 
 
 def plan_product(terms: Terms, target: tk.Target, precision: Precision, may_split: bool) -> Product | Split | None:
@@ -136,23 +130,7 @@ class _Builder:
     def _copied(self, factor: Element, slow: Axis, fast: Axis) -> Element:
         batches = [axis for axis in self._batches if axis in factor.at.axes]
         wanted = [*batches, *self._groups[slow], *self._groups[fast]]
-        axes = self._terms.axes
-        view = self._as_terms(factor).shrink_to(tuple(axis.size if axis in wanted else 1 for axis in axes))
-        order = [axes.index(axis) for axis in (*(axis for axis in axes if axis not in wanted), *wanted)]
         width = round_up(fast.size, _SECTOR_BYTES // self._dtype.itemsize) if self._target.loads_ahead else fast.size
-        matrix = view.permute(order).reshape(count(batches) * slow.size, fast.size)
+        matrix = self._terms.factor(factor, wanted).reshape(count(batches) * slow.size, fast.size)
         copy = matrix.cast(self._dtype).pad_to(None, width).contiguous()
         return followed(Element(copy, position([*batches, slow]) * width + fast.value))
-
-    def _as_terms(self, factor: Element) -> UOp:
-        """The factor, with the shape of the terms."""
-        product = self._terms.top.tensor
-        source = product.src[factors_of(self._terms).index(factor)]
-
-        def rebuilt(u: UOp) -> UOp:
-            if u is product:
-                return source.expand(product.shape)
-            under = rebuilt(u.src[0])
-            return under if u.op is Ops.CAST else u.replace(dtype=under.dtype, src=(under, *u.src[1:]))
-
-        return rebuilt(self._terms.source)

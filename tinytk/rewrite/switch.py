@@ -9,7 +9,6 @@ from collections.abc import Collection, Hashable
 from typing import Any
 
 from tinygrad import Context, Device, UOp
-from tinygrad.uop.ops import Ops
 
 import tinytk as tk
 
@@ -22,8 +21,7 @@ from .expressions import Unsupported
 from .graph import Graph
 from .settings import KINDS, PRECISIONS, Kind, Precision, Settings
 from .simplify import simplified
-
-_HOLD_DATA_ONLY = ("DISK", "NPY", "PYTHON", "TINYFS")  # devices
+from .written_attention import with_attention_marked
 
 
 def accelerate(*, float32: Precision = "tf32", without: Collection[Kind] = (), check: bool = False) -> Switch:
@@ -80,30 +78,40 @@ class Rewriter:
     def circumstances(self) -> Hashable:
         return forced_name(), self._is_checking
 
-    def scheduled(self, graph: UOp, unaligned: frozenset[int]) -> UOp:
+    def scheduled(self, graph: UOp, is_aligned: bool) -> UOp:
         self._warn_without_target(graph)
-        swapped, swaps = deferred.swapped(graph)
-        if swaps:
-            comparisons = [checking.of_attention(swap) for swap in swaps if self._is_checking]
-            swapped = deferred.without_copies(UOp.sink(*swapped.src, *comparisons))
+        swapped, works = self._with_attention(graph)
         try:
+            if not is_aligned:
+                raise Unsupported("it writes to a slice of a buffer that is not aligned to 16 bytes")
             with Context(SPEC=0):  # a product's terms need not fit in memory, or in an index
-                rewritten, works = self._rewritten(_realigned(swapped, unaligned))
-            linear = _scheduled_in_order(rewritten)
+                rewritten, more = self._rewritten(swapped)
+            linear = _scheduled_in_order(swapped if rewritten is None else rewritten)
         except Unsupported as reason:
-            linear, works = scheduling.schedule_as_is(swapped), [report.left_whole(graph, str(reason))]
-        self.works[graph.key] = [*report.of_attention(swaps), *works]
+            linear, more = scheduling.schedule_as_is(swapped), [report.left_whole(graph, str(reason))]
+        self.works[graph.key] = works + more
         return linear
 
     @property
     def _is_checking(self) -> bool:
         return self._settings.check and probes.are_run()
 
-    def _rewritten(self, graph: UOp) -> tuple[UOp, list[report.Work]]:
-        roots, launches = planned(Graph(simplified(graph), self._settings))
-        works = [*map(report.taken, launches), *report.left(roots)]
+    def _with_attention(self, graph: UOp) -> tuple[UOp, list[report.Work]]:
+        graph, swaps = deferred.swapped(graph)
+        if not swaps:
+            return graph, []
+        comparisons = [checking.of_attention(swap) for swap in swaps if self._is_checking]
+        return deferred.without_copies(UOp.sink(*graph.src, *comparisons)), report.of_attention(swaps)
+
+    def _rewritten(self, graph: UOp) -> tuple[UOp | None, list[report.Work]]:
+        """The graph is None if nothing was taken."""
+        graph, written = simplified(graph), list[report.Work]()
+        if "attention" not in self._settings.without:
+            graph, written = self._with_attention(with_attention_marked(graph, self._settings.float32))
+        roots, launches = planned(Graph(simplified(graph) if written else graph, self._settings))
+        works = [*written, *map(report.taken, launches), *report.left(roots)]
         if not launches:
-            return graph, works
+            return graph if written else None, works
         assembly = Assembly(roots, launches)
         checked = launches if self._is_checking else []
         comparisons = [u for launch in checked for u in checking.comparisons(launch, assembly.values)]
@@ -112,7 +120,7 @@ class Rewriter:
     def _warn_without_target(self, graph: UOp) -> None:
         devices = {u.device for u in graph.src if u.device is not None}
         for device in () if self._has_warned else devices:
-            if device != Device.DEFAULT and str(device).startswith(_HOLD_DATA_ONLY):
+            if device != Device.DEFAULT and str(device).startswith(scheduling.HOLD_DATA_ONLY):
                 continue
             try:
                 tk.target_for(device)
@@ -129,12 +137,3 @@ def _scheduled_in_order(graph: UOp) -> UOp:
         if "cycle" not in str(error):
             raise
         raise Unsupported("its updates in place leave our kernels no order to run in") from error
-
-
-def _realigned(graph: UOp, slots: frozenset[int]) -> UOp:
-    """Reads each unaligned parameter through a copy."""
-    nodes = graph.toposort(enter_calls=False) if slots else {}
-    unaligned = [u for u in nodes if u.op is Ops.PARAM and u.arg.slot in slots and u.device is not None]
-    if any(u.op is Ops.AFTER and u.buf_uop in unaligned for u in nodes):
-        raise Unsupported("it writes to a slice of a buffer that is not aligned to 16 bytes")
-    return graph.substitute({u: u.clone() for u in unaligned}, walk=True)

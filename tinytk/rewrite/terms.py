@@ -10,7 +10,7 @@ from tinygrad.uop.ops import Ops
 
 from ..adapter.graphs import reduced
 from .indices import Axis, Index, ravel, unravel
-from .views import Element, followed, operand, shape_of
+from .views import Element, followed, is_static, operand, shape_of
 
 
 class Terms:
@@ -24,11 +24,30 @@ class Terms:
         self.kept = [axis for axis in self.axes[count:] if axis.size > 1]
         self.top = followed(Element(self.source, position(self.axes)))
 
+    def factor(self, factor: Element, axes: Sequence[Axis]) -> UOp:
+        """One of `factors_of` as a tensor, with axes of size 1 and then these, which are all that it varies along."""
+        product = self.top.tensor
+        source = product.src[factors_of(self).index(factor)]
+
+        def rebuilt(u: UOp) -> UOp:
+            if u is product:
+                return source.expand(product.shape)
+            under = rebuilt(u.src[0])
+            return under if u.op is Ops.CAST else u.replace(dtype=under.dtype, src=(under, *u.src[1:]))
+
+        view = rebuilt(self.source).shrink_to(tuple(axis.size if axis in axes else 1 for axis in self.axes))
+        return view.permute([self.axes.index(axis) for axis in (*(x for x in self.axes if x not in axes), *axes)])
+
+
+def factors_of(terms: Terms) -> list[Element]:
+    """There are none unless it is a sum of products."""
+    return operands(terms.top, Ops.MUL) if terms.op is Ops.ADD else []
+
 
 def operands(element: Element, op: Ops) -> list[Element]:
     """Those of an element-wise op, each beneath its views. There are none if the element is another op's."""
     u, at = element
-    return [followed(operand(u, source, at)) for source in u.src] if u.op is op else []
+    return [followed(operand(u, source, at)) for source in u.src] if u.op is op and is_static(u) else []
 
 
 def count(axes: Iterable[Axis]) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple, cast
 
 from tinygrad import UOp, dtypes
-from tinygrad.dtype import DType
+from tinygrad.dtype import DType, Invalid
 from tinygrad.helpers import all_int, argsort
 from tinygrad.uop.ops import GroupOp, Ops
 
@@ -88,3 +88,14 @@ def followed(element: Element, views: Collection[Ops] = _VIEWS) -> Element:
         else:
             break
     return Element(u, at)
+
+
+def constant(element: Element) -> float | None:
+    """Its value, if that is a constant, or the reciprocal of one. The rounding of casts between floats is ignored."""
+    u, at = followed(element)
+    if u.op not in (Ops.CAST, Ops.RECIPROCAL):
+        return float(u.val) if u.op is Ops.CONST and u.val is not Invalid else None
+    value = constant(Element(u.src[0], at))
+    if u.op is Ops.RECIPROCAL:
+        return 1 / value if value else None
+    return value if value in (0, 1) or dtypes.is_float(u.dtype) else None
