@@ -132,7 +132,7 @@ def test_a_maximums_gradient_finds_its_element(main_target):
 def test_a_sigmoids_gradient_stays_finite(cpu):
     def program():
         x = tensor([-200.0, -90, 0, 90, 200])
-        return x.sigmoid().sum().gradient(x)
+        return (x.sigmoid() + x.exp() / (1 + x.exp())).sum().gradient(x)
     assert taken(same_with_it_on(program)) == 1
 
 
@@ -216,9 +216,13 @@ def test_training_keeps_its_meaning(cpu, way):
 
 
 def test_tensor_parallel_products_are_taken(cpu):
-    def op(x, up, down):
-        return ((x.shard(DEVICES) @ up.shard(DEVICES, 1)).gelu() @ down.shard(DEVICES, 0)).to("CPU")
-    assert taken(same_with_it_on(with_gradients(op, (24, 16), (16, 64), (64, 16))), "products") == 6
+    def program():
+        x, up, down = (tensor(randn(*shape)).shard(DEVICES, axis).realize() for shape, axis in [((24, 16), None), ((16, 64), 1), ((64, 16), 0)])
+        y = (x @ up).gelu() @ down
+        found = [y, *y.square().sum().gradient(x, up, down)]
+        Tensor.realize(*found)
+        return found
+    assert taken(same_with_it_on(program), "products") == 6
 
 
 @pytest.mark.parametrize("precompile", [False, True])

@@ -15,7 +15,7 @@ def plain_attention(inputs: Inputs[Tensor], scoring: Scoring) -> Tensor:
     q, k, v, mask, offset, seeds = inputs
     groups = q.max_shape[1] // k.max_shape[1]
     k, v = (x.float().repeat_interleave(groups, 1) if groups > 1 else x.float() for x in (k, v))
-    query, key = Tensor.arange(q.shape[2]).unsqueeze(1), Tensor.arange(k.shape[2])
+    query, key = _positions(q).unsqueeze(1), _positions(k)
     logits = q.float() @ k.transpose(2, 3) * scoring.scale
     if mask is not None:
         logits = mask.where(logits, -math.inf) if mask.dtype == dtypes.bool else logits + mask
@@ -28,6 +28,11 @@ def plain_attention(inputs: Inputs[Tensor], scoring: Scoring) -> Tensor:
         is_kept = _uniform(seeds.reshape(*seeds.shape, 1, 1), query, key) >= scoring.dropout
         weights = is_kept.where(weights * scoring.dropout_gain, 0)
     return (weights @ v).cast(q.dtype)
+
+
+def _positions(x: Tensor) -> Tensor:
+    """arange refuses a symbolic length that may be 0."""
+    return Tensor.arange(x.max_shape[2]).shrink_to(x.shape[2])
 
 
 def _uniform(seed: Tensor, row: Tensor, col: Tensor) -> Tensor:

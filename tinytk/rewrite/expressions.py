@@ -170,10 +170,15 @@ class Expressions:
         This is in every sigmoid's gradient, which would otherwise be NaN where x overflows.
         """
         op, _, sources, _ = self.steps[other]
+        if other < x:  # a step comes after all that it is computed from
+            return None
         if op is Ops.MUL and self.steps[x].op is Ops.EXP2:
             for factor, rest in (sources, sources[::-1]):
                 if (found := self._times_logistic(x, factor, dtype)) is not None:
                     return self.add(Ops.MUL, dtype, found, rest)
+        if op is Ops.ADD and self.steps[x].op is Ops.EXP2:
+            first, second = (self._times_logistic(x, term, dtype) for term in sources)
+            return None if first is None or second is None else self.add(Ops.ADD, dtype, first, second)
         if op is not Ops.RECIPROCAL or (total := self.steps[sources[0]]).op is not Ops.ADD or x not in total.sources:
             return None
         one = total.sources[total.sources[0] == x]

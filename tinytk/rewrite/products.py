@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from tinygrad import dtypes
+from tinygrad import UOp, dtypes
 from tinygrad.dtype import DType
 from tinygrad.helpers import round_up
 
@@ -18,7 +18,7 @@ from .indices import Axis, Index
 from .plans import Product, Split
 from .settings import Precision
 from .terms import Terms, count, factors_of, merged, position
-from .views import FLOATS, HALVES, Element, followed, size_of
+from .views import FLOATS, HALVES, Element, followed, is_static, size_of
 
 _TILE = 64  # a shorter axis wastes some of each tile
 _SHORTEST_RUN = 16  # of the rows or the columns, when more of them lie elsewhere
@@ -28,16 +28,25 @@ _LEAST_WORK = 2**22  # multiply-adds; under this, a copy that aligns an operand 
 _LOAD_BYTES, _SECTOR_BYTES = 16, 32
 
 
-def plan_product(terms: Terms, target: tk.Target, precision: Precision, may_split: bool) -> Product | Split | None:
+def is_product(reduce: UOp) -> bool:
+    return is_static(reduce) and len({factor for factor, _ in _runs(Terms(reduce))}) == 2
+
+
+def _runs(terms: Terms) -> list[tuple[Element, list[Axis]]]:
+    """Each stretch of the result's axes that only one factor has, with that factor."""
     factors = factors_of(terms)
-    if len(factors) != 2 or not all(set(terms.summed) <= factor.at.axes for factor in factors):
-        return None
+    if not all(set(terms.summed) <= factor.at.axes for factor in factors):
+        return []
     owners = {axis: [factor for factor in factors if axis in factor.at.axes] for axis in terms.kept}
-    runs = [(owner, list(run)) for owner, run in itertools.groupby(terms.kept, owners.__getitem__) if len(owner) == 1]
-    last_runs = {owner: run for (owner,), run in runs}
+    return [(own[0], list(run)) for own, run in itertools.groupby(terms.kept, owners.__getitem__) if len(own) == 1]
+
+
+def plan_product(terms: Terms, target: tk.Target, precision: Precision, may_split: bool) -> Product | Split | None:
+    runs = _runs(terms)
+    last_runs = dict(runs)
     if len(last_runs) < 2:
         return None
-    b = runs[-1][0][0]  # so that the columns are the result's faster axis
+    b = runs[-1][0]  # so that the columns are the result's faster axis
     (a,) = last_runs.keys() - {b}
     dtype = _operand_dtype(a, b, target, precision)
     rows, cols = (_strided_suffix(last_runs[factor], factor) for factor in (a, b))

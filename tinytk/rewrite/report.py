@@ -18,7 +18,8 @@ from .graph import INLINED, inputs_first, sources
 from .launches import Launch
 from .pieces import Piece
 from .plans import Product, Reduction, Scatter
-from .roots import COPY, Roots, stored_value
+from .products import is_product
+from .roots import COPY, FOLLOWS, Roots, stored_value
 from .views import size_of
 
 TAKEN = "taken over"
@@ -92,10 +93,10 @@ def left(roots: Roots) -> Iterator[Work]:
         if u in roots.reads or (u.device is None and u not in handed):
             continue
         if u.op is Ops.REDUCE and u in roots.left:
-            yield _left(u, "reductions", u.src[0], roots.left[u], roots)
+            yield _left(u, "products" if is_product(u) else "reductions", u.src[0], roots.left[u], roots)
         elif u.op is Ops.STORE or u.op is Ops.CONTIGUOUS or (u in handed and u in roots.left and u.op in INLINED):
             value = u.src[1] if u.op is Ops.STORE else u
-            if (reason := _reason(u, roots)) != COPY:
+            if (reason := _reason(u, roots)) not in (COPY, FOLLOWS):
                 yield _left(value, "elementwise", value, reason, roots)
 
 

@@ -14,6 +14,9 @@ from .graph import INLINED, Graph, inputs_first, sources, target_of
 from .plans import Product
 from .views import FLOATS, size_of, widens
 
+COPY = "it only fills or copies memory"
+FOLLOWS = "tinygrad computes it in the kernel of a reduction that was left"
+
 _MOST_OPS = 160  # in one root
 _MOST_BROADCAST_OPS = 8  # that are computed again for each element to which they are broadcast
 _MOST_REREAD = 1.25  # bytes that each reader of a value takes in to compute it again, over the value's own
@@ -183,14 +186,9 @@ class Roots:
             value = value.src[0]
         if not reads or (value is not None and is_stored(value) and value not in self.reads):
             raise Unsupported(COPY)
-        for x in reads:  # tinygrad would compute the two in one kernel
-            if (
-                x in self.left
-                and not is_stored(x)
-                and self._owners[x].bit_count() == 1
-                and _LARGEST_GROWTH * size_of(x) >= size_of(u)
-            ):
-                raise Unsupported(self.left[x])
+        for x in (x for x in reads if x in self.left and not is_stored(x)):
+            if self._owners[x].bit_count() == 1 and _LARGEST_GROWTH * size_of(x) >= size_of(u):
+                raise Unsupported(FOLLOWS if x.op is Ops.REDUCE else self.left[x])
 
     def _drop_unneeded(self) -> None:
         """A value that is merely worth storing stays a root only if one of our kernels reads it."""
@@ -209,6 +207,3 @@ class Roots:
             needed |= found
         self.reads = {u: self.reads[u] for u in live if u in self.reads and (u in needed or u in self._required)}
         self.live = live
-
-
-COPY = "it only fills or copies memory"
