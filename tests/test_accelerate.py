@@ -73,6 +73,25 @@ def test_a_product_and_its_gradients_are_taken_however_it_is_written(main_target
     assert taken(switch, "products") == 3 and not left(switch)
 
 
+def test_a_weights_gradient_is_computed_in_the_weights_order(cpu):
+    def program():
+        x, w, grad = (tensor(randn(*shape), F16) for shape in [(70, 40), (40, 48), (70, 48)])
+        return [w - (x @ w).gradient(w, gradient=grad)[0]]
+    assert taken(same_with_it_on(program, limit=2e-3)) == 1
+
+
+def test_a_narrow_convolution_and_its_gradients_are_products(cpu):
+    switch = same_with_it_on(with_gradients(lambda x, w: x.conv2d(w, padding=1), (2, 16, 70), (24, 16, 3)))
+    assert taken(switch, "products") == 3
+
+
+def test_a_sum_of_broadcast_columns_survives_the_cpus_vectoriser(cpu):
+    def program():
+        x, y = tensor(randn(8, 8)), tensor(randn(8, 8))
+        return (x @ y).sum().gradient(y)
+    assert taken(same_with_it_on(program), "reductions") == 1
+
+
 def test_a_patch_convolution_is_a_product(cpu):
     switch = same_with_it_on(lambda: [tensor(randn(2, 3, 32, 32)).conv2d(tensor(randn(24, 3, 4, 4)), stride=4)])
     assert taken(switch, "products") == 1 and not left(switch)

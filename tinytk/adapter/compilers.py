@@ -36,9 +36,10 @@ def for_this_cpu(source: str) -> bytes:
     from tinygrad.runtime.support.compiler_cpu import ClangCompiler
 
     machine = platform.machine().lower()
-    return ClangCompiler([{"amd64": "x86_64", "aarch64": "arm64"}.get(machine, machine), "native"]).compile_cached(
-        source
-    )
+    compiler = ClangCompiler([{"amd64": "x86_64", "aarch64": "arm64"}.get(machine, machine), "native"], "tinytk_clang")
+    # LLVM 21 and 22 vectorise a loop that reads x[2 * (i & 3) + j] as if the index never wrapped.
+    compiler.args += ["-mllvm", "-enable-interleaved-mem-accesses=false"]
+    return compiler.compile_cached(source)
 
 
 # ---- AMD ----

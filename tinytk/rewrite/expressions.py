@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from .views import FLOATS, HALVES, Element, is_static, moved, operand, shape_of
 _STORED = (*FLOATS, *dtypes.ints, dtypes.bool)
 _COMPARISONS = (Ops.CMPLT, Ops.CMPNE, Ops.CMPEQ)
 _MOST_STACKED = 16
+_DEEPEST_FACTOR = 5
 _LARGEST_POWER = 64  # that is multiplied out
 
 
@@ -47,6 +49,7 @@ class Expressions:
         self.results: dict[UOp, tuple[Index, int]] = {}  # what the kernel itself computes: where, and in which step
         self._is_read = is_read
         self._numbers: dict[Step, int] = {}
+        self._varying: set[int] = set()  # the steps that are not constants
         self._values: dict[Element, int] = {}
 
     def add(self, op: Ops, dtype: DType, *sources: int, argument: Any = None) -> int:
@@ -54,6 +57,8 @@ class Expressions:
         if step not in self._numbers:
             self._numbers[step] = len(self.steps)
             self.steps.append(step)
+            if op in (Ops.LOAD, Ops.RANGE, Ops.WMMA) or not self._varying.isdisjoint(sources):
+                self._varying.add(self._numbers[step])
         return self._numbers[step]
 
     def value(self, element: Element) -> int:
@@ -144,9 +149,7 @@ class Expressions:
             return self._power(sources[0], sources[1], u.dtype)
         if u.op is Ops.MUL and dtypes.is_float(u.dtype):
             for x, other in (sources, sources[::-1]):
-                if self.steps[x].op is Ops.CONST and self.steps[x].argument == 0:
-                    return self._constant(0, u.dtype)  # as in tinygrad, even if the other is not finite
-                if (found := self._times_logistic(x, other, u.dtype)) is not None:
+                if (found := self._simpler_product(x, other, u.dtype)) is not None:
                     return found
         return self.add(u.op, u.dtype, *sources)
 
@@ -164,26 +167,45 @@ class Expressions:
             base = self.add(Ops.MUL, dtype, base, base)
         return found
 
-    def _times_logistic(self, x: int, other: int, dtype: DType) -> int | None:
-        """x * other, if that has a factor 1 / (1 + x). As in tinygrad, the two become 1 - 1 / (1 + x).
+    def _simpler_product(self, x: int, other: int, dtype: DType) -> int | None:
+        """tinygrad's own simplifications, where models rely on them to keep a product finite."""
+        if self.steps[x].op is Ops.CONST and self.steps[x].argument == 0 and other in self._varying:
+            return self._constant(0, dtype)
+        for power in self._factors(x):
+            if self.steps[power].op is Ops.EXP2 and (found := self._times_logistic(power, other, dtype)) is not None:
+                return self._replacing(x, power, found, dtype)
+        return None
 
-        This is in every sigmoid's gradient, which would otherwise be NaN where x overflows.
+    def _times_logistic(self, power: int, other: int, dtype: DType) -> int | None:
+        """power * other, if that has a factor 1 / (1 + power). The two become 1 - 1 / (1 + power).
+
+        This is in every sigmoid's gradient, which would otherwise be NaN where the power overflows.
         """
-        op, _, sources, _ = self.steps[other]
-        if other < x:  # a step comes after all that it is computed from
-            return None
-        if op is Ops.MUL and self.steps[x].op is Ops.EXP2:
-            for factor, rest in (sources, sources[::-1]):
-                if (found := self._times_logistic(x, factor, dtype)) is not None:
-                    return self.add(Ops.MUL, dtype, found, rest)
-        if op is Ops.ADD and self.steps[x].op is Ops.EXP2:
-            first, second = (self._times_logistic(x, term, dtype) for term in sources)
-            return None if first is None or second is None else self.add(Ops.ADD, dtype, first, second)
-        if op is not Ops.RECIPROCAL or (total := self.steps[sources[0]]).op is not Ops.ADD or x not in total.sources:
-            return None
-        one = total.sources[total.sources[0] == x]
-        is_one = (self.steps[one].op, self.steps[one].argument) == (Ops.CONST, dtypes.float32.const(1))
-        return self.add(Ops.SUB, dtype, one, other) if is_one else None
+        for factor in (factor for factor in self._factors(other) if factor > power):
+            op, _, sources, _ = self.steps[factor]
+            if op is Ops.ADD:
+                first, second = (self._times_logistic(power, term, dtype) for term in sources)
+                if first is not None and second is not None:
+                    return self._replacing(other, factor, self.add(Ops.ADD, dtype, first, second), dtype)
+            if op is Ops.RECIPROCAL and (total := self.steps[sources[0]]).op is Ops.ADD and power in total.sources:
+                one = total.sources[total.sources[0] == power]
+                if self.steps[one].op is Ops.CONST and float(self.steps[one].argument) == 1:
+                    return self._replacing(other, factor, self.add(Ops.SUB, dtype, one, factor), dtype)
+        return None
+
+    def _factors(self, number: int, depth: int = _DEEPEST_FACTOR) -> list[int]:
+        step = self.steps[number]
+        return (
+            [x for side in step.sources for x in self._factors(side, depth - 1)]
+            if step.op is Ops.MUL and depth
+            else [number]
+        )
+
+    def _replacing(self, product: int, old: int, new: int, dtype: DType) -> int:
+        """The product, with one of its factors replaced."""
+        others = self._factors(product)
+        others.remove(old)
+        return functools.reduce(lambda a, b: self.add(Ops.MUL, dtype, a, b), others, new)
 
 
 def check_inlined(u: UOp) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+import collections
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from tinygrad import UOp
@@ -12,14 +13,16 @@ import tinytk as tk
 
 from ..adapter.graphs import arange_step
 from .expressions import Unsupported, check_storable
+from .indices import Axis
 from .one_hot import plan_one_hot
-from .plans import Plan, Split
-from .products import plan_product
+from .plans import Plan, Reordered, Split
+from .products import is_product, plan_product
 from .reductions import plan_reduction
 from .settings import Settings
+from .simplify import with_cast_beneath_views
 from .templates.elements import ELEMENTWISE
-from .terms import Terms, in_parts
-from .views import size_of
+from .terms import Terms, in_parts, position, reordered
+from .views import Element, is_static, moved, shape_of, size_of
 
 Node = TypeVar("Node", bound=Hashable)
 INLINED = frozenset((*ELEMENTWISE, *GroupOp.Movement, Ops.STACK))
@@ -55,6 +58,31 @@ def with_sources(u: UOp, replacement: Callable[[UOp], UOp]) -> UOp:
     return u.replace(src=(*u.src[:start], *map(replacement, old), *u.src[start + len(old) :]))
 
 
+def readers_in(nodes: Iterable[UOp]) -> dict[UOp, list[UOp]]:
+    readers = collections.defaultdict(list)
+    for u in nodes:
+        for source in sources(u):
+            readers[source].append(u)
+    return readers
+
+
+def _order_read_in(reduce: UOp, readers: Mapping[UOp, Sequence[UOp]]) -> Reordered | None:
+    """The gradient of w in x @ w is only ever read transposed. It can just as well be computed that way."""
+    if not is_static(reduce) or len(long := [i for i, size in enumerate(shape_of(reduce)) if size > 1]) != 2:
+        return None
+    rows, cols = (Axis(f"dimension{i}", shape_of(reduce)[i]) for i in long)
+    u, at = reduce, position([rows, cols])
+    views = []
+    while len(readers[u]) == 1 and readers[u][0].op in (Ops.CAST, Ops.RESHAPE, Ops.PERMUTE):
+        views.append(u := readers[u][0])
+    if any(reader.op is Ops.REDUCE for reader in readers[u]):
+        return None
+    element = Element(u, position([cols, rows]))
+    for view in reversed(views):
+        element = Element(view.src[0], element.at) if view.op is Ops.CAST else moved(view, element.at)
+    return Reordered(tuple(reversed(range(reduce.ndim)))) if element.at == at else None
+
+
 def target_of(u: UOp) -> tk.Target:
     if u.device is None:
         raise Unsupported("it is a constant")
@@ -71,9 +99,13 @@ class Graph:
         self.reasons: dict[UOp, str] = {}
         self._reaches: dict[UOp, int] = {}
         planned: dict[UOp, UOp] = {}
-        for old in inputs_first([sink], sources):
-            u = with_sources(old, planned.__getitem__)
-            planned[old] = self._planned(u, may_split=True) if u.op is Ops.REDUCE and sources(u) else u
+        order = inputs_first([sink], sources)
+        readers = readers_in(order)
+        for old in order:
+            u = with_cast_beneath_views(with_sources(old, planned.__getitem__))
+            if u.op is Ops.REDUCE and sources(u):
+                u = self._planned(u, may_split=True, wanted_order=_order_read_in(old, readers))
+            planned[old] = u
         self.sink = planned[sink]
 
     def reach(self, u: UOp) -> int:
@@ -89,12 +121,17 @@ class Graph:
             )
         return self._reaches[u]
 
-    def _planned(self, reduce: UOp, may_split: bool) -> UOp:
+    def _planned(self, reduce: UOp, may_split: bool, wanted_order: Reordered | None = None) -> UOp:
         try:
             plan = self._plan(reduce, may_split)
         except Unsupported as reason:
             self.reasons[reduce] = str(reason)
             return reduce
+        if wanted_order is not None and is_product(reduce):
+            plan = wanted_order
+        if isinstance(plan, Reordered):
+            view = reordered(reduce, plan.order)
+            return view.replace(src=(self._planned(view.src[0], may_split),))
         if not isinstance(plan, Split):
             self.plans[reduce] = plan
             return reduce
@@ -102,12 +139,12 @@ class Graph:
         self._planned(over_parts.src[0].base, may_split=False)
         return self._planned(over_parts, may_split=True)
 
-    def _plan(self, reduce: UOp, may_split: bool) -> Plan | Split:
+    def _plan(self, reduce: UOp, may_split: bool) -> Plan | Split | Reordered:
         target = target_of(reduce)
         check_storable(reduce)
         terms = Terms(reduce)
         plan = plan_one_hot(reduce, terms) or plan_product(terms, target, self.settings.float32, may_split)
-        kind = "reductions" if plan is None else "products" if isinstance(plan, Split) else plan.kind
+        kind = "reductions" if plan is None else "products" if isinstance(plan, Split | Reordered) else plan.kind
         if kind in self.settings.without:
             raise Unsupported(f"{kind} were left out")
         return plan or plan_reduction(reduce, terms, self.reach, may_split)

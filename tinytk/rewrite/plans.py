@@ -82,3 +82,10 @@ class Split:
     """The sum is better taken in two steps: within each of `parts`, and then over them."""
 
     parts: int
+
+
+@dataclass(frozen=True)
+class Reordered:
+    """The result is better stored with its axes in this order."""
+
+    order: tuple[int, ...]

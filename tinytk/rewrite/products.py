@@ -15,14 +15,14 @@ import tinytk as tk
 from ..kernels.matmul.tiles import Problem, Schedule, best_schedule
 from .expressions import Unsupported
 from .indices import Axis, Index
-from .plans import Product, Split
+from .plans import Product, Reordered, Split
 from .settings import Precision
 from .terms import Terms, count, factors_of, merged, position
 from .views import FLOATS, HALVES, Element, followed, is_static, size_of
 
 _TILE = 64  # a shorter axis wastes some of each tile
 _SHORTEST_RUN = 16  # of the rows or the columns, when more of them lie elsewhere
-_LARGEST_COPY = 2  # of an operand, over the tensor that it is a view of
+_LARGEST_COPY = 4  # of an operand, over the tensor that it is a view of
 _MOST_TINY_MATRICES, _TINY = 512, 16**3
 _LEAST_WORK = 2**22  # multiply-adds; under this, a copy that aligns an operand costs more than it saves
 _LOAD_BYTES, _SECTOR_BYTES = 16, 32
@@ -41,7 +41,9 @@ def _runs(terms: Terms) -> list[tuple[Element, list[Axis]]]:
     return [(own[0], list(run)) for own, run in itertools.groupby(terms.kept, owners.__getitem__) if len(own) == 1]
 
 
-def plan_product(terms: Terms, target: tk.Target, precision: Precision, may_split: bool) -> Product | Split | None:
+def plan_product(
+    terms: Terms, target: tk.Target, precision: Precision, may_split: bool
+) -> Product | Split | Reordered | None:
     runs = _runs(terms)
     last_runs = dict(runs)
     if len(last_runs) < 2:
@@ -50,19 +52,25 @@ def plan_product(terms: Terms, target: tk.Target, precision: Precision, may_spli
     (a,) = last_runs.keys() - {b}
     dtype = _operand_dtype(a, b, target, precision)
     rows, cols = (_strided_suffix(last_runs[factor], factor) for factor in (a, b))
+    for factor in (a, b):
+        if count(factor.at.axes) > _LARGEST_COPY * size_of(factor.tensor):
+            raise Unsupported("it is a product over windows that overlap")
     if len(runs) > 2 and min(count(rows), count(cols)) < _SHORTEST_RUN:
-        raise Unsupported("it is a product whose rows or columns are scattered over several axes")
+        return _grouped(terms, a, b)
     batches = [axis for axis in terms.kept if axis not in rows + cols]
     problem = Problem(count(batches), count(rows), count(cols), count(terms.summed))
     if problem.batches > _MOST_TINY_MATRICES and math.prod(problem[1:]) < _TINY:
         raise Unsupported("it is a product of many tiny matrices")
-    for factor in (a, b):
-        if count(factor.at.axes) > _LARGEST_COPY * size_of(factor.tensor):
-            raise Unsupported("it is a product over windows that overlap")
     schedule = _schedule(terms, (a, b), problem, target, may_split)
     if schedule.parts > 1:
         return Split(schedule.parts)
     return _Builder(terms, batches, rows, cols, dtype, target).product(a, b, schedule)
+
+
+def _grouped(terms: Terms, a: Element, b: Element) -> Reordered:
+    """The batches, then all of the rows' axes, and then all of the columns'."""
+    groups = [(axis in b.at.axes) - (axis in a.at.axes) for axis in terms.axes[len(terms.axes) - terms.rank :]]
+    return Reordered(tuple(sorted(range(terms.rank), key=lambda i: (0, -1, 1).index(groups[i]))))
 
 
 def _operand_dtype(a: Element, b: Element, target: tk.Target, precision: Precision) -> DType:

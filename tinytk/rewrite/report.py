@@ -108,7 +108,7 @@ def left_whole(graph: UOp, reason: str) -> Work:
 def _reason(u: UOp, roots: Roots) -> str:
     if u.op is not Ops.STORE:
         return roots.left.get(u, COPY)
-    if u.src[1].base.op is Ops.COPY or u.src[1].device not in (None, u.src[0].device):
+    if u.src[1].base.op in (Ops.COPY, Ops.CONST) or u.src[1].device not in (None, u.src[0].device):
         return COPY
     return roots.left.get(u.src[0].base.after(u), "it stores into a part of a buffer")
 

@@ -152,6 +152,8 @@ class Roots:
             check_storable(u)
         except Unsupported as reason:
             raise Unsupported(self.left.get(u, reason)) from None
+        if u in self.left and u.op in INLINED and size_of(u) > _LARGEST_GROWTH * self.graph.reach(u):
+            raise Unsupported(self.left[u])  # it is a broadcast, which must not be stored
         return Inlining(frozenset([u]), frozenset())
 
     def _is_worth_storing(self, u: UOp, inlining: Inlining) -> bool:

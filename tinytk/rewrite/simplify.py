@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from tinygrad import UOp, dtypes
+from tinygrad.helpers import all_int
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat, graph_rewrite
 
 from ..adapter.graphs import inlined_by_device
-from .views import is_static, widens
+from .terms import axes_of, position
+from .views import Element, followed, is_static, widens
 
 _REARRANGING = (Ops.RESHAPE, Ops.PERMUTE, Ops.EXPAND)
 _DEEPEST_FACTOR = 4
@@ -17,6 +19,13 @@ def simplified(graph: UOp) -> UOp:
     return graph_rewrite(inlined_by_device(graph), _rules)
 
 
+def with_cast_beneath_views(u: UOp) -> UOp:
+    """For a value whose source has become a view since `simplified`."""
+    if u.op is not Ops.CAST or u.src[0].op not in _REARRANGING or (view := _beneath_view(u, u.src[0])) is None:
+        return u
+    return view.replace(src=(with_cast_beneath_views(view.src[0]), *view.src[1:]))
+
+
 def _beneath_view(cast: UOp, view: UOp) -> UOp | None:
     if view.is_virtual or cast.dtype in dtypes.weaks:
         return None
@@ -25,6 +34,21 @@ def _beneath_view(cast: UOp, view: UOp) -> UOp | None:
 
 def _after_widening(cast: UOp, wide: UOp) -> UOp | None:
     return wide.src[0].cast(cast.dtype) if widens(wide.src[0].dtype, wide.dtype) and not cast.is_virtual else None
+
+
+def _from_the_start(shrink: UOp) -> UOp | None:
+    """Each device takes its own part of a value that is not sharded. Along a broadcast axis all parts are the same."""
+    source = shrink.src[0]
+    if all_int(source.shape) and all_int(shrink.shape) and shrink.shape == source.shape:
+        return source
+    if is_static(shrink) or not is_static(source) or not all_int(shrink.shape):
+        return None
+    axes = axes_of(source)
+    varies = followed(Element(source, position(axes))).at.axes
+    starts = [start if axis in varies else 0 for axis, (start, _) in zip(axes, shrink.marg, strict=True)]
+    if not all_int(starts):
+        return None
+    return source.shrink(tuple((start, start + size) for start, size in zip(starts, shrink.shape, strict=True)))
 
 
 def _plus_zero(total: UOp, other: UOp, zero: UOp) -> UOp | None:
@@ -45,6 +69,7 @@ _rules = PatternMatcher(
     [
         (UPat(Ops.CAST, src=(UPat(_REARRANGING, name="view"),), name="cast"), _beneath_view),
         (UPat(Ops.CAST, src=(UPat(Ops.CAST, name="wide"),), name="cast"), _after_widening),
+        (UPat(Ops.SHRINK, name="shrink"), _from_the_start),
         (UPat(Ops.ADD, src=[UPat(name="other"), UPat(name="zero")], name="total"), _plus_zero),
     ]
 )

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from tinygrad import UOp
+from tinygrad.helpers import argsort
 from tinygrad.uop.ops import Ops
 
 from ..adapter.graphs import reduced
@@ -18,8 +19,8 @@ class Terms:
 
     def __init__(self, reduce: UOp):
         self.op, count = reduce.arg
-        self.source = reduce.src[0]
-        self.axes = [Axis(f"dimension{i}", size) for i, size in enumerate(shape_of(self.source))]
+        self.source, self.rank = reduce.src[0], reduce.ndim
+        self.axes = axes_of(self.source)
         self.summed = [axis for axis in self.axes[:count] if axis.size > 1]
         self.kept = [axis for axis in self.axes[count:] if axis.size > 1]
         self.top = followed(Element(self.source, position(self.axes)))
@@ -50,6 +51,10 @@ def operands(element: Element, op: Ops) -> list[Element]:
     return [followed(operand(u, source, at)) for source in u.src] if u.op is op and is_static(u) else []
 
 
+def axes_of(u: UOp) -> list[Axis]:
+    return [Axis(f"dimension{i}", size) for i, size in enumerate(shape_of(u))]
+
+
 def count(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
@@ -62,6 +67,13 @@ def position(axes: Sequence[Axis]) -> Index:
 def merged(axes: Sequence[Axis], into: Axis) -> dict[Axis, Index]:
     """Each of several axes, in terms of one that runs through them all."""
     return dict(zip(axes, unravel(into.value, [axis.size for axis in axes]), strict=True))
+
+
+def reordered(reduce: UOp, order: Sequence[int]) -> UOp:
+    """The same value, as a view of a REDUCE whose result has its axes in `order`."""
+    summed = reduce.arg[1]
+    terms = reduce.src[0].permute(*range(summed), *(summed + axis for axis in order))
+    return reduce.replace(src=(terms,)).permute(argsort(order))
 
 
 def in_parts(reduce: UOp, parts: int) -> UOp:

@@ -5,7 +5,6 @@ A gradient does read them, so this serves inference. Training keeps the two prod
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import math
 from collections.abc import Mapping, Sequence
@@ -15,10 +14,10 @@ from tinygrad import Tensor, UOp, dtypes
 from tinygrad.uop.ops import Ops
 
 from ..kernels.attention.switch import attend, scoring_for, suits
-from .graph import inputs_first, sources, with_sources
+from .graph import inputs_first, readers_in, sources, with_sources
 from .indices import Axis, unravel
 from .settings import Precision
-from .terms import Terms, count, factors_of, operands, position
+from .terms import Terms, axes_of, count, factors_of, operands, position
 from .views import FLOATS, Element, constant, followed, is_static, shape_of
 
 _HIDING = -1e9  # a logit this low gets no weight, and float32 has no bits left for the score beside it
@@ -39,10 +38,7 @@ def with_attention_marked(graph: UOp, precision: Precision) -> UOp:
     order = inputs_first([graph], sources)
     if not any(u.op is Ops.REDUCE and u.arg[0] is Ops.MAX for u in order):
         return graph
-    readers = collections.defaultdict(list)
-    for u in order:
-        for source in sources(u):
-            readers[source].append(u)
+    readers = readers_in(order)
     rebuilt: dict[UOp, UOp] = {}
     for u in order:
         rebuilt[u] = with_sources(u, rebuilt.__getitem__)
@@ -180,7 +176,7 @@ def _arranged(element: Element, terms: Terms, order: Sequence[Axis]) -> UOp:
 
 def _compact(mask: UOp) -> Tensor:
     """Without the axes along which it is broadcast."""
-    axes = [Axis(f"dimension{i}", size) for i, size in enumerate(shape_of(mask))]
+    axes = axes_of(mask)
     varies = followed(Element(mask, position(axes))).at.axes
     small = mask.shrink_to(tuple(axis.size if axis in varies else 1 for axis in axes))
     return Tensor(small.cast(small.dtype if small.dtype in FLOATS else dtypes.float32))
