@@ -14,6 +14,9 @@ from tinygrad.schedule.rangeify import pm_mops, resolve_function
 from tinygrad.uop.movement import mop_cleanup
 from tinygrad.uop.ops import Ops, PatternMatcher, UPat, graph_rewrite
 
+from .graphs import needless_contiguous
+
+_tidying = needless_contiguous + mop_cleanup + pm_mops
 _NAME = "tinytk_deferred"
 _were_made = False
 
@@ -59,7 +62,7 @@ def swapped(graph: UOp) -> tuple[UOp, list[Swapped]]:
 
 def without_copies(graph: UOp) -> UOp:
     """Where the graph's own buffer is only copied whole into a caller's, kernels write the caller's instead."""
-    graph = graph_rewrite(graph, _without_contiguous + mop_cleanup + pm_mops)
+    graph = graph_rewrite(graph, _tidying)
     nodes = graph.toposort(enter_calls=False)
     readers = collections.defaultdict(set)
     for u in nodes:
@@ -101,7 +104,4 @@ _inlining = PatternMatcher(
         (UPat(Ops.FUNCTION, name="function"), _inlined),
         (UPat(Ops.GETTUPLE, src=(UPat(Ops.TUPLE, name="all_"),), name="one"), lambda all_, one: all_.src[one.arg]),
     ]
-)
-_without_contiguous = PatternMatcher(
-    [(UPat(Ops.CONTIGUOUS, src=(UPat.var("x"),)), lambda x: x if x.has_buffer_identity(after_ok=True) else None)]
 )

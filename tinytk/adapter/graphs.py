@@ -8,16 +8,23 @@ from typing import cast
 from tinygrad import Context, UOp, dtypes
 from tinygrad.helpers import all_int
 from tinygrad.schedule.multi import multi_pm
-from tinygrad.schedule.rangeify import earliest_rewrites, pm_mops
+from tinygrad.schedule.rangeify import earliest_rewrites, fix_store_hazard, pm_mops
 from tinygrad.uop.movement import mop_cleanup
-from tinygrad.uop.ops import Ops, graph_rewrite
+from tinygrad.uop.ops import Ops, PatternMatcher, UPat, graph_rewrite
+
+# tinygrad drops these before the rewrite runs, and would copy for any that are made later.
+needless_contiguous = PatternMatcher(
+    [(UPat(Ops.CONTIGUOUS, src=(UPat.var("x"),)), lambda x: x if x.has_buffer_identity(after_ok=True) else None)]
+)
+# That rule takes quadratic time, and tinygrad applies it later to each store that it is left with.
+_earliest = pm_mops + PatternMatcher([rule for rule in earliest_rewrites.patterns if rule[1] is not fix_store_hazard])
 
 
 def inlined_by_device(graph: UOp) -> UOp:
     """tinygrad's own first steps: functions are inlined, and each value is one device's part."""
     graph = graph_rewrite(graph, multi_pm)
     with Context(SPLIT_REDUCEOP=0):
-        return graph_rewrite(graph, pm_mops + earliest_rewrites, bottom_up=True)
+        return graph_rewrite(graph, _earliest, bottom_up=True)
 
 
 def has_shape(u: UOp) -> bool:

@@ -10,9 +10,10 @@ from typing import Protocol
 
 from tinygrad import Context, UOp, schedule, tensor
 from tinygrad.helpers import SCACHE
-from tinygrad.uop.ops import KernelInfo, Ops, PatternMatcher, UPat
+from tinygrad.uop.ops import KernelInfo, Ops, PatternMatcher, UPat, graph_rewrite
 
 from . import deferred
+from .graphs import needless_contiguous
 
 HOLD_DATA_ONLY = ("DISK", "NPY", "PYTHON", "TINYFS")  # devices
 _ALIGNMENT = 16  # in bytes, of every buffer that our kernels get
@@ -42,7 +43,7 @@ def install(rewriter: Rewriter) -> contextlib.ExitStack:
 def schedule_as_is(graph: UOp) -> UOp:
     """tinygrad's cache is left out, since a rewritten graph has new buffers and never comes again."""
     with Context(SCACHE=0):
-        linear = schedule.lower_sink_to_linear(graph)
+        linear = schedule.lower_sink_to_linear(graph_rewrite(graph, needless_contiguous))
     assert linear is not None
     return linear
 

@@ -12,8 +12,10 @@ from tinygrad.uop.ops import GroupOp, Ops
 
 from .expressions import Misfit, Unsupported
 from .pieces import Piece
-from .plans import Product
+from .plans import Product, Reduction
 from .roots import Roots
+from .templates.sweep import Sweep
+from .views import size_of
 
 _MOST_STEPS, _MOST_LOADS = 400, 24  # of a piece
 _MOST_LOADS_AFTER_PRODUCT = 4
@@ -33,7 +35,9 @@ class Precedence:
         edges = _with_overwrites({u: roots.inputs(u) for u in roots.live}, roots)
         try:
             order = list(graphlib.TopologicalSorter(edges).static_order())
-        except graphlib.CycleError:
+        except graphlib.CycleError as error:
+            if updates := [u for u in error.args[1] if u.op is Ops.AFTER and u in roots.reads]:
+                raise Refused(dict.fromkeys(updates, "it and another update each read what the other overwrites")) from None
             raise Unsupported("it reads a buffer both before and after an update") from None
         self.ranks = {u: rank for rank, u in enumerate(order)}
         self._direct = {u: edges[u] for u in roots.reads}
@@ -82,11 +86,17 @@ def _with_overwrites(edges: dict[UOp, list[UOp]], roots: Roots) -> dict[UOp, lis
 
 
 def fused(roots: Roots, precedence: Precedence) -> list[Piece]:
-    """Each root in turn joins the pieces that compute its inputs, the latest first."""
+    """Each root in turn joins the pieces that compute its inputs, the latest first, and reductions of the same."""
     pieces = _alone(roots)
+    last_reductions: dict[tuple[UOp, Sweep], UOp] = {}  # of each tensor
     for root in sorted(roots.reads, key=precedence.ranks.__getitem__):
         producers = sorted((x for x in roots.reads[root] if x in pieces), key=precedence.ranks.__getitem__)
-        for producer in sorted(reversed(producers), key=lambda x: not isinstance(pieces[x].anchor, Product)):
+        neighbours = sorted(reversed(producers), key=lambda x: not isinstance(pieces[x].anchor, Product))
+        if isinstance(plan := roots.graph.plans.get(root), Reduction):
+            keys = [(x, plan.space) for x in roots.inputs(root) if size_of(x) == size_of(plan.term.tensor)]
+            neighbours += [last_reductions[key] for key in keys if key in last_reductions]
+            last_reductions.update(dict.fromkeys(keys, root))
+        for producer in neighbours:
             joined = _joined(pieces[producer], pieces[root], roots, precedence)
             if joined is not None:
                 precedence.join(joined.members)

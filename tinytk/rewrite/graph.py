@@ -115,11 +115,16 @@ class Graph:
             return [source for source in sources(u) if source not in self._reaches] if u.op in INLINED else []
 
         for each in inputs_first([u], unknown):
-            beneath = [self._reaches[source] for source in sources(each)] if each.op in INLINED else []
-            self._reaches[each] = min(
-                size_of(each), sum(beneath) if each.op is Ops.STACK else max(beneath, default=size_of(each))
-            )
+            self._reaches[each] = min(size_of(each), self._reach_beneath(each))
         return self._reaches[u]
+
+    def _reach_beneath(self, u: UOp) -> int:
+        if u.op not in INLINED or not sources(u):
+            return size_of(u)
+        beneath = [self._reaches[source] for source in sources(u)]
+        if u.op is Ops.PAD:  # padding repeats nothing
+            return beneath[0] * size_of(u) // max(size_of(u.src[0]), 1)
+        return sum(beneath) if u.op is Ops.STACK else max(beneath)
 
     def _planned(self, reduce: UOp, may_split: bool, wanted_order: Reordered | None = None) -> UOp:
         try:

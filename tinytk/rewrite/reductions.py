@@ -19,7 +19,8 @@ from .views import Element, followed, is_static, size_of
 _MOST_REUSE = 4  # of each element. Beyond that tinygrad's loops, which keep elements in registers, may be faster
 _SHORTEST_ROW = 17
 _ENOUGH_ROWS, _LONG_ROW, _PART_OF_ROW = 256, 16384, (256, 8192)
-_ENOUGH_COLUMNS, _LONG_COLUMN, _LEAST_PART_OF_COLUMN = 98304, 128, 32
+_ENOUGH_COLUMNS, _LONG_COLUMN, _LEAST_PART_OF_COLUMN = 2**18, 128, 32
+_FEW_COLUMNS, _SMALL = 4096, 2**19
 _DEEPEST_LOOK = 4  # element-wise ops, for the tensor that decides the direction
 
 
@@ -32,7 +33,7 @@ def plan_reduction(reduce: UOp, terms: Terms, reach: Callable[[UOp], int], may_s
     reads_vectors = read <= max(kept.size, summed.size) and terms.top.tensor.op is Ops.MUL  # as a loss's gradient does
     if kept.size * summed.size > _MOST_REUSE * read and not reads_vectors:
         raise Unsupported("it reads each element many times over")
-    along_rows = summed.size >= _SHORTEST_ROW and _runs_along_rows(terms, reach)
+    along_rows = summed.size >= _SHORTEST_ROW and (_is_small(terms) or _runs_along_rows(terms, reach))
     parts = _parts_of_rows(terms) if along_rows else _parts_of_columns(terms)
     if may_split and parts > 1 and (terms.op is Ops.ADD or summed.size % parts == 0):
         return Split(parts)
@@ -47,6 +48,13 @@ def _rearranged(element: Element) -> Element:
     beneath = followed(element, (Ops.RESHAPE, Ops.PERMUTE))
     assert size_of(beneath.tensor) == size_of(element.tensor)
     return beneath
+
+
+def _is_small(terms: Terms) -> bool:
+    """A few long columns that fit in L2 wait on its latency, unless a warp shares each. Then they are not split."""
+    return count(terms.kept) <= _FEW_COLUMNS and _LEAST_PART_OF_COLUMN < count(terms.summed) <= _SMALL // count(
+        terms.kept
+    )
 
 
 def _runs_along_rows(terms: Terms, reach: Callable[[UOp], int]) -> bool:

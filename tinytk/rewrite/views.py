@@ -35,7 +35,7 @@ def shape_of(u: UOp) -> tuple[int, ...]:
 
 
 def size_of(u: UOp) -> int:
-    return math.prod(u.max_shape)
+    return math.prod(shape if all_int(shape := u.shape) else u.max_shape)
 
 
 def is_static(u: UOp) -> bool:

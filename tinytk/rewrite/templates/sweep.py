@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from .recipe import Access, Recipe, Step, Write, picked_in
 _LANES = (8, 4, 2)
 _BUSY_THREADS = 2**15  # with fewer, a GPU waits on its memory
 _WARP_ELEMENTS, _BLOCK_ELEMENTS = 1024, 8192  # of the longest row that each holds in registers
-_AT_ONCE = 4  # steps down a column that load together
+_AT_ONCE = 8  # loads that a thread has in flight, down a column
 
 
 class Sweep(NamedTuple):
@@ -140,10 +139,11 @@ class Worker:
         summed = self.space.summed
 
         def in_parts(visit: Callable[[Strip], None]) -> None:
-            together = math.gcd(summed.size, _AT_ONCE)
-            for group in self.ker.range(summed.size // together):
+            together = min(summed.size, max(_AT_ONCE // max(len(self.recipe.loads), 1), 2))
+            for group in self.ker.range(ceildiv(summed.size, together)):
                 for i in range(together):
-                    visit(Strip(self, {summed: group * together + i}, runs, True))
+                    step = group * together + i
+                    visit(Strip(self, {summed: step}, runs, step < summed.size))
 
         self._stages(in_parts)
         Strip(self, {}, runs, True).store(self._writes(is_inner=False))
