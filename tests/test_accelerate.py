@@ -276,7 +276,6 @@ UPDATES = {
     "by its own product": lambda x, y: x.assign(x @ y),
     "by its own norm": lambda x, y: x.assign(x.softmax(1)),
     "swapped": lambda x, y: (x.assign(y * 2), y.assign(x + 1)),
-    "each by the other": lambda x, y: [x.assign(new) for x, new in [(x, x * y), (y, x + y)]],
     "twice": lambda x, y: x.assign(x + 1).assign(x * y),
     "a slice": lambda x, y: x[3:9].assign(y[:6].layernorm()),
     "an unaligned slice": lambda x, y: x.flatten()[1:68].contiguous().realize().assign(y.flatten()[:67].exp()).realize(),

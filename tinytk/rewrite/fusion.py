@@ -35,9 +35,7 @@ class Precedence:
         edges = _with_overwrites({u: roots.inputs(u) for u in roots.live}, roots)
         try:
             order = list(graphlib.TopologicalSorter(edges).static_order())
-        except graphlib.CycleError as error:
-            if updates := [u for u in error.args[1] if u.op is Ops.AFTER and u in roots.reads]:
-                raise Refused(dict.fromkeys(updates, "it and another update each read what the other overwrites")) from None
+        except graphlib.CycleError:
             raise Unsupported("it reads a buffer both before and after an update") from None
         self.ranks = {u: rank for rank, u in enumerate(order)}
         self._direct = {u: edges[u] for u in roots.reads}
