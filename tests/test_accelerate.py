@@ -221,6 +221,20 @@ def test_a_jitted_training_step_updates_equal_weights_in_one_launch(main_target)
     assert "on 4 sets of tensors" in switch.report()
 
 
+def test_many_tensors_fit_the_cpus_limit_on_arguments(cpu):
+    def program():
+        weights = [tensor(randn(5, 8)) for _ in range(70)]
+        optimizer = nn.optim.AdamW(weights[:12], lr=0.1)
+        total = sum(weights).realize()
+        for weight in weights[:12]:
+            weight.grad = tensor(randn(5, 8))
+        Tensor.realize(*optimizer.m, *optimizer.v)
+        with Context(TRAINING=1):
+            optimizer.step()
+        return [total, *weights[:12]]
+    assert not left(same_with_it_on(program))
+
+
 WAYS = {
     "pruned": {"jit": lambda step: TinyJit(step, prune=True)},
     "accumulated": {"accumulated": 2},

@@ -24,6 +24,7 @@ from .terms import count
 from .views import Element, size_of
 
 _MOST_COPIES = 12  # of one update in a launch
+_MOST_TENSORS = 60  # tinygrad passes a CPU program at most 63
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,8 @@ def batched(launches: Sequence[Launch], precedence: Precedence) -> list[Launch]:
         else:
             found.append(launch)
     for group in groups.values():
-        size = next((n for n in range(_MOST_COPIES, 3, -1) if len(group) % n == 0), _MOST_COPIES)
+        most = max(min(_MOST_COPIES, _MOST_TENSORS // len(group[0].tensors)), 1)
+        size = next((n for n in range(most, 3, -1) if len(group) % n == 0), most)  # so that one kernel serves all
         for batch in _independent(group, size, precedence):
             found.append(_together(batch))
     return found

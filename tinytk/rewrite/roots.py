@@ -17,7 +17,7 @@ from .views import FLOATS, size_of, widens
 COPY = "it only fills or copies memory"
 FOLLOWS = "tinygrad computes it in the kernel of a reduction that was left"
 
-_MOST_OPS = 160  # in one root
+_MOST_OPS, _MOST_READS = 160, 16  # of a value that is inlined
 _MOST_BROADCAST_OPS = 8  # that are computed again for each element to which they are broadcast
 _MOST_REREAD = 1.25  # bytes that each reader of a value takes in to compute it again, over the value's own
 _LARGEST_GROWTH = 4  # of a root over what it is computed from
@@ -159,7 +159,7 @@ class Roots:
     def _is_worth_storing(self, u: UOp, inlining: Inlining) -> bool:
         if u.op in GroupOp.Movement or u.is_virtual or size_of(u) > _LARGEST_GROWTH * self.graph.reach(u):
             return False
-        if len(inlining.ops) > _MOST_OPS:
+        if len(inlining.ops) > _MOST_OPS or len(inlining.reads) > _MOST_READS:
             return True
         if len(inlining.ops) > _MOST_BROADCAST_OPS and self._is_broadcast(u):
             return True
@@ -177,6 +177,8 @@ class Roots:
         target_of(u)
         if any(x.device not in (None, u.device) for x in reads):
             raise Unsupported("it reads from another device")
+        if len(reads) > 3 * _MOST_READS:
+            raise Unsupported("it reads too many tensors for one kernel")
         if u in self.graph.plans:
             return
         if "elementwise" in self.graph.settings.without:
