@@ -402,6 +402,23 @@ def test_the_report_is_largest_first_and_says_why(cpu):
     assert [row[0] for row in rows(switch)] == ["products", "reductions", "elementwise"] and "overlap" in rows(switch)[0][5]
 
 
+COUNTED = {
+    "a row's total is scaled once": (lambda x: x * (x.sum(2, keepdim=True) * 3), 2 * 2 * 40 * 16 + 2 * 40),
+    "attention": (lambda x: x.scaled_dot_product_attention(x, x), 4 * 16 * 2 * 40 * 40),
+    "causal attention": (lambda x: x.scaled_dot_product_attention(x, x, is_causal=True), 4 * 16 * 2 * 40 * 41 // 2),
+    "matmul": (lambda x: tk.kernels.matmul(x, x[0].T), 2 * 2 * 40 * 16 * 40),
+}
+
+
+@pytest.mark.parametrize("name", COUNTED)
+def test_operations_are_counted(cpu, name):
+    x, (op, operations) = tensor(randn(2, 40, 16)), COUNTED[name]
+    with tk.accelerate():
+        GlobalCounters.reset()
+        op(x).realize()
+    assert GlobalCounters.global_ops == operations
+
+
 def test_tinygrads_counters_get_true_figures(cpu):
     a, b = tensor(randn(40, 24)), tensor(randn(24, 32))
     with tk.accelerate():

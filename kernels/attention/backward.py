@@ -8,6 +8,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..checks import gradient_dtype
+from . import work
 from .jobs import Jobs
 from .scores import Patch, Scoring
 from .softmax_backward import SoftmaxGradient
@@ -25,7 +26,12 @@ def operand_dtype(
     return gradient_dtype(target, inputs.q.dtype, inputs.k.dtype, inputs.v.dtype, do.dtype)
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(stats=(0, 3)))
+def _operations(*arguments: object, scoring: Scoring) -> int:
+    count = work.products(2, 2) if scoring.deterministic else work.BACKWARD  # without dq, or with it
+    return count(*arguments, scoring=scoring)
+
+
+@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(stats=(0, 3)), operations=_operations)
 def attention_backward(
     ker: tk.Block,
     grads: KeyGrads[tk.Global],
@@ -83,7 +89,7 @@ def attention_finish(ker: tk.Block, dq: tk.Global, dq_sum: tk.Global, *, scale: 
         dq[here] = ker.load(dq_sum[here], wide=True) * scale
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(stats=(0, 3)))
+@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(stats=(0, 3)), operations=work.products(2, 1))
 def attention_query_backward(
     ker: tk.Block,
     dq: tk.Global,

@@ -10,6 +10,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..sizes import is_one
+from . import work
 from .backward import operand_dtype
 from .jobs import Jobs
 from .scores import Patch, Scores, Scoring
@@ -21,7 +22,12 @@ _Axis: TypeAlias = tk.Blocks | tk.Int
 _SINK_TERMS = 1024  # summed at a time
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(stats=(0, 3), bias_grad=(0, 2, 3)))
+@tk.kernel(
+    independent=2,
+    whole=["cu_seqlens"],
+    runtime=runtime_axes(stats=(0, 3), bias_grad=(0, 2, 3)),
+    operations=work.products(1, 1),
+)
 def attention_bias_backward(
     ker: tk.Block,
     bias_grad: tk.Global,

@@ -10,6 +10,7 @@ from tinygrad import Tensor, dtypes
 import tinytk as tk
 
 from ..sizes import ceildiv, size_class
+from . import work
 from .forward import Unnormalised, attend, normalise
 from .jobs import Jobs
 from .scores import Scoring
@@ -60,7 +61,7 @@ def _heads_as_rows(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
     return inputs._replace(q=inputs.q.reshape(batch, key_heads, group, dim), mask=mask)
 
 
-@tk.kernel(independent=2, runtime=runtime_axes(values=(0, 2, 3), stats=(0, 2, 3)))
+@tk.kernel(independent=2, runtime=runtime_axes(values=(0, 2, 3), stats=(0, 2, 3)), operations=work.FORWARD)
 def attention_parts(
     ker: tk.Block, values: tk.Global, stats: tk.Global, inputs: Inputs[tk.Global], *, scoring: Scoring
 ) -> None:

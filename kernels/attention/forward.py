@@ -12,6 +12,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..repack import loadable
+from . import work
 from .jobs import Jobs
 from .scores import Patch, Scores, Scoring
 from .sweeps import LOG2_E, OnlineSoftmax, Operands, offset_for, sweep_keys
@@ -57,7 +58,7 @@ def in_one_sweep(
     return found
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes())
+@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(), operations=work.FORWARD)
 def attention_forward(
     ker: tk.Block,
     outputs: Outputs[tk.Global],

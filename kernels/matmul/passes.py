@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from tinygrad import Tensor
 from tinygrad.dtype import DType
 
 import tinytk as tk
@@ -17,7 +18,11 @@ _SUM_ELEMENTS = 1024  # of a tile of product_sum
 _AT_ONCE = 4  # parts that it loads together
 
 
-@tk.kernel(independent=1, runtime=EVERY_AXIS)
+def _operations(c: tk.Output, a: Tensor, b: Tensor, *_: object, **__: object) -> int:
+    return 2 * math.prod(a.max_shape) * b.max_shape[-1]
+
+
+@tk.kernel(independent=1, runtime=EVERY_AXIS, operations=_operations)
 def product(
     ker: tk.Block,
     c: tk.Global,

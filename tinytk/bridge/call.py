@@ -69,14 +69,17 @@ class Call:
         if not self.kernel.is_shipped:
             self.kernel = replace(self.kernel, revision=revisions.current(definition.function, options))
 
-    def launch(self) -> dict[str, Tensor]:
+    def launch(self, operations: int = 0) -> dict[str, Tensor]:
         """Updates the Tensors that were given in place, and returns the outputs by path."""
         buffers = {name: self.bases[name] if name in self.bases else self._allocate(name) for name in self.views}
         moved = sum(view.size * view.dtype.itemsize for view in self.views.values())
         for name in self._inputs.keys() - self._updated.keys() if self._updated else ():
             buffers[name] = in_place.seen_by_gradients(self._inputs[name], buffers[name])
         grad_fxn = refuse_gradient if self._updated else None
-        call = program.launch(self.kernel, self.device, list(buffers.values()), self.numbers.values, moved, grad_fxn)
+        share = operations if self._axis is None else operations // len(self.device)
+        call = program.launch(
+            self.kernel, self.device, list(buffers.values()), self.numbers.values, moved, grad_fxn, share
+        )
         updated = list(dict.fromkeys(x.uop.base for x in self._updated.values() if 0 not in x.max_shape))
         before = [*(buffers[name] for name in self._outputs), *updated]
         after = dict(zip(before, _realized_together([buffer.after(call) for buffer in before]), strict=True))

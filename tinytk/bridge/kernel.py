@@ -44,12 +44,20 @@ class Kernel:
     """
 
     def __init__(
-        self, function: Callable[..., None], independent: int = 0, whole: Sequence[str] = (), runtime: RuntimeAxes = ()
+        self,
+        function: Callable[..., None],
+        independent: int = 0,
+        whole: Sequence[str] = (),
+        runtime: RuntimeAxes = (),
+        operations: Callable[..., int] | None = None,
     ):
         functools.update_wrapper(self, function)
         self._definition = Definition(function, independent, frozenset(whole), runtime)
         self._name, self._signature = function.__name__, inspect.signature(function)
         self._gradient: Gradient | None = None
+        self._operations = operations
+        if operations is not None and not callable(operations):
+            raise TypeError(f"operations must be a function of {self._name}'s arguments, got {operations!r}")
         if unknown := set(whole) - set(self._signature.parameters):
             raise TypeError(f"whole must list parameters of {self._name}, got {sorted(unknown)}")
         self._check_runtime(runtime)
@@ -96,7 +104,8 @@ class Kernel:
 
     def __call__(self, *arguments: Given, **options: Any) -> tuple[Any, ...]:
         call = self._call(arguments, options)
-        structures, outputs = call.kernel.structures, call.launch()
+        operations = 0 if self._operations is None else self._operations(*arguments, **options)
+        structures, outputs = call.kernel.structures, call.launch(operations)
         inputs = {path: x for path, x in call.given.items() if isinstance(x, Tensor)}
         updated = {path: x.tensor for path, x in call.given.items() if isinstance(x, InPlace)}
         leaves = {**call.given, **updated, **outputs}
@@ -147,7 +156,11 @@ class Kernel:
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
 def kernel(
-    *, independent: int = 0, whole: Sequence[str] = (), runtime: RuntimeAxes = ()
+    *,
+    independent: int = 0,
+    whole: Sequence[str] = (),
+    runtime: RuntimeAxes = (),
+    operations: Callable[..., int] | None = None,
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
     function: Callable[..., None] | None = None,
@@ -156,6 +169,7 @@ def kernel(
     independent: int = 0,
     whole: Sequence[str] = (),
     runtime: RuntimeAxes = (),
+    operations: Callable[..., int] | None = None,
 ) -> Any:
     """Decorates `function(ker, *tensors, **options)`, written in the tile language.
 
@@ -165,10 +179,12 @@ def kernel(
 
     The sizes of the axes in `runtime` reach the function as Scalars, so a new length compiles nothing. It lists axes of
     every tensor, or is a dict of such lists by parameter, such as `{"*": (0, 2), "inputs.mask": (0, 2, 3)}`.
+
+    `operations` takes a call's arguments, and returns the count of arithmetic that tinygrad's DEBUG=2 shows for it.
     """
     if function is None:
-        return functools.partial(Kernel, independent=independent, whole=whole, runtime=runtime)
-    return Kernel(function, independent, whole, runtime)
+        return functools.partial(Kernel, independent=independent, whole=whole, runtime=runtime, operations=operations)
+    return Kernel(function, independent, whole, runtime, operations)
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,10 @@ def _joined(producer: Piece, reader: Piece, roots: Roots, precedence: Precedence
     with contextlib.suppress(Misfit):
         piece = Piece(members, roots)
         most_loads = _MOST_LOADS_AFTER_PRODUCT if has_product else _MOST_LOADS
-        if len(piece.expressions.steps) <= _MOST_STEPS and len(piece.loads) <= most_loads and len(members) <= _MOST_LOADS:
+        if (
+            len(piece.expressions.steps) <= _MOST_STEPS
+            and len(piece.loads) <= most_loads
+            and len(members) <= _MOST_LOADS
+        ):
             return piece
     return None

@@ -115,7 +115,8 @@ def _sweep(piece: Piece, stored: Sequence[UOp]) -> Launch:
     for u, at in piece.loads:
         taken_in[u] = min(taken_in[u] + min(count(at.axes), positions), size_of(u))
     moved = sum(n * u.dtype.itemsize for u, n in taken_in.items()) + _bytes(stored)
-    return Launch((piece,), kernel, tuple(tensors), recipe.operations * positions, moved)
+    operations = recipe.operations((space.kept, space.summed), space.summed)
+    return Launch((piece,), kernel, tuple(tensors), operations, moved)
 
 
 def _product(piece: Piece, product: Product, stored: Sequence[UOp]) -> Launch:
@@ -138,7 +139,7 @@ def _product(piece: Piece, product: Product, stored: Sequence[UOp]) -> Launch:
     options = frozen({"recipe": recipe, "axes": product.axes, "dtype": product.dtype, "tile": product.tile})
     arguments = tuple(map(argument, range(len(elements)), elements, axes))
     kernel = Specialisation(fused_product, arguments, options, target_of(piece.members[0]))
-    operations = count(product.axes) * (2 * product.depth.size + recipe.operations)
+    operations = 2 * count(product.axes) * product.depth.size + recipe.operations(product.axes)
     moved = sum(count(at.axes) * u.dtype.itemsize for u, at in elements)
     return Launch((piece,), kernel, tuple(u for u, _ in elements), operations, moved)
 

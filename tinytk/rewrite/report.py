@@ -13,7 +13,8 @@ from tinygrad.uop.ops import Ops
 
 from ..adapter.deferred import Swapped
 from ..adapter.graphs import has_shape
-from ..kernels.attention.late import Backward
+from ..kernels.attention.late import Backward, Forward
+from ..kernels.attention.work import BACKWARD, FORWARD
 from .graph import INLINED, inputs_first, sources
 from .launches import Launch
 from .pieces import Piece
@@ -65,10 +66,12 @@ def of_attention(swaps: Iterable[Swapped]) -> list[Work]:
 
 def attention(swapped: Swapped) -> Work:
     is_backward = isinstance(swapped.swap, Backward)
-    q, k, v = swapped.arguments[is_backward:][:3]
+    forward = swapped.swap.forward if isinstance(swapped.swap, Backward) else swapped.swap
+    assert isinstance(forward, Forward)
+    arguments = swapped.arguments[is_backward:]
+    q, k, v = arguments[:3]
     what = f"{'the gradients of ' * is_backward}q {_shape(q)} and k {_shape(k)}, {_name(q)}"
-    scores = math.prod(q.max_shape[:3]) * k.max_shape[2]
-    operations = 2 * scores * (q.max_shape[3] * (1 + 2 * is_backward) + v.max_shape[3] * (1 + is_backward))
+    operations = (BACKWARD if is_backward else FORWARD)(forward.inputs(arguments), scoring=forward.scoring)
     moved = sum(size_of(u) * u.dtype.itemsize for u in (q, k, v, q, *(q, k, v) * is_backward))
     return Work("attention", what, TAKEN, operations, moved)
 

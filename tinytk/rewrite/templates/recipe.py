@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from tinygrad.dtype import DType
@@ -49,10 +50,20 @@ class Recipe(NamedTuple):
     def loads(self) -> dict[int, Access]:
         return {number: step.argument for number, step in enumerate(self.steps) if step.op is Ops.LOAD}
 
-    @property
-    def operations(self) -> int:
-        """For each element."""
-        return sum(step.op not in (Ops.CONST, Ops.RANGE, Ops.LOAD, Ops.CAST, Ops.WMMA) for step in self.steps)
+    def operations(self, axes: Collection[Axis], summed: Axis | None = None) -> int:
+        """Over all of `axes`. A step counts once for each position along the axes on which it depends."""
+        varying: list[set[Axis]] = []
+        total = 0
+        for step in self.steps:
+            own = {axis for source in step.sources for axis in varying[source]}
+            if step.op in (Ops.LOAD, Ops.RANGE):
+                own = set((step.argument.at if step.op is Ops.LOAD else step.argument).axes) & set(axes)
+            elif step.op is Ops.WMMA:
+                own = set(axes)
+            elif step.op not in (Ops.CAST, Ops.BITCAST, Ops.CONST, Ops.INDEX):
+                total += math.prod(axis.size for axis in own)
+            varying.append(own - {summed} if step.op is Ops.REDUCE else own)
+        return total
 
     def inputs(self, *results: int) -> list[int]:
         """The steps from which these are computed, themselves included. A reduction counts as given."""
