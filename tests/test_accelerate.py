@@ -148,6 +148,15 @@ def test_a_maximums_gradient_finds_its_element(main_target):
     same_with_it_on(with_gradients(lambda x, y: (x * y + x).max_pool2d(3, padding=1).max(3), (1, 2, 9, 60), (60,)), limit=1e-5)
 
 
+def test_a_lazy_table_of_sines_is_computed_once(cpu):
+    def program():
+        table = (Tensor.arange(12)[:, None] * 0.9 ** Tensor.arange(16)).sin()
+        return [tensor(randn(6, 12, 16)) * table + tensor(randn(6, 12, 16))]
+
+    switch = same_with_it_on(program)
+    assert taken(switch) == 1 and left(switch) == ["left: it is a table of constants"]
+
+
 def test_a_sigmoids_gradient_stays_finite(cpu):
     def program():
         x = tensor([-200.0, -90, 0, 90, 200])
@@ -246,6 +255,22 @@ WAYS = {
 @pytest.mark.parametrize("way", WAYS)
 def test_training_keeps_its_meaning(cpu, way):
     assert taken(same_with_it_on(training(**WAYS[way])), "products")
+
+
+def test_a_pruned_jit_sees_the_weights_that_it_updates(cpu):
+    def program():
+        w = tensor(randn(8, 24))
+
+        def step(x):
+            y = (x * (w.exp() + w.sin() + w.tanh())).realize()  # the sum is worth storing, and needs no argument
+            w.assign(w + y.mean(0) / 8).realize()
+
+        step = TinyJit(step, prune=True)
+        for x in randn(5, 6, 8, 24):
+            step(tensor(x))
+        return [w]
+
+    same_with_it_on(program)
 
 
 def test_tensor_parallel_products_are_taken(cpu):

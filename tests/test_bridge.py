@@ -239,3 +239,14 @@ def test_a_kernel_that_runs_again_starts_its_sums_from_zero(main_target):
     x = tensor(randn(16, 16))
     copy, total = copy_and_sum(tk.Output.like(x), tk.Output.like(x, zeroed=True), x)
     assert np.array_equal(array(copy.realize()), array(x)) and np.array_equal(array(total), array(x))
+
+
+def test_a_pruned_jit_zeroes_an_output_at_every_call(native):
+    @tk.kernel
+    def add_rows(ker, total, x):
+        for row in ker.work(x.shape[0]):
+            total[:].atomic_add(ker.load(x[row, None]))
+
+    step = TinyJit(lambda x: add_rows(tk.Output((1, 16), F32, zeroed=True), x)[0].realize(), prune=True)
+    for x in randn(4, 8, 16):
+        assert error(step(tensor(x)), x.sum(0, keepdims=True)) < 1e-6

@@ -175,7 +175,7 @@ class Held:
         return _unpacked(word, scalar(c) % 2, self.dtype) if self.packed else Scalar(word)
 
     def storing(self, r: Int, c: Int, value: Scalar | float) -> UOp:
-        """The step that sets an element of a tile that is not packed."""
+        """The step that sets an element, or a word of a packed tile."""
         return uops.store(self.cell(r, c), [uop(value, self.buffer.dtype)])
 
     def fill(self, element: Callable[[Scalar, Scalar], Scalar], *, exact: bool = False) -> Held:
@@ -190,6 +190,14 @@ class Held:
             elif self.dtype in uops.FP8 and not exact:
                 value = value.cast(self.dtype)
             code.add(self.storing(r, c, value))
+        return self
+
+    def fill_from(self, source: Held, top: int, left: int) -> Held:
+        """With the thread's elements of `source` from (top, left) on. Packed pairs need no rounding."""
+        if not (self.packed and source.packed and self.dtype == source.dtype and left % 2 == 0):
+            return self.fill(lambda r, c: source.get(top + r, left + c))
+        for r, c in self.each_word():
+            self._code.add(uops.store(self.cell(r, c), [source.word(top + r, left + c)]))
         return self
 
     def cast(self, dtype: DType) -> Held:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from ..ir import floats
 from ..ir.arithmetic import where
 from ..ir.planned import Pick
-from ..ir.scalar import Scalar, assume, scalar
+from ..ir.scalar import Scalar, assume, known, scalar
 from ..ir.tiles import Cut, Registers
-from .emitter import Emitter
+from .emitter import Emitter, Held
 
 
 def pick(code: Emitter, statement: Pick) -> None:
@@ -16,9 +16,14 @@ def pick(code: Emitter, statement: Pick) -> None:
     shape = source.shape if held is None else (held.layout.rows.held, held.layout.cols.held)
     locate = _in_part if statement.inserts else _in_whole
 
+    moves_words = held is not None and held.packed and result.packed and _keeps_pairs(statement.cuts[1])
+
+    def from_registers(tile: Held, r: Scalar, c: Scalar) -> Scalar:
+        return Scalar(tile.word(r, c)) if moves_words else tile.get(r, c)
+
     def read(row: Scalar, col: Scalar) -> Scalar:
         if isinstance(source, Registers):
-            return code.tiles[source].get(row, col)
+            return from_registers(code.tiles[source], row, col)
         return Scalar(floats.read_element(code.pointer(code.record.view(source), row, col), source.dtype))
 
     def element(r: Scalar, c: Scalar) -> Scalar:
@@ -28,9 +33,18 @@ def pick(code: Emitter, statement: Pick) -> None:
             is_inside = (index >= 0) & (index < size)
             place.append(assume(where(is_inside, index, 0), 0, size - 1))
             exists &= is_inside
-        return where(exists, read(*place), result.get(r, c) if statement.inserts else False)
+        return where(exists, read(*place), from_registers(result, r, c) if statement.inserts else False)
 
-    result.fill(element, exact=True)
+    if not moves_words:
+        result.fill(element, exact=True)
+        return
+    for r, c in result.each_word():
+        code.add(result.storing(r, c, element(r, c)))
+
+
+def _keeps_pairs(cut: Cut) -> bool:
+    start = known(cut.start)
+    return start is not None and cut.step == 1 and start % 2 == cut.size % 2 == 0
 
 
 def _in_whole(cut: Cut, index: Scalar) -> Scalar:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from tinygrad import UOp
 from tinygrad.helpers import tqdm
@@ -64,6 +64,7 @@ class Assembly:
 
     def __init__(self, roots: Roots, launches: Sequence[Launch]):
         self.values: dict[UOp, UOp] = {}
+        self._constants: dict[Hashable, UOp] = {}  # each is stored once on a device
         launch_for = {member: launch for launch in launches for member in launch.members}
 
         def inputs(node: UOp | Launch) -> Sequence[UOp | Launch]:
@@ -96,5 +97,5 @@ class Assembly:
     def _in_memory(self, u: UOp, device: str | tuple[str, ...]) -> UOp:
         value = self.values[u]
         if value.device is None:
-            return value.clone(device)
+            return self._constants.setdefault((u, device), value.clone(device))
         return value if is_stored(value) or value.has_buffer_identity(after_ok=True) else value.contiguous()

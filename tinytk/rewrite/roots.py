@@ -12,15 +12,17 @@ from tinygrad.uop.ops import GroupOp, Ops
 from .expressions import Unsupported, check_inlined, check_storable
 from .graph import INLINED, Graph, inputs_first, sources, target_of
 from .plans import Product
-from .views import FLOATS, size_of, widens
+from .views import FLOATS, is_static, size_of, widens
 
 COPY = "it only fills or copies memory"
 FOLLOWS = "tinygrad computes it in the kernel of a reduction that was left"
 
+_TABLE = "it is a table of constants"
 _MOST_OPS, _MOST_READS = 160, 16  # of a value that is inlined
 _MOST_BROADCAST_OPS = 8  # that are computed again for each element to which they are broadcast
 _MOST_REREAD = 1.25  # bytes that each reader of a value takes in to compute it again, over the value's own
 _LARGEST_GROWTH = 4  # of a root over what it is computed from
+_COSTLY = (Ops.SIN, Ops.POW, Ops.EXP2, Ops.LOG2)
 _STORED_BY_TINYGRAD = (Ops.AFTER, Ops.PARAM, Ops.BUFFER, Ops.COPY, Ops.MSTACK, Ops.MSELECT, Ops.CONTIGUOUS)
 
 
@@ -132,6 +134,8 @@ class Roots:
             return
         if u not in self._required or u.op in INLINED:
             check_inlined(u)
+        if self._is_table(u):
+            raise Unsupported(_TABLE)
         parts = [self._inlining_of(operand) for operand in self.operands(u)]
         reads = frozenset().union(*(part.reads for part in parts))
         ops = frozenset().union(*(part.ops for part in parts))
@@ -152,7 +156,11 @@ class Roots:
             check_storable(u)
         except Unsupported as reason:
             raise Unsupported(self.left.get(u, reason)) from None
-        if u in self.left and u.op in INLINED and size_of(u) > _LARGEST_GROWTH * self.graph.reach(u):
+        if (
+            self.left.get(u, _TABLE) != _TABLE
+            and u.op in INLINED
+            and size_of(u) > _LARGEST_GROWTH * self.graph.reach(u)
+        ):
             raise Unsupported(self.left[u])  # it is a broadcast, which must not be stored
         return Inlining(frozenset([u]), frozenset())
 
@@ -167,6 +175,12 @@ class Roots:
             return False  # its readers part ways later, if at all
         taken_in = sum(min(size_of(x), size_of(u)) * x.dtype.itemsize for x in inlining.reads)
         return taken_in > _MOST_REREAD * size_of(u) * u.dtype.itemsize
+
+    def _is_table(self, u: UOp) -> bool:
+        """A constant that is costly to compute again for each element that it is broadcast to, as RoPE's angles are."""
+        if u.device is not None or u.dtype not in FLOATS or u.op in GroupOp.Movement or not is_static(u):
+            return False
+        return self._is_broadcast(u) and any(x.op in _COSTLY and size_of(x) > 1 for x in inputs_first([u], sources))
 
     def _is_broadcast(self, u: UOp) -> bool:
         users = (user for user in self._users(u) if user.op in INLINED)

@@ -11,6 +11,8 @@ from tinygrad.uop.ops import Ops
 
 from ..indices import Axis, Index
 
+_FREE = (Ops.CONST, Ops.RANGE, Ops.LOAD, Ops.WMMA, Ops.INDEX, Ops.CAST, Ops.BITCAST)
+
 
 class Step(NamedTuple):
     """One operation on an element. `sources` are the numbers of earlier steps.
@@ -52,18 +54,29 @@ class Recipe(NamedTuple):
 
     def operations(self, axes: Collection[Axis], summed: Axis | None = None) -> int:
         """Over all of `axes`. A step counts once for each position along the axes on which it depends."""
-        varying: list[set[Axis]] = []
-        total = 0
+        along = self.dependences(axes, summed)
+        counted = (self.steps[number] for number in self.needed if self.steps[number].op not in _FREE)
+        reached = (set(axes) & set().union(*(along[source] for source in step.sources)) for step in counted)
+        return sum(math.prod(axis.size for axis in each) for each in reached)
+
+    def dependences(self, axes: Collection[Axis], summed: Axis | None = None) -> list[set[Axis]]:
+        """For each step, the axes along which its value varies. The product varies along all of `axes`."""
+        found: list[set[Axis]] = []
         for step in self.steps:
-            own = {axis for source in step.sources for axis in varying[source]}
+            own = set(axes) if step.op is Ops.WMMA else {axis for source in step.sources for axis in found[source]}
             if step.op in (Ops.LOAD, Ops.RANGE):
-                own = set((step.argument.at if step.op is Ops.LOAD else step.argument).axes) & set(axes)
-            elif step.op is Ops.WMMA:
-                own = set(axes)
-            elif step.op not in (Ops.CAST, Ops.BITCAST, Ops.CONST, Ops.INDEX):
-                total += math.prod(axis.size for axis in own)
-            varying.append(own - {summed} if step.op is Ops.REDUCE else own)
-        return total
+                own = set((step.argument.at if step.op is Ops.LOAD else step.argument).axes)
+            found.append(own - {summed} if step.op is Ops.REDUCE else own)
+        return found
+
+    @property
+    def needed(self) -> list[int]:
+        """The steps on which some write depends."""
+        found = {number for write in self.writes for number in (write.value, write.key) if number is not None}
+        for number in reversed(range(len(self.steps))):
+            if number in found:
+                found.update(self.steps[number].sources)
+        return sorted(found)
 
     def inputs(self, *results: int) -> list[int]:
         """The steps from which these are computed, themselves included. A reduction counts as given."""

@@ -110,7 +110,10 @@ class Worker:
     ):
         self.ker, self.scope, self.recipe, self.space, self.tensors = ker, scope, recipe, space, tensors
         self.height = height
-        self.totals: dict[int, tk.RegisterTile] = {}
+        self._depths: list[int] = []  # how many stages come before a step's value is known
+        for step in recipe.steps:
+            self._depths.append(max((self._depths[x] for x in step.sources), default=0) + (step.op is Ops.REDUCE))
+        self.totals: dict[int, tk.RegisterTile] = {}  # of the reductions, and of what else a whole row shares
 
     def row(self, kept: tk.Scalar) -> None:
         space, is_real = self.space, kept < self.space.kept.size
@@ -122,15 +125,12 @@ class Worker:
             for runs in self.ker.range(tk.blocks(space.run.size, self.height)):
                 visit(strip(runs))
 
-        if space.run.size <= self.height:
-            whole = strip(tk.Span(0, self.height))
-            self._stages(lambda visit: visit(whole))
-        else:
-            self._stages(in_parts)
-        if not self.totals:
-            return
-        layout = next(iter(self.totals.values()))
-        elements = Elements(self.recipe, layout, {space.kept: kept}, self.totals.get, self.read)
+        whole = strip(tk.Span(0, self.height)) if space.run.size <= self.height else None
+        elements = Elements(self.recipe, self.scope.zeros(1, 1), {space.kept: kept}, self.totals.get, self.read)
+        shared = self._shared_by_row()
+        for stage in self._stages():
+            self.totals.update({number: elements.tile(number) for number in shared if self._depths[number] == stage})
+            self._sweep(stage, in_parts if whole is None else lambda visit: visit(whole))
         for write in self._writes(is_inner=False):
             tensor, at = self.tensors[write.target.slot], write.target.at.at({space.kept: kept})
             _element(tensor, tk.where(is_real, at, -1)).store(elements.tile(write.value))
@@ -145,7 +145,8 @@ class Worker:
                     step = group * together + i
                     visit(Strip(self, {summed: step}, runs, step < summed.size))
 
-        self._stages(in_parts)
+        for stage in self._stages():
+            self._sweep(stage, in_parts)
         Strip(self, {}, runs, True).store(self._writes(is_inner=False))
 
     def read(self, access: Access, axes: Mapping[Axis, Any]) -> tk.Scalar:
@@ -154,23 +155,31 @@ class Worker:
     def _writes(self, is_inner: bool) -> list[Write]:
         return [write for write in self.recipe.writes if (self.space.summed in write.target.at.axes) == is_inner]
 
-    def _stages(self, each_strip: Callable[[Callable[[Strip], None]], None]) -> None:
-        steps = self.recipe.steps
-        depths: list[int] = []  # how many stages come before a step's value is known
-        for step in steps:
-            depths.append(max((depths[source] for source in step.sources), default=0) + (step.op is Ops.REDUCE))
-        for stage in range(max(depths) + 1):
-            due = [number for number, step in enumerate(steps) if (step.op, depths[number]) == (Ops.REDUCE, stage + 1)]
-            writes = [write for write in self._writes(is_inner=True) if depths[write.value] == stage]
-            partials = {number: self._start(steps[number]) for number in due}
-            if partials or writes:
-                each_strip(functools.partial(Strip.advance, partials=partials, writes=writes))
-            for number, partial in partials.items():
-                self.totals[number] = _combined(steps[number], partial) if self.space.along_rows else partial
+    def _stages(self) -> range:
+        return range(max(self._depths) + 1)
+
+    def _shared_by_row(self) -> list[int]:
+        """The floats that are the same all along a row, and that its elements use. A compiler would not hoist them."""
+        steps, along = self.recipe.steps, self.recipe.dependences((), self.space.summed)
+        used = {x for number in self.recipe.needed if self.space.summed in along[number] for x in steps[number].sources}
+        shared = (number for number in sorted(used) if along[number] <= {self.space.kept})
+        return [x for x in shared if steps[x].op not in (Ops.CONST, Ops.REDUCE) and dtypes.is_float(steps[x].dtype)]
+
+    def _sweep(self, stage: int, each_strip: Callable[[Callable[[Strip], None]], None]) -> None:
+        steps, depths = self.recipe.steps, self._depths
+        due = [number for number, step in enumerate(steps) if (step.op, depths[number]) == (Ops.REDUCE, stage + 1)]
+        writes = [write for write in self._writes(is_inner=True) if depths[write.value] == stage]
+        partials = {number: self._start(steps[number]) for number in due}
+        if partials or writes:
+            each_strip(functools.partial(Strip.advance, partials=partials, writes=writes))
+        for number, partial in partials.items():
+            self.totals[number] = _reduced(steps[number], partial, 0) if self.space.along_rows else partial
 
     def _start(self, step: Step) -> tk.RegisterTile:
+        """Along a row, the lanes of a run share a partial result."""
         lanes = self.space.lanes
-        return self.scope.full(self.height, lanes, _identity(step), held_as(step.dtype), wide=lanes)
+        tile = self.scope.full(self.height, lanes, _identity(step), held_as(step.dtype), wide=lanes)
+        return +tile[:, :1] if self.space.along_rows else tile
 
 
 class Strip:
@@ -189,7 +198,9 @@ class Strip:
     def advance(self, partials: Mapping[int, tk.RegisterTile], writes: Sequence[Write]) -> None:
         for number, partial in partials.items():
             step = self._recipe.steps[number]
-            partial.assign(self._elements.tile(step.sources[0], functools.partial(_add, step), partial, self._exists))
+            terms = self._elements.tile(step.sources[0], functools.partial(tk.Scalar.cast, dtype=partial.dtype))
+            terms = _reduced(step, terms, 1) if self._space.along_rows else terms
+            partial.assign(tk.apply(functools.partial(_add, step), partial, terms, self._exists))
         self.store(writes)
 
     def store(self, writes: Sequence[Write]) -> None:
@@ -246,9 +257,9 @@ def _identity(step: Step) -> float:
     return 0 if step.argument is Ops.ADD else held_as(step.dtype).min
 
 
-def _add(step: Step, value: tk.Scalar, partial: tk.Scalar, exists: tk.Scalar) -> Any:
+def _add(step: Step, partial: tk.Scalar, value: tk.Scalar, exists: tk.Scalar) -> Any:
     return tk.where(exists, partial + value if step.argument is Ops.ADD else tk.maximum(partial, value), partial)
 
 
-def _combined(step: Step, partial: tk.RegisterTile) -> tk.RegisterTile:
-    return partial.sum(1).sum(0) if step.argument is Ops.ADD else partial.max(1).max(0)
+def _reduced(step: Step, terms: tk.RegisterTile, axis: int) -> tk.RegisterTile:
+    return terms.sum(axis) if step.argument is Ops.ADD else terms.max(axis)

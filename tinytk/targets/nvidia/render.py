@@ -8,6 +8,7 @@ from tinygrad.uop.ops import Ops
 from ...ir import floats
 from ...ir.scalar import uop
 from ...ir.target import Target
+from ...ir.uops import unsigned
 from ..render import Renderer
 from . import ptx
 
@@ -85,8 +86,10 @@ class CUDARenderer(Renderer):
         # ptxas 13.0 fuses max(min(x, n), 0) and a comparison with n into one instruction, and gets that wrong.
         if u.op is Ops.WHERE and _is_maximum(u) and uop(0) in u.src[1:]:
             return f"at_least_zero({self.texts[u.src[2] if u.src[1] is uop(0) else u.src[1]]})"
-        if u.op is Ops.WHERE and u.src[0].op is Ops.CMPEQ and _rounds_to_bfloat16(u):
+        if _rounds_to_bfloat16(u):
             return f"pack_bf16({self.texts[u.src[0].src[0]]}, 0.0f)"
+        if u.op is Ops.SHL and u.src[1] is unsigned(16) and _rounds_to_bfloat16(u.src[0]):
+            return f"pack_bf16(0.0f, {self.texts[u.src[0].src[0].src[0]]})"
         return super().text(u)
 
     def _half(self, conversion: UOp) -> str:
@@ -98,6 +101,8 @@ class CUDARenderer(Renderer):
 
 
 def _rounds_to_bfloat16(select: UOp) -> bool:
+    if select.op is not Ops.WHERE or select.src[0].op is not Ops.CMPEQ:
+        return False
     value = select.src[0].src[0]
     return value.dtype == dtypes.float32 and select is floats.rounded_bits(value, dtypes.bfloat16)
 

@@ -112,7 +112,7 @@ def _staged_part(code: HopperEmitter, store: StagedStore, arrangement: Arrangeme
     memory = code.record.allocations[OWNER].memory
     staged = SharedView(memory, code.warp * WARP_BYTES, arrangement, (scalar(0), scalar(0)), shape)
     part = code.new_tile(matrix_layout(FRAGMENT_LAYOUT, shape, 1, LANES), arrangement.dtype, 1)
-    part.fill(lambda down, across: tile.get(down + r, across + c))
+    part.fill_from(tile, r, c)
     code.add(ptx.bulk_wait(reads_only=not store.overwrites)(), ptx.SYNC_WARP())
     transfer.store(code, staged, part)
     code.add(ptx.PROXY_FENCE(), ptx.SYNC_WARP())
