@@ -39,7 +39,7 @@ def test_the_tutorial(step, tmp_path, monkeypatch):
         assert (done := run_python(step)).returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/language.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/accelerate.md", "docs/language.md"])
 def test_the_code_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     (tmp_path / "page.py").write_text("\n".join(blocks))
