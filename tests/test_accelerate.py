@@ -8,7 +8,7 @@ from tinygrad import Context, GlobalCounters, Tensor, TinyJit, Variable, dtypes,
 from tinygrad.uop.ops import Ops
 
 import tinytk as tk
-from tinytk.rewrite import assembly
+from tinytk.rewrite import assembly, reuse
 from tinytk.rewrite.templates import elements
 
 from .random_graphs import Program
@@ -134,6 +134,46 @@ def test_cross_entropy_leaves_nothing_of_the_logits_size(main_target):
     labels = np.where(np.arange(300) % 9, np.arange(300) % 100, 5)
     switch = same_with_it_on(with_gradients(lambda x: x.sparse_categorical_crossentropy(tensor(labels), ignore_index=5), (300, 100)), limit=1e-5)
     assert not left(switch)
+
+
+def peak_bytes(program):
+    """Of the buffers that its schedule uses."""
+    linear = Tensor.schedule_linear(*program())
+    return sum(u.nbytes() for u in linear.toposort(enter_calls=False) if u.op is Ops.BUFFER)
+
+
+@pytest.mark.parametrize("kept", [lambda x: x, Tensor.contiguous_backward], ids=["temporary", "result"])
+def test_a_losss_gradient_overwrites_the_logits(main_target, monkeypatch, kept):
+    def program():
+        x, w = tensor(randn(20, 16)), tensor(randn(16, 9000))
+        loss = kept(x @ w).sparse_categorical_crossentropy(tensor(np.arange(20) * 7))
+        return [loss, *loss.gradient(x)]
+
+    with tk.accelerate():
+        before = peak_bytes(program)
+    monkeypatch.setattr(reuse, "_LEAST_BYTES", 0)
+    with tk.accelerate():
+        assert before - peak_bytes(program) > 0.7 * 20 * 9000 * 4
+
+    def together():
+        Tensor.realize(*(found := program()))
+        return found
+
+    same_with_it_on(together)
+
+
+@pytest.mark.parametrize("layer, activations", [(lambda x: x.scaled_dot_product_attention(x, x), 1),
+                                                (lambda x: (x @ x).layernorm().contiguous_backward(), 2)], ids=["fills", "gradients"])
+def test_what_backward_writes_takes_no_memory_in_forward(cpu, layer, activations):
+    def program(layers):
+        y = x = tensor(randn(8, 32, 32))
+        for _ in range(layers):
+            y = layer(y)
+        return y.square().sum().gradient(x)
+
+    with tk.accelerate():
+        for_each_layer = (peak_bytes(lambda: program(8)) - peak_bytes(lambda: program(4))) / 4
+    assert for_each_layer < (activations + 0.25) * 8 * 32 * 32 * 4
 
 
 def test_a_key_outside_the_table_gives_zeros_as_in_tinygrad(main_target):

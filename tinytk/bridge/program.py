@@ -12,7 +12,7 @@ from tinygrad import Context, UOp, dtypes
 from tinygrad.helpers import DEBUG, to_tuple
 from tinygrad.uop.ops import sint
 
-from ..adapter import launches, programs, pruning, running  # noqa: F401  (they patch tinygrad to run our launches)
+from ..adapter import launches, memory, programs, pruning, running  # noqa: F401  (they patch tinygrad for our launches)
 from ..errors import DoesNotFit, KernelError, Location
 from ..ir.grid import Grid
 from ..ir.program import Program

@@ -17,6 +17,7 @@ from .fusion import Precedence, Refused, fused
 from .graph import Graph, inputs_first, with_sources
 from .launches import Launch, batched, launch_of
 from .plans import Scatter
+from .reuse import overwrites
 from .roots import Roots, is_stored
 from .views import size_of
 
@@ -41,7 +42,8 @@ def _launches(roots: Roots) -> list[Launch]:
     pieces = fused(roots, precedence)
     piece_of = {member: piece for piece in pieces for member in piece.members}
     wanted = {x for u in roots.live for x in roots.inputs(u) if piece_of.get(x) is not piece_of.get(u)}
-    return batched([launch_of(piece, wanted) for piece in pieces], precedence)
+    reused = overwrites(pieces, roots, wanted)
+    return batched([launch_of(piece, wanted, reused) for piece in pieces], precedence)
 
 
 def _compile(launches: Sequence[Launch]) -> None:
@@ -65,6 +67,7 @@ class Assembly:
     def __init__(self, roots: Roots, launches: Sequence[Launch]):
         self.values: dict[UOp, UOp] = {}
         self._constants: dict[Hashable, UOp] = {}  # each is stored once on a device
+        self._successors = {old: new for launch in launches for old, new in launch.overwrites.items()}
         launch_for = {member: launch for launch in launches for member in launch.members}
 
         def inputs(node: UOp | Launch) -> Sequence[UOp | Launch]:
@@ -89,8 +92,13 @@ class Assembly:
             self.values[u] = buffer.after(call).reshape(u.shape)
 
     def _target(self, u: UOp, launch: Launch) -> UOp:
+        for old, new in launch.overwrites.items():
+            if new is u:
+                return self.values[old]
         if u.op is Ops.AFTER:
             return self.values[u.src[0]]
+        if u in self._successors and self._successors[u].op is Ops.AFTER:
+            return self._successors[u].src[0]
         buffer = UOp.new_buffer(u.device, size_of(u), u.dtype)
         return zeroed(buffer, buffer.shape, u.device) if isinstance(launch.pieces[0].anchor, Scatter) else buffer
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from tinygrad import UOp
 from tinygrad.uop.ops import Ops
@@ -36,6 +36,9 @@ class Launch:
     tensors: tuple[UOp, ...]
     operations: int
     bytes_moved: int
+    overwrites: Mapping[UOp, UOp] = field(
+        default_factory=dict
+    )  # from a root that it reads, to one that it stores there
 
     @property
     def members(self) -> list[UOp]:
@@ -46,12 +49,12 @@ class Launch:
         return [u for u, argument in zip(self.tensors, self.kernel.tensors, strict=True) if argument.written]
 
 
-def launch_of(piece: Piece, wanted: Collection[UOp]) -> Launch:
-    """`wanted` has the roots that something outside their own piece reads."""
+def launch_of(piece: Piece, wanted: Collection[UOp], overwrites: Mapping[UOp, UOp]) -> Launch:
+    """`wanted` has the roots that something outside their own piece reads. `overwrites` is from `reuse`."""
     stored = [member for member in piece.members if member in wanted or member.op is Ops.AFTER]
     if isinstance(piece.anchor, Product):
         return _product(piece, piece.anchor, stored)
-    return _sweep(piece, stored)
+    return _sweep(piece, stored, {old: new for old, new in overwrites.items() if new in stored})
 
 
 def batched(launches: Sequence[Launch], precedence: Precedence) -> list[Launch]:
@@ -92,9 +95,9 @@ def _together(batch: Sequence[Launch]) -> Launch:
     return Launch(pieces, kernel, tensors, first.operations * copies, first.bytes_moved * copies)
 
 
-def _sweep(piece: Piece, stored: Sequence[UOp]) -> Launch:
+def _sweep(piece: Piece, stored: Sequence[UOp], overwrites: dict[UOp, UOp]) -> Launch:
     """Each tensor is one argument. One that is updated in place goes by the root that overwrites it."""
-    updates = {u.src[0]: u for u in stored if u.op is Ops.AFTER}
+    updates = {u.src[0]: u for u in stored if u.op is Ops.AFTER} | overwrites
     read = [updates.get(load.tensor, load.tensor) for load in piece.loads]
     tensors = list(dict.fromkeys([*read, *stored]))
     loads = [Access(tensors.index(u), load.at) for u, load in zip(read, piece.loads, strict=True)]
@@ -116,7 +119,7 @@ def _sweep(piece: Piece, stored: Sequence[UOp]) -> Launch:
         taken_in[u] = min(taken_in[u] + min(count(at.axes), positions), size_of(u))
     moved = sum(n * u.dtype.itemsize for u, n in taken_in.items()) + _bytes(stored)
     operations = recipe.operations((space.kept, space.summed), space.summed)
-    return Launch((piece,), kernel, tuple(tensors), operations, moved)
+    return Launch((piece,), kernel, tuple(tensors), operations, moved, overwrites)
 
 
 def _product(piece: Piece, product: Product, stored: Sequence[UOp]) -> Launch:

@@ -87,6 +87,14 @@ class Recipe(NamedTuple):
         return sorted(found)
 
 
+def depths(steps: Sequence[Step]) -> list[int]:
+    """For each step, how many reductions that wait on one another come before its value is known."""
+    found: list[int] = []
+    for step in steps:
+        found.append(max((found[source] for source in step.sources), default=0) + (step.op is Ops.REDUCE))
+    return found
+
+
 def picked(size: int) -> Axis:
     """The axis that a gather or a scatter indexes by data."""
     return Axis("picked", size)

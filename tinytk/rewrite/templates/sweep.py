@@ -14,7 +14,7 @@ import tinytk as tk
 
 from ..indices import Axis, Index
 from .elements import Elements, held_as
-from .recipe import Access, Recipe, Step, Write, picked_in
+from .recipe import Access, Recipe, Step, Write, depths, picked_in
 
 _LANES = (8, 4, 2)
 _BUSY_THREADS = 2**15  # with fewer, a GPU waits on its memory
@@ -110,9 +110,7 @@ class Worker:
     ):
         self.ker, self.scope, self.recipe, self.space, self.tensors = ker, scope, recipe, space, tensors
         self.height = height
-        self._depths: list[int] = []  # how many stages come before a step's value is known
-        for step in recipe.steps:
-            self._depths.append(max((self._depths[x] for x in step.sources), default=0) + (step.op is Ops.REDUCE))
+        self._depths = depths(recipe.steps)
         self.totals: dict[int, tk.RegisterTile] = {}  # of the reductions, and of what else a whole row shares
 
     def row(self, kept: tk.Scalar) -> None:
@@ -166,9 +164,11 @@ class Worker:
         return [x for x in shared if steps[x].op not in (Ops.CONST, Ops.REDUCE) and dtypes.is_float(steps[x].dtype)]
 
     def _sweep(self, stage: int, each_strip: Callable[[Callable[[Strip], None]], None]) -> None:
-        steps, depths = self.recipe.steps, self._depths
-        due = [number for number, step in enumerate(steps) if (step.op, depths[number]) == (Ops.REDUCE, stage + 1)]
-        writes = [write for write in self._writes(is_inner=True) if depths[write.value] == stage]
+        steps = self.recipe.steps
+        due = [
+            number for number, step in enumerate(steps) if (step.op, self._depths[number]) == (Ops.REDUCE, stage + 1)
+        ]
+        writes = [write for write in self._writes(is_inner=True) if self._depths[write.value] == stage]
         partials = {number: self._start(steps[number]) for number in due}
         if partials or writes:
             each_strip(functools.partial(Strip.advance, partials=partials, writes=writes))
