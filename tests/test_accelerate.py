@@ -8,7 +8,7 @@ from tinygrad import Context, GlobalCounters, Tensor, TinyJit, Variable, dtypes,
 from tinygrad.uop.ops import Ops
 
 import tinytk as tk
-from tinytk.rewrite import assembly, reuse
+from tinytk.rewrite import algebra, assembly, reuse
 from tinytk.rewrite.templates import elements
 
 from .random_graphs import Program
@@ -202,6 +202,58 @@ def test_a_sigmoids_gradient_stays_finite(cpu):
         x = tensor([-200.0, -90, 0, 90, 200])
         return (x.sigmoid() + x.exp() / (1 + x.exp())).sum().gradient(x)
     assert taken(same_with_it_on(program)) == 1
+
+
+FINITE = {
+    "a loss over hidden classes": lambda x: x.masked_fill(Tensor.arange(32) >= 30, -np.inf).sparse_categorical_crossentropy(tensor([1, 2, 3, 4])),
+    "the other loss": lambda x: x.masked_fill(Tensor.arange(32) >= 30, -np.inf).cross_entropy(tensor([1, 2, 3, 4])),
+    "a squared norm of zeros": lambda x: x.square().sum(1).sqrt().square(),
+    "a quotient of zeros": lambda x: x / x.detach() * x,
+}
+
+
+@pytest.mark.parametrize("name", FINITE)
+def test_what_tinygrad_simplifies_away_stays_finite(cpu, name):
+    def program():
+        x = tensor(randn(4, 32) * np.arange(4)[:, None])
+        y = FINITE[name](x)
+        return [*([] if "quotient" in name else y.sum().gradient(x)), y]
+
+    assert taken(same_with_it_on(program))
+
+
+def test_a_gated_recurrence_is_planned_with_work_that_grows_slowly(cpu, monkeypatch):
+    calls, search = [], algebra.Steps._times_logistic
+    monkeypatch.setattr(algebra.Steps, "_times_logistic", lambda *arguments: calls.append(0) or search(*arguments))
+    x, h = tensor(randn(24, 8)), 0
+    for step in x:
+        gate = (step + h).sigmoid()
+        h = gate * h + (1 - gate) * step.tanh()
+    with tk.accelerate():
+        h.sum().gradient(x)[0].schedule_linear()
+    assert 0 < len(calls) < 24 * 1000
+
+
+def test_a_triangular_mask_is_causality_unless_it_has_memory(cpu):
+    x = tensor(randn(1, 2, 24, 16))
+
+    def program():
+        mask = Tensor.full((24, 24), -np.inf).triu(1).contiguous()
+        step = TinyJit(lambda x: x.scaled_dot_product_attention(x, x, mask).realize())
+        causal = [step(x).numpy() for _ in range(3)]
+        mask.assign(Tensor.zeros(24, 24)).realize()
+        return [*causal, step(x), x.scaled_dot_product_attention(x, x, Tensor.full((24, 24), -np.inf).triu(1))]
+
+    same_with_it_on(program)
+    with tk.accelerate():
+        ways = {"is_causal": True}, {"attn_mask": Tensor.full((24, 24), -np.inf).triu(1)}
+        assert len({peak_bytes(lambda way=way: [x.scaled_dot_product_attention(x, x, **way)]) for way in ways}) == 1
+
+
+def test_attention_without_heads_stays_tinygrads(cpu):
+    x = Tensor.empty(2, 0, 4, 8)
+    with tk.accelerate():
+        assert x.scaled_dot_product_attention(x, x).numpy().shape == x.shape
 
 
 WRITTEN = {

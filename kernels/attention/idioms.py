@@ -34,7 +34,7 @@ def _triangle(u: UOp, shape: tuple[sint, sint]) -> _Triangle | None:
         for x, y in zip(u.shape[-2:], shape, strict=True)
     ):
         return None
-    if u.op in (*_BROADCASTS, Ops.CONTIGUOUS):
+    if u.op in _BROADCASTS:  # but not CONTIGUOUS, whose buffer may be assigned to after TinyJit has captured it
         return _triangle(u.src[0], shape)
     if u.op is Ops.CAST and (found := _triangle(u.src[0], shape)):
         return _Triangle(found.diagonal, _converted(found.upper, u), _converted(found.lower, u))

@@ -124,7 +124,7 @@ def _shapes_agree(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
     if q.ndim == 2:
         return True
     heads, key_heads = q.max_shape[-3], k.max_shape[-3]
-    return key_heads in (1, heads) or (grouped and heads % key_heads == 0)
+    return 0 not in (heads, key_heads) and (key_heads in (1, heads) or (grouped and heads % key_heads == 0))
 
 
 def _suits_as_mask(mask: Tensor, q: Tensor, k: Tensor) -> bool:

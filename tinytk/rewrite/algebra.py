@@ -1,8 +1,10 @@
-"""A recipe's steps as they are added: each is held once, and simplified as tinygrad would simplify it."""
+"""A recipe's steps as they are added: each is held once, and simplified where models rely on tinygrad to."""
 
 from __future__ import annotations
 
 import functools
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from tinygrad import dtypes
@@ -14,7 +16,7 @@ from .views import HALVES
 
 COMPARISONS = (Ops.CMPLT, Ops.CMPNE, Ops.CMPEQ)
 _FOLDED = (Ops.ADD, Ops.MUL, Ops.RECIPROCAL, *COMPARISONS)
-_DEEPEST_FACTOR = 5
+_DEEPEST_FACTOR, _DEEPEST_SUM = 5, 3
 _LARGEST_POWER = 64  # that is multiplied out
 _MILD_FACTOR = 2**20  # two constants within this of 1 can be multiplied first
 
@@ -24,6 +26,7 @@ class Steps:
         self.steps: list[Step] = []
         self._numbers: dict[Step, int] = {}
         self._varying: set[int] = set()  # the steps that are not constants
+        self._positional: set[int] = set()  # those that depend on an element's position, other than through a load
 
     def add(self, op: Ops, dtype: DType, *sources: int, argument: Any = None) -> int:
         step = Step(op, dtype, sources, argument)
@@ -32,6 +35,8 @@ class Steps:
             self.steps.append(step)
             if op in (Ops.LOAD, Ops.RANGE, Ops.WMMA) or not self._varying.isdisjoint(sources):
                 self._varying.add(self._numbers[step])
+            if op is Ops.RANGE or not self._positional.isdisjoint(sources):
+                self._positional.add(self._numbers[step])
         return self._numbers[step]
 
     def constant(self, value: Any, dtype: DType) -> int:
@@ -65,6 +70,8 @@ class Steps:
             return chosen if self.steps[chosen].dtype == dtype else self.cast(chosen, dtype)
         if op is Ops.POW:
             return self._power(sources[0], sources[1], dtype)
+        if op is Ops.ADD and dtypes.is_float(dtype) and sources[0] == sources[1]:
+            return self.computed(Ops.MUL, dtype, sources[0], self.constant(2, dtype))
         if op is Ops.MUL and dtypes.is_float(dtype):
             for x, other in (sources, sources[::-1]):
                 if (found := self._simpler_product(x, other, dtype)) is not None:
@@ -94,9 +101,13 @@ class Steps:
     def _simpler_product(self, x: int, other: int, dtype: DType) -> int | None:
         if (factor := self._constant_of(x)) is not None:
             return self._scaled(other, factor, dtype)
-        for power in self._factors(x):
-            if self.steps[power].op is Ops.EXP2 and (found := self._times_logistic(power, other, dtype)) is not None:
-                return self._replacing(x, power, found, dtype)
+        if (gate := self._gate(x)) is not None:
+            return self.add(Ops.WHERE, dtype, gate, other, self.constant(0, dtype))
+        rules: dict[Ops, Callable[[int, int, DType], int | None]]
+        rules = {Ops.EXP2: self._times_logistic, Ops.RECIPROCAL: self._cancelled}
+        for part in self._factors(x):
+            if (rule := rules.get(self.steps[part].op)) and (found := rule(part, other, dtype)) is not None:
+                return self._replacing(x, part, found, dtype)
         return None
 
     def _scaled(self, number: int, factor: float, dtype: DType) -> int | None:
@@ -112,22 +123,43 @@ class Steps:
                 return self.computed(Ops.MUL, dtype, rest, self.constant(inner * factor, dtypes.weakfloat))
         return None
 
-    def _times_logistic(self, power: int, other: int, dtype: DType) -> int | None:
-        """power * other, if that has a factor 1 / (1 + power). The two become 1 - 1 / (1 + power).
+    def _gate(self, number: int) -> int | None:
+        """The condition on positions, if the step is that as 1 or 0. What such a mask hides may be infinite."""
+        op, dtype, sources, _ = self.steps[number]
+        if dtype == dtypes.bool:
+            return number if number in self._positional else None
+        is_one_or_zero = op is Ops.WHERE and [self._constant_of(x) for x in sources[1:]] == [1, 0]
+        return self._gate(sources[0]) if op is Ops.CAST or is_one_or_zero else None
+
+    def _cancelled(self, reciprocal: int, other: int, dtype: DType) -> int | None:
+        """reciprocal * other, if that has the divisor's factors. The gradient of a norm's square is then 0 at 0."""
+        divisors, factors = self._factors(self.steps[reciprocal].sources[0]), self._factors(other)
+        constants = [x for x in divisors if x not in self._varying]
+        cancelled, given = Counter(x for x in divisors if x in self._varying), Counter(factors)
+        if not cancelled or not cancelled <= given:
+            return None
+        inverses = (self.computed(Ops.RECIPROCAL, dtype, x) for x in constants)
+        return self._product([*(given - cancelled).elements(), *inverses], dtype)
+
+    def _times_logistic(self, power: int, other: int, dtype: DType, depth: int = _DEEPEST_SUM) -> int | None:
+        """power * other, if each term of that has a factor 1 / (1 + power). The two become 1 - 1 / (1 + power).
 
         This is in every sigmoid's gradient, which would otherwise be NaN where the power overflows.
         """
-        for factor in (factor for factor in self._factors(other) if factor > power):
+        for factor in self._factors(other):
             op, _, sources, _ = self.steps[factor]
-            if op is Ops.ADD:
-                first, second = (self._times_logistic(power, term, dtype) for term in sources)
-                if first is not None and second is not None:
+            if op is Ops.RECIPROCAL and self._is_one_plus(sources[0], power):
+                complement = self.add(Ops.SUB, dtype, self.constant(1, dtype), factor)
+                return self._replacing(other, factor, complement, dtype)
+            if op is Ops.ADD and depth:
+                terms = (self._times_logistic(power, term, dtype, depth - 1) for term in sources)
+                if (first := next(terms)) is not None and (second := next(terms)) is not None:
                     return self._replacing(other, factor, self.add(Ops.ADD, dtype, first, second), dtype)
-            if op is Ops.RECIPROCAL and (total := self.steps[sources[0]]).op is Ops.ADD and power in total.sources:
-                one = total.sources[total.sources[0] == power]
-                if self.steps[one].op is Ops.CONST and float(self.steps[one].argument) == 1:
-                    return self._replacing(other, factor, self.add(Ops.SUB, dtype, one, factor), dtype)
         return None
+
+    def _is_one_plus(self, total: int, term: int) -> bool:
+        op, _, sources, _ = self.steps[total]
+        return op is Ops.ADD and term in sources and 1 in map(self._constant_of, sources)
 
     def _factors(self, number: int, depth: int = _DEEPEST_FACTOR) -> list[int]:
         step = self.steps[number]
@@ -141,4 +173,8 @@ class Steps:
         """The product, with one of its factors replaced."""
         others = self._factors(product)
         others.remove(old)
-        return functools.reduce(lambda a, b: self.add(Ops.MUL, dtype, a, b), others, new)
+        return self._product([new, *others], dtype)
+
+    def _product(self, factors: list[int], dtype: DType) -> int:
+        """It has `dtype` even if its one factor does not. The compiler drops the 1."""
+        return functools.reduce(lambda a, b: self.add(Ops.MUL, dtype, a, b), factors, self.constant(1, dtype))

@@ -17,7 +17,7 @@ from .roots import Roots
 from .templates.sweep import Sweep
 from .views import size_of
 
-_MOST_STEPS, _MOST_LOADS = 400, 24  # of a piece
+_MOST_STEPS, _MOST_LOADS, _MOST_MEMBERS = 400, 24, 24  # of a piece
 _MOST_LOADS_AFTER_PRODUCT = 4
 
 
@@ -130,7 +130,7 @@ def _joined(producer: Piece, reader: Piece, roots: Roots, precedence: Precedence
         if (
             len(piece.expressions.steps) <= _MOST_STEPS
             and len(piece.loads) <= most_loads
-            and len(members) <= _MOST_LOADS
+            and len(members) <= _MOST_MEMBERS
         ):
             return piece
     return None
