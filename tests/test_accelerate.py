@@ -1,10 +1,11 @@
 """accelerate(): what it takes over, that tinygrad's meaning stays, and the ways out."""
+import functools
 import re
 import warnings
 
 import numpy as np
 import pytest
-from tinygrad import Context, GlobalCounters, Tensor, TinyJit, Variable, dtypes, function, nn
+from tinygrad import Context, GlobalCounters, Tensor, TinyJit, UOp, Variable, dtypes, function, nn
 from tinygrad.uop.ops import Ops
 
 import tinytk as tk
@@ -320,6 +321,22 @@ def training(jit=lambda step: step, place=lambda x, axis: x, accumulated=1):
 def test_a_jitted_training_step_updates_equal_weights_in_one_launch(main_target):
     switch = same_with_it_on(training(TinyJit))
     assert "on 4 sets of tensors" in switch.report()
+
+
+def test_a_new_batch_costs_no_search_of_the_gradients_graphs(cpu, monkeypatch):
+    w = tensor(randn(8))
+    shared = (w * 2).contiguous()
+    chain = functools.reduce(lambda x, _: x.sin(), range(200), shared)
+    visits, visit = [], UOp.topovisit
+    monkeypatch.setattr(UOp, "topovisit", lambda u, *arguments: visits.append(u) or visit(u, *arguments))
+    with tk.accelerate():
+        for batch in randn(3, 8):
+            reader = (x := Tensor(batch.astype(np.float32))) + chain
+            x.realize()
+            assert x.uop in reader.uop.src
+        assert chain.uop not in visits
+        shared.realize()
+    assert shared.uop in chain.uop.toposort()
 
 
 def test_many_tensors_fit_the_cpus_limit_on_arguments(cpu):

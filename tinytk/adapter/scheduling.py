@@ -48,8 +48,12 @@ def schedule_as_is(graph: UOp) -> UOp:
     return linear
 
 
+def is_rewriting() -> bool:
+    return bool(_rewriters)
+
+
 def _is_active() -> bool:
-    return bool(_rewriters) or deferred.were_made()
+    return is_rewriting() or deferred.were_made()
 
 
 def _lower(graph: UOp) -> UOp | None:
