@@ -91,7 +91,7 @@ def measure(patterns: list[str], results: Path) -> dict[str, Any]:
         for op, case in FIRST_CALLS.items() if "first call" in others else ():
             with kept(run, results):
                 run["first_calls"][op] = first_calls(case)
-        for who in ("tinytk", "PyTorch", "tinygrad") if "training" in others else ():
+        for who in ("tinytk", "torch.compile", "tinygrad") if "training" in others else ():
             with kept(run, results):
                 run["training"][who] = json.loads(python("-m", "benchmarks.training", who, Path(folder, "weights.npz")))
             if not run["training"]:  # the others are compared with ours

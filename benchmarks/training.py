@@ -132,4 +132,4 @@ class _GraphedStep:
 
 if __name__ == "__main__":
     who, path = sys.argv[1], Path(sys.argv[2])
-    print(json.dumps(in_torch(path) if who == "PyTorch" else in_tinygrad(path, baseline=who == "tinygrad")))
+    print(json.dumps(in_tinygrad(path, who == "tinygrad") if who in ("tinytk", "tinygrad") else in_torch(path)))

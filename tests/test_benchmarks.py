@@ -15,20 +15,20 @@ LOSSES = np.linspace(5, 2, 30).tolist()
 RUN = {"machine": {"gpu": "a GPU", "copy_bytes_per_s": 3 * 2 * 8192 * 2816 * 1e3, "flops_per_s": 1e15}, "failures": [],
        "rows": [row("tinytk", 2, 8), row("Liger", 1, 16), row("tinygrad", 10, 12)], "first_calls": {"swiglu": [2.0, 0.5]},
        "curves": [{"mixer": "hgrn", "who": who, "rate": 1e-3, "losses": list(LOSSES)} for who in ("tinytk", "tinygrad")],
-       "training": {who: {"ms": ms, "peak_bytes": 1e9, "losses": list(LOSSES)} for who, ms in (("tinytk", 40), ("PyTorch", 30))}}
+       "training": {who: {"ms": ms, "peak_bytes": 1e9, "losses": list(LOSSES)} for who, ms in (("tinytk", 40), ("torch.compile", 30))}}
 
 
 def test_each_pass_is_compared_with_its_own_fastest_peer_and_the_floor():
     lines = {line.split(" | ")[0]: line for line in reversed(report.table(RUN).splitlines())}
     assert "| 2.000 / 8.000 | 1.000 / 12.000 | Liger / tinygrad | 0.50 / 1.50 | 1.000 / 2.667 | 50% / 33% |" in lines["| swiglu 8192,2816"]
-    assert "| 40.0 | 30.0 | PyTorch | **0.75** |" in lines["| training step"] and "2.0 s; cached, 0.50 s" in lines["| first call, swiglu"]
+    assert "| 40.0 | 30.0 | torch.compile | **0.75** |" in lines["| training step"] and "2.0 s; cached, 0.50 s" in lines["| first call, swiglu"]
 
 
 def test_a_wrong_result_or_a_straying_loss_fails_the_run():
     assert report.wrong_results(RUN) == []
     run = copy.deepcopy(RUN)
-    run["rows"][0]["error"], run["curves"][0]["losses"][15], run["training"]["PyTorch"]["losses"][3] = float("nan"), 5.0, float("nan")
-    assert [line.split(":")[0] for line in report.wrong_results(run)] == ["tinytk on swiglu 8192,2816", "loss curve, hgrn", "training step, PyTorch"]
+    run["rows"][0]["error"], run["curves"][0]["losses"][15], run["training"]["torch.compile"]["losses"][3] = float("nan"), 5.0, float("nan")
+    assert [line.split(":")[0] for line in report.wrong_results(run)] == ["tinytk on swiglu 8192,2816", "loss curve, hgrn", "training step, torch.compile"]
 
 
 def test_each_first_call_names_a_case():
