@@ -11,12 +11,15 @@ OPS = ["tinytk.kernels", *(f"tinytk.kernels.{name}" for name in find_packages("k
 CPU = ["ziglang>=0.13,<0.18"]
 CUDA = [f"nvidia-cuda-{name}==13.0.*; sys_platform == 'linux'" for name in ("nvrtc", "runtime")]
 EXAMPLES = ["huggingface_hub>=2.8,<3", "jinja2>=3.1.6,<4", "tokenizers>=1.0.1,<2"]
+LLM = ["jinja2>=3.1.6,<4"]  # for a model's own chat template
 TOOLS = [
     "autograd>=1.9.1,<2",
     "build>=1.6.1,<2",
+    "gguf>=0.19,<0.20",
     "hypothesis>=6.178,<7",
     "import-linter>=2.18,<3",
     "mypy>=2.5,<2.6",  # a minor release may find new errors
+    "openai>=3.76,<4",
     "pytest>=9.2,<10",
     "pytest-xdist>=3.9,<4",
     "ruff>=0.17.8,<0.18",
@@ -39,7 +42,8 @@ setup(
     extras_require={
         "cpu": CPU,
         "cuda": CUDA,
-        "test": [*CPU, *CUDA, *EXAMPLES, *TOOLS],
+        "test": [*CPU, *CUDA, *EXAMPLES, *LLM, *TOOLS],
+        "llm": LLM,
         "examples": EXAMPLES,
         "bench": BENCH,
     },

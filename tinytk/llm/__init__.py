@@ -1,0 +1,1 @@
+"""`python -m tinytk.llm`: tinygrad's own chat program, benchmark and server, on our kernels."""
