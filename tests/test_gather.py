@@ -110,3 +110,31 @@ def test_a_histogram(target):
 
     values = np.random.default_rng(0).integers(0, 10, 200, np.int16)
     assert np.array_equal(computed(histogram, ((10,), dtypes.int32, True), values), np.bincount(values))
+
+
+@pytest.mark.parametrize("rows", [4, 16])
+def test_a_stream_joins_a_list_of_windows(target, rows):
+    def joined(ker, out, pages, table):
+        def pair(step):
+            return [pages[table[2 * step + i].item()] for i in range(2)]
+
+        for step, (tile, turned) in ker.pipeline(3, pair, lambda step: [page.T[:rows] for page in pair(step)]):
+            out[0, step] = tile
+            out[1, step, :, :rows] = turned
+        for step, (tile,) in ker.pipeline(3, pair):
+            out[2, step] = tile
+
+    pages = rounded(randn(20, rows, 64), BF16)
+    got = computed(joined, ((3, 3, 2 * rows, 64), F32), tensor(pages, BF16), INDICES)
+    want = taken(pages, INDICES[:6])
+    np.testing.assert_array_equal(got[::2], [want.reshape(3, -1, 64)] * 2)
+    np.testing.assert_array_equal(got[1, ..., :rows], want.swapaxes(1, 2)[:, :rows].reshape(3, -1, rows))
+
+
+def test_joined_windows_have_one_shape(cpu):
+    def uneven(ker, out, x):
+        for _, (tile,) in ker.pipeline(1, lambda _: [x[:8], x[8:]]):
+            out[:] = tile
+
+    with pytest.raises(tk.KernelError, match="must have one shape and dtype"):
+        computed(uneven, ((24, 16), F32), randn(24, 16))

@@ -71,7 +71,7 @@ class Queue:
     count: Scalar
     stages: int
     loaded: Scalar  # the variable that counts the steps begun, and of which `sources` are functions
-    sources: tuple[GlobalWindow, ...]
+    sources: tuple[tuple[GlobalWindow, ...], ...]  # for each slot, windows of one shape that fill it from top to bottom
     slots: tuple[SharedBuffer, ...]
 
 

@@ -29,7 +29,7 @@ from .variable import Variable
 Choice = TypeVar("Choice")
 Steps: TypeAlias = int | Scalar | Blocks
 Condition: TypeAlias = bool | Scalar | Variable
-Source: TypeAlias = Global | Callable[[Any], Global | tuple[Global, ...]]
+Source: TypeAlias = Global | Callable[[Any], Global | list[Global] | tuple[Global | list[Global], ...]]
 
 
 class Block(Scope):

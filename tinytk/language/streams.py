@@ -8,7 +8,8 @@ from typing import Any
 from ..errors import KernelError
 from ..ir.scalar import Scalar, assume, bounds
 from ..ir.statements import Open, Release, Take
-from ..ir.tiles import Queue
+from ..ir.tensors import GlobalWindow
+from ..ir.tiles import Queue, SharedBuffer
 from ..ir.variables import index_below, variable
 from .global_memory import Global
 from .recorder import current
@@ -23,13 +24,8 @@ class Stream(Traced):
         loaded = assume(variable("loaded"), 0, max(bounds(count)[1], 1))
         found = source(index_below(loaded, count))
         self._is_single = not isinstance(found, tuple)
-        windows = found if isinstance(found, tuple) else (found,)
-        if not windows or not all(isinstance(window, Global) for window in windows):
-            raise KernelError("a stream loads windows of global memory")
-        sources = tuple(window._operand for window in windows)
-        if any(source.tensor.written for source in sources):
-            raise KernelError("a stream reads inputs only, since it runs ahead of the kernel's stores")
-        slots = tuple(shared_buffer(source.shape, source.dtype, None) for source in sources)
+        sources = tuple(map(_parts, found if isinstance(found, tuple) and found else (found,)))
+        slots = tuple(map(_slot_for, sources))
         self._value: Queue = Queue(count, stages, loaded, sources, slots)
         recorder = current()
         recorder.check_visible((count, sources), recorder.names_in(loaded))
@@ -46,3 +42,22 @@ class Stream(Traced):
     def release(self) -> None:
         """Hands back the oldest tile taken, once the products that read it are done, so that a later one can load."""
         current().add(Release(self._value))
+
+
+def _parts(source: object) -> tuple[GlobalWindow, ...]:
+    """A list of windows, such as a cache's pages, arrives as one tile, each below the last."""
+    windows = source if isinstance(source, list) else [source]
+    if not windows or not all(isinstance(window, Global) for window in windows):
+        raise KernelError("a stream loads windows of global memory")
+    parts = tuple(window._operand for window in windows)
+    if any(part.tensor.written for part in parts):
+        raise KernelError("a stream reads inputs only, since it runs ahead of the kernel's stores")
+    if len({(part.shape, part.dtype) for part in parts}) > 1:
+        listed = " and ".join(f"{part.dtype.name}{list(part.shape)}" for part in parts)
+        raise KernelError(f"the windows that a stream joins into one tile must have one shape and dtype, got {listed}")
+    return parts
+
+
+def _slot_for(parts: tuple[GlobalWindow, ...]) -> SharedBuffer:
+    rows, cols = parts[0].shape
+    return shared_buffer((rows * len(parts), cols), parts[0].dtype, None)

@@ -21,9 +21,13 @@ def taken(code: Emitter, queue: Queue) -> Counter:
 
 def copies(code: Emitter, queue: Queue, stage: Scalar) -> Copies:
     """Where each source of the next step goes, both turned the way they are stored."""
-    views = (code.record.view(slot.whole(stage)) for slot in queue.slots)
-    pairs = zip(views, queue.sources, strict=True)
-    return [(view.T, source.T) if view.transposed else (view, source) for view, source in pairs]
+    found = []
+    for slot, parts in zip(queue.slots, queue.sources, strict=True):
+        whole = code.record.view(slot.whole(stage))
+        for number, source in enumerate(parts):
+            view = whole.part(number * source.shape[0], 0, source.shape)
+            found.append((view.T, source.T) if view.transposed else (view, source))
+    return found
 
 
 def open_queue(code: Emitter, statement: Open) -> None:

@@ -56,7 +56,8 @@ def _scalars_read(statement: Statement) -> Iterator[Scalar]:
             yield from (Scalar(statement.index.src[0]), *([] if statement.going is None else [statement.going]))
         case Open():
             yield statement.queue.count
-            axes = (axis for source in statement.queue.sources for axis in (*source.axes, *source.picked))
+            windows = (window for parts in statement.queue.sources for window in parts)
+            axes = (axis for window in windows for axis in (*window.axes, *window.picked))
             yield from (x for axis in axes for x in (axis.start, axis.low, axis.high))
 
 

@@ -71,7 +71,7 @@ class _Layouts(Moves):
                 self.arrange(statement.buffer, transposed=False)
                 self.add(statement)
             case Open():
-                for slot, source in zip(statement.queue.slots, statement.queue.sources, strict=True):
+                for slot, (source, *_) in zip(statement.queue.slots, statement.queue.sources, strict=True):
                     self.arrange(slot, transposed=source.is_by_columns)  # so that copying needs no transpose
                 self.add(statement)
             case _:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from dataclasses import replace
 
 from tinygrad.uop.ops import AxisType
 
@@ -30,18 +31,29 @@ _WAIT = ptx.mbarrier_wait("try_wait")
 
 
 def engine_boxes(record: Record, queue: Queue) -> list[Boxes]:
-    """For each source, or none unless the copy engine can take them all."""
+    """For each window, or none unless the copy engine can take them all."""
     return _boxes(queue, tuple(record.arrangements[slot] for slot in queue.slots))
 
 
 @functools.lru_cache(maxsize=64)
 def _boxes(queue: Queue, arrangements: tuple[Arrangement, ...]) -> list[Boxes]:
     found = []
-    for source, arrangement in zip(queue.sources, arrangements, strict=True):
-        if (each := boxes(source.T if arrangement.transposed else source, arrangement)) is None:
+    for parts, whole in zip(queue.sources, arrangements, strict=True):
+        if (arrangement := _of_one_part(whole, len(parts))) is None:
             return []
-        found.append(each)
+        for source in parts:
+            if (each := boxes(source.T if arrangement.transposed else source, arrangement)) is None:
+                return []
+            found.append(each)
     return found
+
+
+def _of_one_part(whole: Arrangement, parts: int) -> Arrangement | None:
+    """None if the engine cannot fill a part alone. A box must start where the swizzle does, every 8 rows."""
+    if parts == 1:
+        return whole
+    rows = whole.rows // parts
+    return replace(whole, rows=rows) if whole.swizzle and not whole.transposed and rows % 8 == 0 else None
 
 
 # ---- the two roles ----
