@@ -172,7 +172,7 @@ def empty(*shape, **options):
     ({"k": lambda: empty(1, 2, 8, 32)}, ValueError, "k must have q's head dim"),
     ({"v": lambda: empty(1, 2, 9, 16)}, ValueError, "v must have k's"),
     ({"q": lambda: empty(1, 3, 8, 16)}, ValueError, "k's heads must divide q's"),
-    ({"v": lambda: empty(1, 2, 8, 257)}, ValueError, "v must have a head dim from 1 to 256, got 257"),
+    ({"v": lambda: empty(1, 2, 8, 513)}, ValueError, "v must have a head dim from 1 to 512, got 513"),
     ({"v": lambda: empty(1, 2, 8, 16, device="CPU:1")}, ValueError, "v is on CPU:1"),
     ({"attn_mask": lambda: empty(3, 8, 8)}, ValueError, r"attn_mask must broadcast .* got \(3, 8, 8\)"),
     ({"attn_mask": lambda: empty(8, 8, dtype="int32")}, TypeError, "attn_mask must be bool"),

@@ -8,13 +8,22 @@ from dataclasses import replace
 
 from tinygrad import Tensor, UOp, dtypes
 
+import tinytk as tk
+
 from ..checks import as_int32, check_head_dim, check_shape, check_tensors, concrete, int_tensor
 from .scores import FARTHEST, Scoring
+from .tensors import Inputs, key_count
+from .tiles import WIDEST_USUAL_HEAD, least_shared_bytes, widest_head
+
+_PAGE_UNIT = 16  # rows
+_WIDEST_KEY, _WIDEST_VALUE = 576, 512
 
 
-def heads_first(q: Tensor, k: Tensor, v: Tensor, head_first: bool) -> tuple[Tensor, Tensor, Tensor]:
+def heads_first(q: Tensor, k: Tensor, v: Tensor, head_first: bool, *, paged: bool) -> tuple[Tensor, Tensor, Tensor]:
     check_tensors(q=q, k=k, v=v)
     given = f"got q {q.shape}, k {k.shape} and v {v.shape}"
+    if paged and not q.ndim == k.ndim == v.ndim == 4:
+        raise ValueError(f"with block_table, q, k and v must all have 4 axes; {given}")
     if q.ndim not in (3, 4) or k.ndim != q.ndim or v.ndim != q.ndim:
         raise ValueError(f"q, k and v must all have 4 axes, or all 3 (no batch); {given}")
     q, k, v = (concrete(x if x.ndim == 4 else x.unsqueeze(0)) for x in (q, k, v))
@@ -25,25 +34,91 @@ def heads_first(q: Tensor, k: Tensor, v: Tensor, head_first: bool) -> tuple[Tens
         raise ValueError(f"only the lengths of q, k and v may be symbolic; {given}")
     batch, heads, _, dim = q.max_shape
     key_batch, key_heads, _, key_dim = k.max_shape
-    if key_batch != batch:
+    if key_batch != batch and not paged:
         raise ValueError(f"k must have q's batch size; {given}")
     if v.shape[:3] != k.shape[:3]:
-        raise ValueError(f"v must have k's batch size, heads and length; {given}")
+        raise ValueError(f"v must have k's {'pages' if paged else 'batch size'}, heads and length; {given}")
     if key_dim != dim:
         raise ValueError(f"k must have q's head dim; {given}")
     if key_heads == 0 or heads % key_heads:
         raise ValueError(f"k's heads must divide q's; {given}")
-    check_head_dim("q", dim)
-    check_head_dim("v", v.max_shape[3])
-    return q, k, v
+    check_head_dim("q", dim, _WIDEST_KEY)
+    check_head_dim("v", v.max_shape[3], _WIDEST_VALUE)
+    return (q, _as_pool(k, given), _as_pool(v, given)) if paged else (q, k, v)
 
 
-def mask(given: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+def _as_pool(pages: Tensor, given: str) -> Tensor:
+    """[1, heads, pages, page, dim]. Sharding by batch then leaves every device all the pages."""
+    page_size = pages.shape[2]
+    if not isinstance(page_size, int) or page_size == 0 or page_size % _PAGE_UNIT:
+        raise ValueError(
+            f"with block_table, a page of k and v must be a positive multiple of {_PAGE_UNIT} rows, "
+            f"not {page_size}; {given}"
+        )
+    if isinstance(pages.device, tuple) and pages.uop.axis not in (None, 1):
+        raise ValueError(f"with block_table, k and v must be sharded by head, or be whole on every device; {given}")
+    return pages.transpose(0, 1).unsqueeze(0)
+
+
+def block_table(given: object, q: Tensor, k: Tensor, cu_seqlens: object) -> Tensor | None:
+    """[batch, 1, pages of a sequence], so that every head has the same."""
+    if given is None:
+        return None
+    if not isinstance(given, Tensor) or not dtypes.is_int(given.dtype):
+        kind = given.dtype if isinstance(given, Tensor) else type(given).__name__
+        raise TypeError(f"block_table must be an int Tensor, got {kind}")
+    if given.ndim != 2 or not isinstance(given.shape[0], int) or given.shape[0] != q.shape[0]:
+        raise ValueError(
+            f"block_table must have the shape [batch, pages] with q's batch size {q.shape[0]}, got {given.shape}"
+        )
+    if given.max_shape[1] * k.max_shape[3] > FARTHEST:
+        raise ValueError(
+            f"block_table must cover at most {FARTHEST} keys, got {given.max_shape[1]} pages of {k.shape[3]}"
+        )
+    if cu_seqlens is not None:
+        raise ValueError("block_table has a row for each sequence of the batch, so cu_seqlens must be None")
+    return as_int32(given).unsqueeze(1)
+
+
+def check_differentiable(inputs: Inputs[Tensor], table: Tensor | None) -> None:
+    if table is not None:
+        raise ValueError(
+            "flash_attention has no gradient with block_table. Pass k and v unpaged, or detach() the result"
+        )
+    if widest_head(inputs.k, inputs.v) > WIDEST_USUAL_HEAD:
+        raise ValueError(
+            f"flash_attention has a gradient only for head dims up to {WIDEST_USUAL_HEAD}, "
+            f"got {inputs.q.shape[3]} for q and {inputs.v.shape[3]} for v"
+        )
+
+
+def values_in_keys(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether one load of latent heads serves both products. It takes the tensors as the caller gave them."""
+    if widest_head(k, v) <= WIDEST_USUAL_HEAD:
+        return False
+    target = tk.target_for(q.device)
+    rounded_alike = target.operand_dtype(q.dtype, k.dtype) == target.operand_dtype(v.dtype)
+    return rounded_alike and v.uop is k[..., : v.shape[-1]].uop
+
+
+def check_heads_fit(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> None:
+    if widest_head(k, v) <= WIDEST_USUAL_HEAD:
+        return
+    target = tk.target_for(q.device)
+    needed = least_shared_bytes(q, k) if scoring.values_in_keys else least_shared_bytes(q, k, v)
+    if target.is_gpu and needed > target.shared_bytes:
+        raise ValueError(
+            f"head dims of {k.shape[-1]} for k and {v.shape[-1]} for v need {needed} bytes of shared memory, and "
+            f"{target.name} has {target.shared_bytes}. They fit if v is k[..., :n], with q and k of one dtype"
+        )
+
+
+def mask(given: Tensor | None, q: Tensor, k: Tensor, table: Tensor | None = None) -> Tensor | None:
     if given is None:
         return None
     check_tensors(attn_mask=given, bool_allowed=True)
     shape = (1,) * (4 - given.ndim) + given.shape
-    scores = (*q.shape[:3], k.shape[2])
+    scores = (*q.shape[:3], key_count(k, table))
     if given.ndim > 4 or any(size not in (1, full) for size, full in zip(shape, scores, strict=True)):
         raise ValueError(f"attn_mask must broadcast to [batch, heads, queries, keys] = {scores}, got {given.shape}")
     return concrete(given).reshape(shape)

@@ -9,20 +9,24 @@ from tinygrad import Tensor, dtypes
 
 import tinytk as tk
 
-from ..sizes import ceildiv, size_class
+from ..sizes import ceildiv, largest, size_class
 from . import work
 from .forward import Unnormalised, attend, normalise
 from .jobs import Jobs
 from .scores import Scoring
-from .tensors import Inputs, Outputs, runtime_axes
-from .tiles import decode_splits, decode_tiles, head_span, widest_head
+from .tensors import Inputs, Outputs, key_count, runtime_axes
+from .tiles import decode_splits, decode_tiles, head_span, merge_tile, widest_head
 
 _MOST_QUERIES = 16
 _PEAK, _TOTAL = range(2)  # the last axis of the parts' statistics
 
 
 def in_parts(
-    outputs: Outputs[tk.Output], inputs: Inputs[Tensor], sinks: Tensor | None, scoring: Scoring
+    outputs: Outputs[tk.Output],
+    inputs: Inputs[Tensor],
+    sinks: Tensor | None,
+    block_table: Tensor | None,
+    scoring: Scoring,
 ) -> Outputs[Tensor] | None:
     """Forward with the keys split, or None where that gains nothing."""
     batch, heads, length, _ = inputs.q.shape
@@ -34,13 +38,15 @@ def in_parts(
         inputs = _heads_as_rows(inputs)
         scoring = replace(scoring, shared_position=True)
     q, k, v = inputs.q, inputs.k, inputs.v
-    splits = decode_splits(tk.target_for(q.device), q.max_shape[0] * q.max_shape[1], k.max_shape[2])
+    keys = largest(key_count(k, block_table))
+    splits = decode_splits(tk.target_for(q.device), q.max_shape[0] * q.max_shape[1], keys)
     if splits == 1 and not scoring.shared_position:
         return None
     values, stats = attention_parts(
-        tk.Output((*q.shape[:3], splits, v.shape[3]), dtypes.float32),
+        tk.Output((*q.shape[:3], splits, v.shape[-1]), dtypes.float32),
         tk.Output((*q.shape[:3], splits, 2), dtypes.float32),
         inputs,
+        block_table,
         scoring=replace(scoring, sees_last_key=False, ends_on_diagonal=False),
     )
     by_head = (batch, heads, length, splits, -1)
@@ -63,7 +69,13 @@ def _heads_as_rows(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
 
 @tk.kernel(independent=2, runtime=runtime_axes(values=(0, 2, 3), stats=(0, 2, 3)), operations=work.FORWARD)
 def attention_parts(
-    ker: tk.Block, values: tk.Global, stats: tk.Global, inputs: Inputs[tk.Global], *, scoring: Scoring
+    ker: tk.Block,
+    values: tk.Global,
+    stats: tk.Global,
+    inputs: Inputs[tk.Global],
+    block_table: tk.Global | None,
+    *,
+    scoring: Scoring,
 ) -> None:
     """With p = exp2(factor * (logits - peak)) over one split:  values = p @ v,  stats = (peak, sum(p)).
 
@@ -72,7 +84,8 @@ def attention_parts(
     splits = values.shape[3]
     tile = ker.choose(*decode_tiles(ker.target, widest_head(inputs.k, inputs.v), scoring.is_heavy(inputs.mask)))
     ker.launch(tile.warps)
-    for scores, rows, split in Jobs(ker, scoring, inputs, None).by_queries_and_splits(tile.rows, splits):
+    jobs = Jobs(ker, scoring, inputs, None, block_table)
+    for scores, rows, split in jobs.by_queries_and_splits(tile.rows, splits):
         share = _share_of_keys(ker, scores.seen, tile.cols, split, splits)
         found = attend(ker, tile, replace(scores, seen=share), rows)
         here = (scores.batch, scores.head, rows, split)
@@ -105,11 +118,13 @@ def attention_merge(
 
     A job is one query, and holds its splits, `most` or fewer, as the rows of a tile.
     """
+    dims, warps = merge_tile(values)
+    ker.launch(warps)
     count = values.shape[3]
     splits = tk.Span(0, most)
     for batch, head, query in ker.work(*values.shape[:3], persistent=False):
         here = (batch, head, query, splits)
-        parts = ker.load(values[*here, head_span(values)], wide=4)
+        parts = ker.load(values[*here, dims], wide=4)
         peaks = tk.where(splits.indices < count, ker.load(stats[*here, _PEAK], wide=True), -math.inf)
         peak = peaks.max(0)
         weights = tk.exp2((peaks - tk.where(peak == -math.inf, 0, peak)) * factor)

@@ -14,8 +14,9 @@ import tinytk as tk
 from ..repack import loadable
 from . import work
 from .jobs import Jobs
+from .pages import PagedTokens
 from .scores import Patch, Scores, Scoring
-from .sweeps import LOG2_E, OnlineSoftmax, Operands, offset_for, sweep_keys
+from .sweeps import LOG2_E, OnlineSoftmax, Operands, offset_for, sweep_keys, sweep_latents
 from .tensors import Inputs, Outputs, runtime_axes
 from .tiles import Tiles, forward_tiles, head_span, padded, wants_tall_tiles, widest_head
 
@@ -35,7 +36,7 @@ def empty_outputs(inputs: Inputs[Tensor], sinks: Tensor | None, *, with_lse: boo
     rows = inputs.q.shape[:3]
     per_query = tk.Output(rows, dtypes.float32)
     return Outputs(
-        o=tk.Output.like(inputs.q, shape=(*rows, inputs.v.shape[3])),
+        o=tk.Output.like(inputs.q, shape=(*rows, inputs.v.shape[-1])),
         lse=per_query if with_lse else None,
         offset=per_query,
         log_total=per_query,
@@ -48,13 +49,19 @@ def in_one_sweep(
     inputs: Inputs[Tensor],
     sinks: Tensor | None,
     cu_seqlens: Tensor | None,
+    block_table: Tensor | None,
     scoring: Scoring,
 ) -> Outputs[Tensor]:
     q, k, v = inputs.q, inputs.k, inputs.v
     key_dtype, value_dtype = _operand_dtypes(tk.target_for(q.device), scoring, inputs)
-    repacked = inputs._replace(q=loadable(q, key_dtype, k), k=loadable(k, key_dtype, q), v=loadable(v, value_dtype, q))
-    tall = wants_tall_tiles(tk.target_for(q.device), widest_head(k, v), q.shape[2])
-    (found,) = attention_forward(outputs, repacked, sinks, cu_seqlens, scoring=scoring, tall=tall)
+    if block_table is None:
+        q, k = loadable(q, key_dtype, k), loadable(k, key_dtype, q)
+        v = v if scoring.values_in_keys else loadable(v, value_dtype, q)
+    else:  # most pages may be other sequences', so they are never copied
+        q = loadable(q, key_dtype, k.flatten(2, 3))
+    repacked = inputs._replace(q=q, k=k, v=v)
+    tall = block_table is None and wants_tall_tiles(tk.target_for(q.device), widest_head(k, v), q.shape[2])
+    (found,) = attention_forward(outputs, repacked, sinks, cu_seqlens, block_table, scoring=scoring, tall=tall)
     return found
 
 
@@ -65,6 +72,7 @@ def attention_forward(
     inputs: Inputs[tk.Global],
     sinks: tk.Global | None,
     cu_seqlens: tk.Global | None,
+    block_table: tk.Global | None,
     *,
     scoring: Scoring,
     tall: bool,
@@ -76,7 +84,7 @@ def attention_forward(
     dim = widest_head(inputs.k, inputs.v)
     tile = ker.choose(*forward_tiles(ker.target, dim, scoring.is_heavy(inputs.mask), tall))
     ker.launch(tile.warps)
-    for scores, rows in Jobs(ker, scoring, inputs, cu_seqlens).by_queries(tile.rows):
+    for scores, rows in Jobs(ker, scoring, inputs, cu_seqlens, block_table).by_queries(tile.rows):
         found = attend(ker, tile, scores, rows)
         sink = None if sinks is None else sinks[0, scores.head].item()
         normalise(outputs, lambda x: scores.of_queries(x)[rows], found, sink)
@@ -88,23 +96,27 @@ def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnorma
     key_dtype, value_dtype = _operand_dtypes(ker.target, scores.scoring, inputs)
     operands = Operands(
         q=padded(scores.of_queries(inputs.q), key_dtype)[rows],
-        k=padded(scores.of_seen_keys(inputs.k), key_dtype),
-        v=padded(scores.of_seen_keys(inputs.v), value_dtype),
+        k=_seen_tokens(scores, inputs.k, key_dtype),
+        v=_seen_tokens(scores, inputs.v, value_dtype),
     )
     slack = 0 if scores.scoring.dropout else _SLACK  # dropout enlarges the weights too, and they must fit in float16
     out = ker.zeros(tile.rows, head_span(inputs.v).size)
     softmax = OnlineSoftmax(ker, tile, scores.factor, slack=slack, unbounded=True)
-    sweep_keys(
-        ker,
-        tile,
-        out,
-        softmax,
-        operands,
-        scores.key_blocks(rows, tile.cols).reversed(),
-        logits=lambda products, cols: scores.logits(products, Patch(rows, cols)),
-        later_logits=lambda products, cols: scores.logits(products, Patch(rows, cols, before_last_key=True)),
-        dropped=lambda weights, cols: scores.dropped(weights, Patch(rows, cols)),
-    )
+    blocks = scores.key_blocks(rows, tile.cols).reversed()
+
+    def logits(products: tk.RegisterTile, cols: tk.Span) -> tk.RegisterTile:
+        return scores.logits(products, Patch(rows, cols))
+
+    def later_logits(products: tk.RegisterTile, cols: tk.Span) -> tk.RegisterTile:
+        return scores.logits(products, Patch(rows, cols, before_last_key=True))
+
+    def dropped(weights: tk.RegisterTile, cols: tk.Span) -> tk.RegisterTile:
+        return scores.dropped(weights, Patch(rows, cols))
+
+    if scores.scoring.values_in_keys:
+        sweep_latents(ker, tile, out, softmax, operands, blocks, logits, dropped)
+    else:
+        sweep_keys(ker, tile, out, softmax, operands, blocks, logits, dropped, later_logits)
     return Unnormalised(out, softmax.peak, softmax.total.sum(1), scores.factor)
 
 
@@ -134,6 +146,12 @@ def normalise(
     rows_of(outputs.offset).store(offset)
     rows_of(outputs.log_total).store(exponent + tk.log2(total))
     rows_of(outputs.o)[:, : out.shape[1]] = out * tk.where(total == 0, 0, decay / total)
+
+
+def _seen_tokens(scores: Scores, tensor: tk.Global, dtype: DType) -> tk.Global | PagedTokens:
+    if scores.block_table is None:
+        return padded(scores.of_seen_keys(tensor), dtype)
+    return PagedTokens(scores, tensor, dtype)
 
 
 def _operand_dtypes(

@@ -20,13 +20,24 @@ class Jobs:
     `cu_seqlens` divides the positions. The padding after it counts as one more sequence, in which nothing is seen.
     """
 
-    def __init__(self, ker: tk.Block, scoring: Scoring, inputs: Inputs[tk.Global], cu_seqlens: tk.Global | None):
+    def __init__(
+        self,
+        ker: tk.Block,
+        scoring: Scoring,
+        inputs: Inputs[tk.Global],
+        cu_seqlens: tk.Global | None,
+        block_table: tk.Global | None = None,
+    ):
         self._ker = ker
         self._scoring = scoring
         self._inputs = inputs
+        self._block_table = block_table
         self._packed = cu_seqlens is not None
         batch, self._heads, queries, _ = inputs.q.shape
-        _, self._key_heads, keys, _ = inputs.k.shape
+        self._key_heads, keys = inputs.k.shape[1:3]
+        if block_table is not None:
+            page_size = inputs.k.shape[3]
+            keys = tk.minimum(block_table.shape[2], FARTHEST // page_size) * page_size
         self._group = max(self._heads // max(self._key_heads, 1), 1)
         shift = self._q_offset(0) if self._packed else 0
         self._of_queries = Sequences(ker, cu_seqlens, batch, queries, shift=shift, with_padding=True)
@@ -83,6 +94,7 @@ class Jobs:
             seen=self._seen(keys, first_position, queries.length),
             first_position=first_position,
             seed=self._seed(queries.batch, head),
+            block_table=self._block_table,
         )
 
     @property

@@ -28,6 +28,7 @@ class _Options(TypedDict, total=False):
     dropout_p: float
     deterministic: bool
     head_first: bool
+    block_table: Tensor | None
 
 
 @overload
@@ -69,6 +70,7 @@ def flash_attention(
     return_lse: bool = False,
     deterministic: bool = False,
     head_first: bool = True,
+    block_table: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * q @ k.T + attn_mask) @ v, without ever holding the scores.
 
@@ -77,13 +79,19 @@ def flash_attention(
     heads and time. `attn_mask` broadcasts to [B, H, Tq, Tk], and is bool (True attends) or a float bias.
 
     Query i stands at position p = i + q_offset: `is_causal` shows it the keys up to p, and `window` those from
-    p - left to p + right. A query that sees no key gives zeros. docs/attention.md has the rest.
+    p - left to p + right. A query that sees no key gives zeros.
+
+    With `block_table`, int [B, P], k and v are [pages, Hk, page, dim]: sequence b's key j is row j % page of page
+    block_table[b, j // page]. That has no gradient, and nor have head dims over 256, which go up to 576 for k and 512
+    for v. docs/attention.md has the rest.
     """
     check_flags(is_causal=is_causal, return_lse=return_lse, deterministic=deterministic, head_first=head_first)
     batched = getattr(q, "ndim", 4) == 4
-    q, k, v = arguments.heads_first(q, k, v, head_first)
+    as_given = q, k, v
+    q, k, v = arguments.heads_first(q, k, v, head_first, paged=block_table is not None)
+    table = arguments.block_table(block_table, q, k, cu_seqlens)
     batch, heads, length, dim = q.max_shape
-    if length == k.max_shape[2]:
+    if table is None and length == k.max_shape[2]:
         warn_if_swapped(heads, length, head_first)
     left, right = arguments.window(window)
     dropout = arguments.dropout(dropout_p)
@@ -94,16 +102,18 @@ def flash_attention(
         softcap=arguments.softcap(softcap),
         dropout=dropout if TRAINING else 0.0,
         deterministic=deterministic,
+        values_in_keys=arguments.values_in_keys(*as_given),
     )
-    mask = arguments.mask(attn_mask, q, k)
+    arguments.check_heads_fit(q, k, v, scoring)
+    mask = arguments.mask(attn_mask, q, k, table)
     offset = arguments.q_offset(q_offset, q)
     bounds = check_cu_seqlens(cu_seqlens, batch, k.max_shape[2], q)
-    if bounds is None and offset is None:
+    if bounds is None and offset is None and table is None:
         scoring = arguments.with_known_ends(scoring, q, k)
     seeds = arguments.seeds(q) if scoring.dropout else None
 
     inputs = Inputs(q, k, v, mask, offset, seeds)
-    results = attention(inputs, arguments.sinks(sinks, heads), bounds, scoring=scoring, with_lse=return_lse)
+    results = attention(inputs, arguments.sinks(sinks, heads), bounds, table, scoring=scoring, with_lse=return_lse)
 
     def laid_out_as_given(x: Tensor) -> Tensor:
         x = x if head_first else x.transpose(1, 2)

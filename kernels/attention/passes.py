@@ -10,6 +10,7 @@ from tinygrad import Tensor, dtypes
 import tinytk as tk
 
 from ..repack import loadable
+from .arguments import check_differentiable
 from .backward import attention_backward, attention_finish, attention_query_backward, operand_dtype
 from .bias_backward import attention_bias_backward, attention_sink_backward
 from .decode import in_parts
@@ -31,14 +32,21 @@ class Saved(NamedTuple):
     inputs: Inputs[Tensor]
     sinks: Tensor | None
     cu_seqlens: Tensor | None
+    block_table: Tensor | None
     forward: Outputs[Tensor]
 
 
 @tk.op
 def attention(
-    inputs: Inputs[Tensor], sinks: Tensor | None, cu_seqlens: Tensor | None, *, scoring: Scoring, with_lse: bool
+    inputs: Inputs[Tensor],
+    sinks: Tensor | None,
+    cu_seqlens: Tensor | None,
+    block_table: Tensor | None,
+    *,
+    scoring: Scoring,
+    with_lse: bool,
 ) -> tuple[Results, Saved]:
-    return forward_pass(inputs, sinks, cu_seqlens, scoring=scoring, with_lse=with_lse)
+    return forward_pass(inputs, sinks, cu_seqlens, block_table, scoring=scoring, with_lse=with_lse)
 
 
 @attention.gradient
@@ -49,18 +57,25 @@ def _gradient(
 
 
 def forward_pass(
-    inputs: Inputs[Tensor], sinks: Tensor | None, cu_seqlens: Tensor | None, *, scoring: Scoring, with_lse: bool
+    inputs: Inputs[Tensor],
+    sinks: Tensor | None,
+    cu_seqlens: Tensor | None,
+    block_table: Tensor | None = None,
+    *,
+    scoring: Scoring,
+    with_lse: bool,
 ) -> tuple[Results, Saved]:
     outputs = empty_outputs(inputs, sinks, with_lse=with_lse)
-    found = in_parts(outputs, inputs, sinks, scoring) if cu_seqlens is None else None
+    found = in_parts(outputs, inputs, sinks, block_table, scoring) if cu_seqlens is None else None
     if found is None:
-        found = in_one_sweep(outputs, inputs, sinks, cu_seqlens, scoring)
-    return Results(found.o, found.lse), Saved(inputs, sinks, cu_seqlens, found._replace(lse=None))
+        found = in_one_sweep(outputs, inputs, sinks, cu_seqlens, block_table, scoring)
+    return Results(found.o, found.lse), Saved(inputs, sinks, cu_seqlens, block_table, found._replace(lse=None))
 
 
 def backward_pass(grads: Results, saved: Saved, scoring: Scoring) -> tuple[Inputs[Tensor], Tensor | None]:
     """The gradients of the inputs and of the sinks."""
-    inputs, sinks, cu_seqlens, forward = saved
+    inputs, sinks, cu_seqlens, block_table, forward = saved
+    check_differentiable(inputs, block_table)
     q, k, v, mask = inputs.q, inputs.k, inputs.v, inputs.mask
     do = forward.o.const_like(0) if grads.o is None else grads.o.cast(forward.o.dtype)
     target = tk.target_for(q.device)
@@ -68,7 +83,7 @@ def backward_pass(grads: Results, saved: Saved, scoring: Scoring) -> tuple[Input
     if not scoring.tf32 and dtype != target.operand_dtype(q.dtype, k.dtype):
         # Backward will round q and k otherwise than forward did, and its weights must still sum to 1.
         again = empty_outputs(inputs, sinks, with_lse=False)
-        forward = in_one_sweep(again, inputs, sinks, cu_seqlens, replace(scoring, key_dtype=dtype))
+        forward = in_one_sweep(again, inputs, sinks, cu_seqlens, None, replace(scoring, key_dtype=dtype))
 
     terms = None if sinks is None else tk.Output(q.shape[:3], dtypes.float32)
     stats, *sink_terms = attention_prepare(

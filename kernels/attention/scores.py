@@ -38,6 +38,7 @@ class Scoring:
     shared_position: bool = False  # the rows are the heads of one query, not consecutive queries
     sees_last_key: bool = False  # some query is sure to, so the keys need no edge but their tensor's
     ends_on_diagonal: bool = False  # the last query's limit is the last key, so no query's lies beyond it
+    values_in_keys: bool = False  # v is the first columns of k, so only k is loaded
 
     @property
     def dropout_gain(self) -> float:
@@ -84,6 +85,7 @@ class Scores:
     seen: slice  # the keys that any of the queries may see. The others may hold anything, so they are never loaded
     first_position: tk.Int  # of the first query, counted from the first key
     seed: tk.Scalar | None
+    block_table: tk.Global | None
 
     @property
     def batch(self) -> tk.Int:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
+
+from tinygrad.dtype import DType
 
 import tinytk as tk
 
@@ -21,12 +23,20 @@ SoftmaxBackward: TypeAlias = Callable[
 ]
 
 
+class Scattered(Protocol):
+    """Tokens that no one window covers. It gives those of a span as several."""
+
+    @property
+    def dtype(self) -> DType: ...
+    def __call__(self, tokens: tk.Span, /) -> list[tk.Global]: ...
+
+
 class Operands(NamedTuple):
     """Forward's windows, each [tokens, dim] in the dtype of its product."""
 
     q: tk.Global  # one block
-    k: tk.Global
-    v: tk.Global
+    k: tk.Global | Scattered
+    v: tk.Global | Scattered
 
 
 class KeyBlock(NamedTuple):
@@ -141,6 +151,27 @@ def sweep_keys(
             out.rescale(decay)
     ker.mma(waiting, values.take(), into=out)
     values.release()
+
+
+def sweep_latents(
+    ker: tk.Block,
+    tile: Tiles,
+    out: tk.RegisterTile,
+    softmax: OnlineSoftmax,
+    operands: Operands,
+    blocks: tk.Blocks,
+    logits: Adjust,
+    dropped: Adjust,
+) -> None:
+    """`sweep_keys` where the values are the keys' first columns (multi-head latent attention), so one load has both."""
+    latents = ker.stream(blocks, operands.k, stages=tile.stages)
+    with ker.fetch(operands.q, stages=tile.held_stages) as queries:
+        for cols in ker.range(blocks):
+            keys = latents.take()
+            weights, decay = softmax.step(logits(ker.mma(queries, keys.T), cols))
+            out.rescale(decay)
+            ker.mma(dropped(weights, cols).cast(keys.dtype), keys[:, : out.shape[1]], into=out)
+            latents.release()
 
 
 def sweep_queries(

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import Generic, NamedTuple, TypeVar
 
+from tinygrad import Tensor
+
+from ..sizes import Size
+
 T = TypeVar("T")
 
 
 class Inputs(NamedTuple, Generic[T]):
-    """What every pass over the scores reads."""
+    """What every pass over the scores reads.
+
+    Beside a block table, [batch, 1, pages of a sequence], k and v are [1, key heads, pages, page, dim].
+    """
 
     q: T  # [batch, heads, queries, dim]
     k: T  # [batch, key heads, keys, dim]
@@ -35,6 +42,11 @@ class Outputs(NamedTuple, Generic[T]):
 class KeyGrads(NamedTuple, Generic[T]):
     k: T
     v: T
+
+
+def key_count(k: Tensor, block_table: Tensor | None) -> Size:
+    """Of one sequence."""
+    return k.shape[2] if block_table is None else block_table.shape[2] * k.shape[3]
 
 
 def runtime_axes(**more: tuple[int, ...]) -> dict[str, tuple[int, ...]]:

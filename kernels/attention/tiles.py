@@ -10,9 +10,10 @@ from tinygrad.helpers import ceildiv, round_up
 
 import tinytk as tk
 
-from ..sizes import Size
+from ..sizes import Size, power_of_two_from
 
 COPIED_ROWS = 32  # of a tile, in the kernels that only move memory
+WIDEST_USUAL_HEAD = 256  # a wider one is latent: it has tiles of its own, and no backward pass
 
 
 class Tiles(NamedTuple):
@@ -48,6 +49,8 @@ def wants_tall_tiles(target: tk.Target, dim: int, length: Size) -> bool:
 def forward_tiles(target: tk.Target, dim: int, heavy: bool, tall: bool) -> list[Tiles]:
     if not target.is_gpu:
         return [Tiles(64, 64, 1, 1)]
+    if dim > WIDEST_USUAL_HEAD:
+        return _latent_tiles(target, many_rows=True)
     light = dim <= 128 and not heavy
     small = [Tiles(64, 64 if light else 32, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 16, 2, 1)]
     if target.overlaps_products:
@@ -91,11 +94,31 @@ def query_backward_tiles(target: tk.Target, dim: int) -> list[Tiles]:
 
 
 def decode_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
+    if dim > WIDEST_USUAL_HEAD:
+        return _latent_tiles(target, many_rows=target.overlaps_products)
     if target.overlaps_products:
         cols = 128 if dim <= 128 and not heavy else 64
         return [Tiles(64, cols, 4, 3), Tiles(64, cols, 4, 2)]
     small = [Tiles(16, 64, 4, 1), Tiles(16, 32, 2, 1)]
     return [Tiles(16, 64, 4, 2), *small] if target.loads_ahead else small
+
+
+def _latent_tiles(target: tk.Target, many_rows: bool) -> list[Tiles]:
+    """One warp cannot hold 16 rows of such a result, so warps divide its columns too."""
+    large = [Tiles(64, 64, 8, 2), Tiles(64, 32, 8, 2), Tiles(64, 32, 8, 1), Tiles(32, 32, 8, 1)]
+    small = [Tiles(16, 32, 4, 2), Tiles(16, 32, 4, 1), Tiles(16, 16, 4, 1)]
+    return [tile for tile in (large + small if many_rows else small) if tile.stages == 1 or target.loads_ahead]
+
+
+def least_shared_bytes(*held: Tensor) -> int:
+    """Of the smallest latent tiles on a GPU: 16 rows of each in 16 bits, and some room for the softmax."""
+    return 16 * 2 * sum(head_span(x).size for x in held) + 1024
+
+
+def merge_tile(values: tk.Global) -> tuple[tk.Span, int]:
+    """The columns and warps that hold every split of a query. Threads divide a size only by its factors of two."""
+    dims = head_span(values)
+    return (dims, 4) if dims.size <= WIDEST_USUAL_HEAD else (tk.Span(0, power_of_two_from(dims.size)), 8)
 
 
 def decode_splits(target: tk.Target, jobs: int, keys: int) -> int:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 from tinygrad import Tensor
 
+from ..sizes import largest
 from .scores import Scoring
-from .tensors import Inputs
+from .tensors import Inputs, key_count
 
 
 def products(along_keys: int, along_values: int) -> Callable[..., int]:
@@ -16,8 +18,10 @@ def products(along_keys: int, along_values: int) -> Callable[..., int]:
 
     def count(*arguments: object, scoring: Scoring, **_: object) -> int:
         (inputs,) = (x for x in arguments if isinstance(x, Inputs))
-        dims: int = along_keys * inputs.q.max_shape[3] + along_values * inputs.v.max_shape[3]
-        return 2 * dims * _visible_scores(inputs, scoring)
+        dims: int = along_keys * inputs.q.max_shape[3] + along_values * inputs.v.max_shape[-1]
+        is_paged = inputs.k.ndim == 5
+        block_table = cast(Tensor, arguments[-1]) if is_paged else None  # such a kernel takes it last
+        return 2 * dims * _visible_scores(inputs, largest(key_count(inputs.k, block_table)), scoring)
 
     return count
 
@@ -25,9 +29,9 @@ def products(along_keys: int, along_values: int) -> Callable[..., int]:
 FORWARD, BACKWARD = products(1, 1), products(3, 2)
 
 
-def _visible_scores(inputs: Inputs[Tensor], scoring: Scoring) -> int:
+def _visible_scores(inputs: Inputs[Tensor], keys: int, scoring: Scoring) -> int:
     """Scores that only data can hide, such as a mask or an offset, count as visible."""
-    (batches, heads, queries, _), keys = inputs.q.max_shape, inputs.k.max_shape[2]
+    batches, heads, queries, _ = inputs.q.max_shape
     if inputs.q_offset is not None or scoring.shared_position:
         return batches * heads * queries * keys
     positions = np.arange(queries)

@@ -46,7 +46,7 @@ class Stream(Traced):
 
 def _parts(source: object) -> tuple[GlobalWindow, ...]:
     """A list of windows, such as a cache's pages, arrives as one tile, each below the last."""
-    windows = source if isinstance(source, list) else [source]
+    windows: list[Any] = source if isinstance(source, list) else [source]
     if not windows or not all(isinstance(window, Global) for window in windows):
         raise KernelError("a stream loads windows of global memory")
     parts = tuple(window._operand for window in windows)
