@@ -10,8 +10,8 @@ OPS = ["tinytk.kernels", *(f"tinytk.kernels.{name}" for name in find_packages("k
 # Each range runs from a tested version to the next release that may break it.
 CPU = ["ziglang>=0.13,<0.18"]
 CUDA = [f"nvidia-cuda-{name}==13.0.*; sys_platform == 'linux'" for name in ("nvrtc", "runtime")]
-EXAMPLES = ["huggingface_hub>=2.8,<3", "jinja2>=3.1.6,<4", "tokenizers>=1.0.1,<2"]
 LLM = ["jinja2>=3.1.6,<4"]  # for a model's own chat template
+EXAMPLES = ["huggingface_hub>=2.8,<3", *LLM, "tokenizers>=1.0.1,<2"]
 TOOLS = [
     "autograd>=1.9.1,<2",
     "build>=1.6.1,<2",
@@ -42,7 +42,7 @@ setup(
     extras_require={
         "cpu": CPU,
         "cuda": CUDA,
-        "test": [*CPU, *CUDA, *EXAMPLES, *LLM, *TOOLS],
+        "test": [*CPU, *CUDA, *EXAMPLES, *TOOLS],
         "llm": LLM,
         "examples": EXAMPLES,
         "bench": BENCH,

@@ -11,7 +11,7 @@ from tinygrad import Tensor, dtypes
 import tinytk as tk
 
 from .checks import as_int32, int_tensor
-from .sizes import AnySize, at_least, ceildiv
+from .sizes import AnySize, at_least, ceildiv, clamped
 
 
 def check_cu_seqlens(cu_seqlens: object, batch: int, length: int, like: Tensor, state: object = None) -> Tensor | None:
@@ -143,7 +143,7 @@ class Sequences:
 
     def _within_count(self, number: tk.Scalar) -> tk.Scalar:
         """It is already, but knowing so keeps the arithmetic on it in 32 bits."""
-        return self._ker.let(tk.minimum(tk.maximum(number, 0), self.count - 1))
+        return self._ker.let(clamped(number, 0, self.count - 1))
 
     def _start_of(self, number: tk.Int) -> tk.Scalar:
         """Within the row, whatever `cu_seqlens` holds."""
@@ -151,4 +151,4 @@ class Sequences:
         listed = self._bounds[number].item() - self._shift
         start = tk.where(number < self._bounds.shape[0], listed, self._length)
         start = tk.where(number == 0, 0, start)
-        return self._ker.let(tk.minimum(tk.maximum(start, 0), self._length))
+        return self._ker.let(clamped(start, 0, self._length))

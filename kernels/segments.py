@@ -12,7 +12,7 @@ from tinygrad import Tensor
 import tinytk as tk
 
 from .packing import Sequence, Sequences
-from .sizes import Size, at_least, ceildiv
+from .sizes import Size, at_least, ceildiv, clamped
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class Segments:
         self._units = at_least(ceildiv(length, UNIT), 1)
         self.size: tk.Scalar | None = None  # in tokens
         if timeline.units is not None:
-            self.size = tk.minimum(tk.maximum(timeline.units, 1), self._units) * UNIT
+            self.size = clamped(timeline.units, 1, self._units) * UNIT
 
     @property
     def axes(self) -> tuple[tk.Int, tk.Int]:

@@ -46,3 +46,7 @@ def power_of_two_from(size: int) -> int:
 def size_class(size: int, classes: Sequence[int]) -> int:
     """The first that holds `size`, or the last. A kernel is compiled for each class, so there should be few."""
     return next((each for each in classes if size <= each), classes[-1])
+
+
+def clamped(value: tk.Int, lowest: tk.Int, highest: tk.Int) -> tk.Scalar:
+    return tk.minimum(tk.maximum(value, lowest), highest)

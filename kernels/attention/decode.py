@@ -9,7 +9,7 @@ from tinygrad import Tensor, dtypes
 
 import tinytk as tk
 
-from ..sizes import ceildiv, largest, size_class
+from ..sizes import ceildiv, clamped, largest, size_class
 from . import work
 from .forward import Unnormalised, attend, normalise
 from .jobs import Jobs
@@ -98,7 +98,7 @@ def _share_of_keys(ker: tk.Block, seen: slice, block: int, split: tk.Scalar, spl
     """Whole blocks of what is in the cache now, rather than of its capacity, so that no split idles."""
     first = seen.start // block * block
     length = ker.let(ceildiv(tk.blocks(seen.stop, block, first).count, splits) * block)
-    start = ker.let(tk.minimum(tk.maximum(first + split * length, seen.start), seen.stop))
+    start = ker.let(clamped(first + split * length, seen.start, seen.stop))
     stop = ker.let(tk.minimum(first + (split + 1) * length, seen.stop))
     return slice(start, ker.let(tk.where(start < stop, stop, 0)))
 

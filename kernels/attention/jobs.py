@@ -9,7 +9,7 @@ from typing import Literal
 import tinytk as tk
 
 from ..packing import Sequence, Sequences
-from ..sizes import is_one
+from ..sizes import clamped, is_one
 from .scores import FARTHEST, Scores, Scoring
 from .tensors import Inputs
 
@@ -109,7 +109,7 @@ class Jobs:
             positions = 1 if self._scoring.shared_position else query_count
             stop = tk.minimum(stop, first_position + positions + right)
         stop = self._ker.let(tk.maximum(stop, 0))
-        start = 0 if left is None else self._ker.let(tk.minimum(tk.maximum(first_position - left, 0), stop))
+        start = 0 if left is None else self._ker.let(clamped(first_position - left, 0, stop))
         return slice(start, stop)
 
     def _seed(self, batch: tk.Int, head: tk.Int) -> tk.Scalar | None:
@@ -121,4 +121,4 @@ class Jobs:
         if offsets is None:
             return 0
         offset = offsets[0 if is_one(offsets.shape[0]) else batch, 0].item()
-        return self._ker.let(tk.minimum(tk.maximum(offset, -FARTHEST), FARTHEST))
+        return self._ker.let(clamped(offset, -FARTHEST, FARTHEST))

@@ -9,6 +9,7 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
+from ..sizes import clamped
 from .scores import Scores
 from .tiles import padded
 
@@ -37,12 +38,8 @@ class PagedTokens:
         pages, page_size = self.cache.shape[2:4]
         runs_in_page = page_size // size
         entry = table[scores.batch, 0, number // runs_in_page].item()
-        page = self.cache[0, scores.key_head, _clamped(entry, -1, pages)]
+        page = self.cache[0, scores.key_head, clamped(entry, -1, pages)]
         rows = padded(page, self.dtype)[tk.Span(number % runs_in_page * size, size)]
-        first = 0 if scores.scoring.left is None else _clamped(scores.seen.start - number * size, 0, size)
-        stop = _clamped(scores.seen.stop - number * size, 0, size)
+        first = 0 if scores.scoring.left is None else clamped(scores.seen.start - number * size, 0, size)
+        stop = clamped(scores.seen.stop - number * size, 0, size)
         return rows[first:stop][tk.Span(-first, size)]
-
-
-def _clamped(value: tk.Int, lowest: tk.Int, highest: tk.Int) -> tk.Scalar:
-    return tk.minimum(tk.maximum(value, lowest), highest)

@@ -10,7 +10,7 @@ from tinygrad import Tensor, dtypes
 import tinytk as tk
 
 from ..attention.tiles import head_span
-from ..sizes import ceildiv, is_one
+from ..sizes import ceildiv, clamped, is_one
 from .groups import T, Tokens, per_head
 from .tree import group_size, query_heads
 
@@ -54,7 +54,7 @@ def step(token: Tokens[Tensor], cache: Cache[Tensor], position: Tensor, scale: f
 
 def _clamped_position(ker: tk.Block, position: tk.Global, batch: tk.Scalar, capacity: tk.Int) -> tk.Scalar:
     given = position[0 if is_one(position.shape[0]) else batch].item()
-    return ker.let(tk.minimum(tk.maximum(given, 0), capacity - 1))
+    return ker.let(clamped(given, 0, capacity - 1))
 
 
 @tk.kernel(independent=2, runtime=_RUNTIME)

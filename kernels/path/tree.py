@@ -14,6 +14,7 @@ import tinytk as tk
 
 from ..attention.sweeps import LOG2_E
 from ..packing import Sequence, Sequences
+from ..sizes import clamped
 from .groups import T
 
 # How a job's cost goes along time. An uneven one repeats, with a period that is a power of two.
@@ -214,7 +215,7 @@ def places(
 
 def _trees(ker: tk.Block, plan: Plan, extent: Extent[tk.Global], batches: tk.Int) -> tuple[Sequences, tk.Scalar]:
     """The sequences, and the levels that the longest could have."""
-    length = tk.minimum(tk.maximum(extent.length, 0), LONGEST)
+    length = clamped(extent.length, 0, LONGEST)
     levels = 1 + sum(length > plan.pair << level for level in range(_MOST_LEVELS))
     return Sequences(ker, extent.cu_seqlens, batches, length), ker.let(levels)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import operator
 
-from ..ir import uops
 from ..ir.planned import ReduceInThread, ReduceInWarp
 from ..ir.scalar import Scalar, expression, scalar
 from ..ir.statements import Declare, Map, Transpose, Update
@@ -22,8 +21,7 @@ def map_elements(code: Emitter, statement: Map) -> None:
     result, function = code.tiles[statement.result], statement.function
     operands = [code.tiles[operand] for operand in statement.operands if isinstance(operand, Registers)]
     if function.is_identity and (operands[0].format, operands[0].dtype) == (result.format, result.dtype):
-        for r, c in result.each_word():
-            code.add(uops.store(result.cell(r, c), [operands[0].word(r, c)]))
+        result.fill_words(operands[0].word)
         return
 
     def element(r: Scalar, c: Scalar) -> Scalar:

@@ -175,7 +175,7 @@ class Held:
         return _unpacked(word, scalar(c) % 2, self.dtype) if self.packed else Scalar(word)
 
     def storing(self, r: Int, c: Int, value: Scalar | float) -> UOp:
-        """The step that sets an element, or a word of a packed tile."""
+        """The step that sets an element of a tile that is not packed."""
         return uops.store(self.cell(r, c), [uop(value, self.buffer.dtype)])
 
     def fill(self, element: Callable[[Scalar, Scalar], Scalar], *, exact: bool = False) -> Held:
@@ -192,13 +192,17 @@ class Held:
             code.add(self.storing(r, c, value))
         return self
 
+    def fill_words(self, word: Callable[[Scalar, Scalar], UOp]) -> Held:
+        """With registers as they are, so that a packed pair is not unpacked and rounded again."""
+        for r, c in self.each_word():
+            self._code.add(uops.store(self.cell(r, c), [word(r, c)]))
+        return self
+
     def fill_from(self, source: Held, top: int, left: int) -> Held:
-        """With the thread's elements of `source` from (top, left) on. Packed pairs need no rounding."""
+        """With the thread's elements of `source` from (top, left) on."""
         if not (self.packed and source.packed and self.dtype == source.dtype and left % 2 == 0):
             return self.fill(lambda r, c: source.get(top + r, left + c))
-        for r, c in self.each_word():
-            self._code.add(uops.store(self.cell(r, c), [source.word(top + r, left + c)]))
-        return self
+        return self.fill_words(lambda r, c: source.word(top + r, left + c))
 
     def cast(self, dtype: DType) -> Held:
         return self._code.new_tile(self.layout, dtype, self.warps).fill(self.get)

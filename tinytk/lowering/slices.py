@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..ir import floats
 from ..ir.arithmetic import where
 from ..ir.planned import Pick
-from ..ir.scalar import Scalar, assume, known, scalar
+from ..ir.scalar import Scalar, assume, known, scalar, uop
 from ..ir.tiles import Cut, Registers
 from .emitter import Emitter, Held
 
@@ -35,11 +35,10 @@ def pick(code: Emitter, statement: Pick) -> None:
             exists &= is_inside
         return where(exists, read(*place), from_registers(result, r, c) if statement.inserts else False)
 
-    if not moves_words:
+    if moves_words:
+        result.fill_words(lambda r, c: uop(element(r, c), result.buffer.dtype))
+    else:
         result.fill(element, exact=True)
-        return
-    for r, c in result.each_word():
-        code.add(result.storing(r, c, element(r, c)))
 
 
 def _keeps_pairs(cut: Cut) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 from collections.abc import Hashable, Sequence
 
@@ -40,10 +41,12 @@ def planned(graph: Graph) -> tuple[Roots, list[Launch]]:
 def _launches(roots: Roots) -> list[Launch]:
     precedence = Precedence(roots)
     pieces = fused(roots, precedence)
-    piece_of = {member: piece for piece in pieces for member in piece.members}
-    wanted = {x for u in roots.live for x in roots.inputs(u) if piece_of.get(x) is not piece_of.get(u)}
-    reused = overwrites(pieces, roots, wanted)
-    return batched([launch_of(piece, wanted, reused) for piece in pieces], precedence)
+    readers = collections.defaultdict(set)
+    for u in roots.live:
+        for x in roots.inputs(u):
+            readers[x].add(u)
+    reused = overwrites(pieces, readers)
+    return batched([launch_of(piece, piece.stored(readers), reused) for piece in pieces], precedence)
 
 
 def _compile(launches: Sequence[Launch]) -> None:
@@ -105,5 +108,7 @@ class Assembly:
     def _in_memory(self, u: UOp, device: str | tuple[str, ...]) -> UOp:
         value = self.values[u]
         if value.device is None:
-            return self._constants.setdefault((u, device), value.clone(device))
+            if (u, device) not in self._constants:
+                self._constants[u, device] = value.clone(device)
+            return self._constants[u, device]
         return value if is_stored(value) or value.has_buffer_identity(after_ok=True) else value.contiguous()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tinygrad import UOp
@@ -36,9 +36,7 @@ class Launch:
     tensors: tuple[UOp, ...]
     operations: int
     bytes_moved: int
-    overwrites: Mapping[UOp, UOp] = field(
-        default_factory=dict
-    )  # from a root that it reads, to one that it stores there
+    overwrites: Mapping[UOp, UOp] = field(default_factory=dict)  # each root that it reads and then replaces
 
     @property
     def members(self) -> list[UOp]:
@@ -49,9 +47,7 @@ class Launch:
         return [u for u, argument in zip(self.tensors, self.kernel.tensors, strict=True) if argument.written]
 
 
-def launch_of(piece: Piece, wanted: Collection[UOp], overwrites: Mapping[UOp, UOp]) -> Launch:
-    """`wanted` has the roots that something outside their own piece reads. `overwrites` is from `reuse`."""
-    stored = [member for member in piece.members if member in wanted or member.op is Ops.AFTER]
+def launch_of(piece: Piece, stored: Sequence[UOp], overwrites: Mapping[UOp, UOp]) -> Launch:
     if isinstance(piece.anchor, Product):
         return _product(piece, piece.anchor, stored)
     return _sweep(piece, stored, {old: new for old, new in overwrites.items() if new in stored})

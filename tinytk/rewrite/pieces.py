@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tinygrad import UOp, dtypes
 from tinygrad.uop.ops import Ops
@@ -53,6 +53,10 @@ class Piece:
     @property
     def loads(self) -> list[Element]:
         return [step.argument for step in self.expressions.steps if step.op is Ops.LOAD]
+
+    def stored(self, readers: Mapping[UOp, set[UOp]]) -> list[UOp]:
+        """The members that reach memory: updates, and those that something outside the piece reads."""
+        return [u for u in self.members if u.op is Ops.AFTER or not readers[u].issubset(self.members)]
 
     def _find_anchor(self) -> Product | Reduction | Scatter | None:
         plans = [self._plans[member] for member in self.members if member in self._plans]

@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tinygrad import UOp
 from tinygrad.uop.ops import Ops
 
 from .pieces import Piece
 from .plans import Product, Reduction
-from .roots import Roots
 from .templates.recipe import depths
 from .views import Element, size_of
 
 _LEAST_BYTES = 2**26
 
 
-def overwrites(pieces: Sequence[Piece], roots: Roots, wanted: set[UOp]) -> dict[UOp, UOp]:
-    """Each such product, with the root that takes its place in memory. `wanted` has the roots that are stored."""
-    readers = collections.defaultdict(set)
-    for u in roots.live:
-        for x in roots.inputs(u):
-            readers[x].add(u)
+def overwrites(pieces: Sequence[Piece], readers: Mapping[UOp, set[UOp]]) -> dict[UOp, UOp]:
+    """Each such product, with the root that takes its place in memory."""
     products = {
         u for piece in pieces if isinstance(piece.anchor, Product) for u in piece.members if u.op is not Ops.AFTER
     }
     found: dict[UOp, UOp] = {}
     for piece in pieces:
-        if (result := _stored_last(piece, wanted)) is None:
+        if (result := _stored_last(piece, readers)) is None:
             continue
         if result.op is Ops.AFTER and (result.src[0].op is not Ops.PARAM or readers[result.src[0]] != {result}):
             continue
@@ -42,15 +36,13 @@ def overwrites(pieces: Sequence[Piece], roots: Roots, wanted: set[UOp]) -> dict[
     return found
 
 
-def _stored_last(piece: Piece, wanted: set[UOp]) -> UOp | None:
+def _stored_last(piece: Piece, readers: Mapping[UOp, set[UOp]]) -> UOp | None:
     """A large result, after whose stage the kernel reads no row again."""
     if not isinstance(piece.anchor, Reduction) or not piece.space.along_rows:
         return None
     steps, results = piece.expressions.steps, piece.expressions.results
     stages = depths(steps)
-    stored = [
-        u for u in piece.members if (u in wanted or u.op is Ops.AFTER) and piece.space.summed in results[u][0].axes
-    ]
+    stored = [u for u in piece.stored(readers) if piece.space.summed in results[u][0].axes]
     last = max(stored, key=lambda u: stages[results[u][1]], default=None)
     if last is None or size_of(last) * last.dtype.itemsize < _LEAST_BYTES:
         return None

@@ -156,11 +156,8 @@ class Roots:
             check_storable(u)
         except Unsupported as reason:
             raise Unsupported(self.left.get(u, reason)) from None
-        if (
-            self.left.get(u, _TABLE) != _TABLE
-            and u.op in INLINED
-            and size_of(u) > _LARGEST_GROWTH * self.graph.reach(u)
-        ):
+        is_refused = u in self.left and self.left[u] != _TABLE
+        if is_refused and u.op in INLINED and size_of(u) > _LARGEST_GROWTH * self.graph.reach(u):
             raise Unsupported(self.left[u])  # it is a broadcast, which must not be stored
         return Inlining(frozenset([u]), frozenset())
 

@@ -72,17 +72,14 @@ class Recipe(NamedTuple):
     @property
     def needed(self) -> list[int]:
         """The steps on which some write depends."""
-        found = {number for write in self.writes for number in (write.value, write.key) if number is not None}
-        for number in reversed(range(len(self.steps))):
-            if number in found:
-                found.update(self.steps[number].sources)
-        return sorted(found)
+        results = (number for write in self.writes for number in (write.value, write.key) if number is not None)
+        return self.inputs(*results, given=None)
 
-    def inputs(self, *results: int) -> list[int]:
-        """The steps from which these are computed, themselves included. A reduction counts as given."""
+    def inputs(self, *results: int, given: Ops | None = Ops.REDUCE) -> list[int]:
+        """The steps from which these are computed, themselves included, but not the sources of a `given` step."""
         found = set(results)
         for number in reversed(range(len(self.steps))):
-            if number in found and self.steps[number].op is not Ops.REDUCE:
+            if number in found and self.steps[number].op is not given:
                 found.update(self.steps[number].sources)
         return sorted(found)
 
