@@ -9,13 +9,8 @@ import numpy as np
 import openai
 import pytest
 from gguf import GGMLQuantizationType as Type
-from tinygrad import Tensor
-from tinygrad.llm.gguf import _GGML_QUANT, ggml_data_to_tensor
 
-import tinytk as tk
 from tinytk.llm.__main__ import main
-
-from .support import error, randn, tensor
 
 WIDTH = 32
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -111,19 +106,3 @@ def test_the_server_listens_only_where_it_is_told(cpu, tmp_path, monkeypatch, fl
     monkeypatch.setattr("tinytk.llm.__main__._refuse_long_prompts", lambda model: setattr(model, "warmup", list))
     with pytest.raises(SystemExit, match=rf"cannot listen on .*asked for \('{host}', 8123\)"):
         main()
-
-
-@pytest.mark.parametrize("rows", [1, pytest.param(20, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("kind", [Type(number) for number in _GGML_QUANT if Type(number) != Type.Q1_0], ids=lambda kind: kind.name)
-def test_a_packed_weight_is_what_the_gguf_package_unpacks(cpu, kind, rows):
-    """Random bytes can be any scale, so only blocks of a usual size are used. The package cannot unpack Q1_0."""
-    elements, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = np.random.default_rng(0).integers(256, size=(16384, size), dtype=np.uint8)
-    with np.errstate(all="ignore"):
-        values = gguf.dequantize(blocks, kind)
-    largest = np.abs(values).max(1)
-    usual = np.flatnonzero((largest > 0.1) & (largest < 100))[: 24 * 512 // elements]
-    x = randn(rows, 512)
-    with tk.accelerate():
-        weight = ggml_data_to_tensor(Tensor(blocks[usual].ravel()).realize(), 24 * 512, kind.value).reshape(24, 512)
-        assert error(tensor(x) @ weight.T, x @ values[usual].reshape(24, 512).T) < 1e-5

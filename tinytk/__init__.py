@@ -36,6 +36,7 @@ from .language.functions import (
 )
 from .language.global_memory import Global
 from .language.random_numbers import threefry, uniform
+from .language.rows import apply_rows
 from .language.scope import Scope
 from .language.selection import concatenate, topk
 from .language.shared_memory import SharedTile
@@ -53,8 +54,8 @@ _toolchain.offer_wheels()
 __all__ = [
     "Block", "Blocks", "Disagreement", "Global", "InPlace", "Int", "Kernel", "KernelError", "Op", "Output", "Placement",
     "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile", "SimulationError", "Span", "Stream", "Switch",
-    "Target", "TargetError", "Tile", "Variable", "abs", "accelerate", "apply", "blocks", "concatenate", "cos", "erf",
-    "exp", "exp2", "floor", "fmod", "kernel", "log", "log2", "maximum", "minimum", "op", "placement", "reduce", "round",
-    "rsqrt", "scan", "sigmoid", "sin", "sqrt", "tanh", "target_for", "threefry", "topk", "trunc", "uniform",
-    "use_target", "where",
+    "Target", "TargetError", "Tile", "Variable", "abs", "accelerate", "apply", "apply_rows", "blocks", "concatenate",
+    "cos", "erf", "exp", "exp2", "floor", "fmod", "kernel", "log", "log2", "maximum", "minimum", "op", "placement",
+    "reduce", "round", "rsqrt", "scan", "sigmoid", "sin", "sqrt", "tanh", "target_for", "threefry", "topk", "trunc",
+    "uniform", "use_target", "where",
 ]  # fmt: skip

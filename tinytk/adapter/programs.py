@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tinygrad import Context, Device, UOp, dtypes
@@ -28,6 +28,7 @@ class Binary:
     reads: tuple[bool, ...]  # for each buffer
     writes: tuple[bool, ...]
     numbers: tuple[DType, ...]  # the arguments that follow the buffers
+    is_early: bool = False  # it waits by itself for the kernel before it
 
     @functools.cached_property
     def parts(self) -> tuple[UOp, UOp, UOp]:
@@ -44,7 +45,7 @@ class Binary:
         return TinyELF(self.code, to_function_name(self.name), Target(), signature, self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Binary, (self.name, self.source, self.code, self.threads, self.reads, self.writes, self.numbers)
+        return Binary, tuple(getattr(self, each.name) for each in fields(self))
 
 
 def use_loaded(binary: Binary, device: str, program: object) -> None:

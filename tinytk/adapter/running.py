@@ -10,6 +10,7 @@ from tinygrad import UOp
 from tinygrad.engine import jit, realize
 from tinygrad.uop.ops import Ops, PatternMatcher, ProgramInfo, UPat, sym_infer
 
+from . import chains
 from .launches import Launch
 from .programs import loaded
 
@@ -72,7 +73,7 @@ def _build(graph: UOp, inputs: tuple[UOp, ...]) -> UOp:
 
     tinygrads, ProgramInfo.launch_dims = ProgramInfo.launch_dims, placeholders  # type: ignore[method-assign, assignment]
     try:
-        realize.get_graph_runtime(graph, inputs)
+        chains.link(realize.get_graph_runtime(graph, inputs))
     finally:
         ProgramInfo.launch_dims = tinygrads  # type: ignore[method-assign]
     return graph

@@ -13,7 +13,7 @@ from tinygrad.helpers import SCACHE
 from tinygrad.uop.ops import KernelInfo, Ops, PatternMatcher, UPat, graph_rewrite
 
 from . import deferred
-from .graphs import needless_contiguous
+from .graphs import needless_contiguous, written_in
 
 HOLD_DATA_ONLY = ("DISK", "NPY", "PYTHON", "TINYFS")  # devices
 _ALIGNMENT = 16  # in bytes, of every buffer that our kernels get
@@ -85,7 +85,7 @@ def _realigned(call: UOp) -> UOp:
     """Each unaligned slice that is only read is passed from an earlier start, and the graph copies what it wants."""
     graph, *arguments = call.src
     nodes = graph.toposort(enter_calls=False)
-    written = {u.buf_uop for u in nodes if u.op is Ops.AFTER}
+    written = written_in(nodes)
     copies = {}
     for param in (u for u in nodes if u.op is Ops.PARAM and u.arg.slot >= 0 and u not in written):
         if excess := _excess(argument := arguments[param.arg.slot]):

@@ -26,6 +26,7 @@ class Printed(NamedTuple):
     numbers: tuple[UOp, ...]
     shared_bytes: int
     scratch_bytes: int
+    is_early: bool
 
 
 def remembered(kernel: Specialisation, make: Callable[[], Printed]) -> Printed:

@@ -104,7 +104,9 @@ def _build(kernel: Specialisation, device: Devices) -> Built:
         code = compiler.binary(printed.source, target, devices[0])
     initialised = (*(argument.initialised for argument in kernel.tensors), *[False] * bool(printed.scratch_bytes))
     kinds = tuple(number.dtype for number in printed.numbers)
-    binary = programs.Binary(printed.name, printed.source, code, printed.threads, initialised, printed.written, kinds)
+    binary = programs.Binary(
+        printed.name, printed.source, code, printed.threads, initialised, printed.written, kinds, printed.is_early
+    )
     for each in devices:
         if target.simulated:  # as a loaded program, a simulation is lazy and JIT-able, and its errors reach the caller
             programs.use_loaded(binary, each, Simulation(trace(kernel), target, initialised))
@@ -150,5 +152,5 @@ def _record(kernel: Specialisation, choices: Choices) -> Record:
 def _printed(kernel: Specialisation) -> Printed:
     program = trace(kernel)
     written = tuple(param in program.written for param in program.params)
-    sizes = program.shared_bytes, program.scratch_bytes
-    return Printed(program.name, render(kernel), program.grid, program.threads, written, program.numbers, *sizes)
+    needs = program.shared_bytes, program.scratch_bytes, program.is_early
+    return Printed(program.name, render(kernel), program.grid, program.threads, written, program.numbers, *needs)

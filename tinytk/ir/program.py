@@ -38,3 +38,4 @@ class Program:
     occupancy: int
     shared_itemsize: int  # of the smallest element in shared memory
     scratch_bytes: int = 0  # global memory that the kernel needs for itself, passed as its last buffer
+    is_early: bool = False

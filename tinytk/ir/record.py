@@ -27,6 +27,7 @@ class Record:
     body: list[Statement] = field(default_factory=list)
     warps: int = 1  # that compute
     occupancy: int = 1
+    is_early: bool = False  # it may start before the kernel that precedes it has ended
     # The grid pass adds:
     grid: Grid = Grid()
     persistent: bool = False

@@ -129,6 +129,14 @@ class Map(Statement, reads="operands", writes="result"):
     function: Function
 
 
+class MapRows(Statement, reads="operands", writes="result"):
+    """`function` takes a row of each operand, one after another, and gives the result's row."""
+
+    result: Registers
+    operands: tuple[Operand, ...]
+    function: Function
+
+
 class Update(Statement, reads="result column", writes="result"):
     """result = function(result, column), which a thread skips if all its entries of `column` are `neutral`."""
 
@@ -207,6 +215,13 @@ class Allocate(Statement):
 class Load(Statement, reads="source", writes="result"):
     result: Registers
     source: Window
+
+
+class Prefetch(Statement):
+    """A hint, which reads nothing that the kernel can see."""
+
+    source: GlobalWindow
+    warps: int
 
 
 class Store(Statement, reads="tile", writes="target"):

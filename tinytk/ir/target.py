@@ -27,6 +27,8 @@ class Target:
     atomic_axis: int = field(default=1, repr=False)
     # Besides the 16-bit floats, the dtypes that `mma` multiplies without converting them.
     native_operands: tuple[DType, ...] = field(default=(), repr=False)
+    # Whether a kernel can start before the one that precedes it has ended.
+    starts_early: bool = field(default=False, repr=False)
 
     @property
     def is_gpu(self) -> bool:

@@ -53,8 +53,11 @@ class Block(Scope):
         recorder.has_chosen, recorder.choices.offered = True, len(candidates)
         return candidates[recorder.choices.taken]
 
-    def launch(self, warps: int = 4, *, occupancy: int = 1) -> None:
-        """Sets the block's computing warps, and how many blocks should share a multiprocessor. It comes first."""
+    def launch(self, warps: int = 4, *, occupancy: int = 1, early: bool = False) -> None:
+        """Sets the block's computing warps, and how many blocks should share a multiprocessor. It comes first.
+
+        An `early` kernel may start while the one before it still runs. It can prefetch then, and waits for all else.
+        """
         recorder = current()
         warps, occupancy = static_size(warps, "warps"), static_size(occupancy, "occupancy")
         if recorder.launch is not None or recorder.has_work:
@@ -62,6 +65,7 @@ class Block(Scope):
         if warps * self.target.lanes > MOST_THREADS:
             raise KernelError(f"{warps} warps are more than the {MOST_THREADS} threads that a block can have")
         recorder.launch = (warps, occupancy) if self.target.is_gpu else (1, 1)
+        recorder.is_early = bool(early) and self.target.starts_early
 
     @property
     def warp(self) -> Scope:

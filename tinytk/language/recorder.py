@@ -65,6 +65,7 @@ class Recorder:
         self.target: Target = start.target
         self.choices, self.outermost = choices, outermost
         self.launch: tuple[int, int] | None = None  # warps and occupancy, fixed at their first use
+        self.is_early = False
         self.has_chosen = self.has_work = False
         self.visible: dict[Name, None] = dict.fromkeys(map(register_of, (ANY_WARP, ROW, COL)))
         self.visible.update(dict.fromkeys(name for each in start.parameters for name in (each, each.memory)))
@@ -87,7 +88,9 @@ class Recorder:
 
     def so_far(self) -> Record:
         warps, occupancy = self.launch or (self.warps_of(None), 1)
-        return dataclasses.replace(self._start, body=self._body, warps=warps, occupancy=occupancy)
+        return dataclasses.replace(
+            self._start, body=self._body, warps=warps, occupancy=occupancy, is_early=self.is_early
+        )
 
     def finish(self) -> Record:
         self._check_innermost(None)

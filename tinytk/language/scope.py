@@ -10,9 +10,10 @@ from tinygrad.dtype import DType
 from ..errors import KernelError
 from ..ir.record import group_index
 from ..ir.scalar import Scalar
-from ..ir.statements import Allocate, Load, Print, Share, Sync
+from ..ir.statements import Allocate, Load, Prefetch, Print, Share, Sync
 from ..ir.tiles import Shape
 from ..ir.variables import index_below, variable
+from .global_memory import Global
 from .memory import MemoryTile
 from .recorder import ScopeSize, current
 from .shared_memory import SharedTile, shared_buffer
@@ -75,6 +76,12 @@ class Scope:
         tile = declare(window.shape, window.dtype, self._scope, wide=_run(wide))
         current().add(Load(tile._value, window))
         return tile
+
+    def prefetch(self, window: Global) -> None:
+        """Starts to bring a window into the cache, where the hardware can. It changes no result."""
+        if not isinstance(window, Global):
+            raise KernelError(f"prefetch() takes a window of global memory, not {type(window).__name__}")
+        current().add(Prefetch(window._operand, current().warps_of(self._scope)))
 
     def shared(self, rows: int, cols: int, dtype: DType = dtypes.float32) -> SharedTile:
         """Uninitialised shared memory, one tile for each scope. It stays allocated for the whole kernel."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import operator
 
+from ..ir import uops
 from ..ir.planned import ReduceInThread, ReduceInWarp
 from ..ir.scalar import Scalar, expression, scalar
-from ..ir.statements import Declare, Map, Transpose, Update
+from ..ir.statements import Declare, Map, MapRows, Transpose, Update
 from ..ir.tiles import Registers
 from .emitter import Emitter, Held
 
@@ -29,6 +30,15 @@ def map_elements(code: Emitter, statement: Map) -> None:
         return function(*(_broadcast(operand, r, c) for operand in operands), position=position)[0]
 
     result.fill(element)
+
+
+def map_rows(code: Emitter, statement: MapRows) -> None:
+    """One step for the whole row, so that what its elements have in common is computed once."""
+    result = code.tiles[statement.result]
+    operands = [code.tiles[operand] for operand in statement.operands if isinstance(operand, Registers)]
+    for r in (code.at_once if code.target.is_gpu else code.loop)(result.layout.rows.held):
+        row = statement.function(*(_broadcast(x, r, scalar(c)) for x in operands for c in range(x.layout.shape[1])))
+        code.add(uops.together([result.storing(r, c, value) for c, value in enumerate(row)]))
 
 
 def update(code: Emitter, statement: Update) -> None:

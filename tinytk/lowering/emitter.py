@@ -67,6 +67,7 @@ class Emitter(Builder):
             occupancy=record.occupancy,
             shared_itemsize=min((dtype.itemsize for dtype in shared_dtypes), default=4),
             scratch_bytes=sum(each.max_numel() for each in scratch),
+            is_early=record.is_early,
         )
 
     def memory(self, window: Window) -> Memory:

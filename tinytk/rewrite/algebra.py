@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tinygrad import dtypes
-from tinygrad.dtype import DType
+from tinygrad.dtype import DType, truncate
 from tinygrad.uop.ops import Ops, python_alu
 
 from .templates.recipe import Step
@@ -16,6 +16,7 @@ from .views import HALVES
 
 COMPARISONS = (Ops.CMPLT, Ops.CMPNE, Ops.CMPEQ)
 _FOLDED = (Ops.ADD, Ops.MUL, Ops.RECIPROCAL, *COMPARISONS)
+_WRAPPING = (Ops.ADD, Ops.MUL, Ops.AND, Ops.OR, Ops.XOR)
 _DEEPEST_FACTOR, _DEEPEST_SUM = 5, 3
 _LARGEST_POWER = 64  # that is multiplied out
 _MILD_FACTOR = 2**20  # two constants within this of 1 can be multiplied first
@@ -68,6 +69,9 @@ class Steps:
         if op is Ops.WHERE and values[0] is not None:
             chosen = sources[1 if values[0] else 2]
             return chosen if self.steps[chosen].dtype == dtype else self.cast(chosen, dtype)
+        if op in _WRAPPING and dtype in dtypes.uints:  # as in x + -1, where the language would refuse the constant
+            pairs = zip(sources, values, strict=True)
+            sources = tuple(x if value is None else self.constant(truncate[dtype](value), dtype) for x, value in pairs)
         if op is Ops.POW:
             return self._power(sources[0], sources[1], dtype)
         if op is Ops.ADD and dtypes.is_float(dtype) and sources[0] == sources[1]:

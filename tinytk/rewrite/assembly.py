@@ -12,14 +12,19 @@ from tinygrad.uop.ops import Ops
 
 import tinytk as tk
 
+from ..adapter.graphs import is_reinterpreted_input
 from ..bridge import program
 from ..bridge.zeros import zeroed
+from .expressions import is_stored
+from .extents import Extents
 from .fusion import Precedence, Refused, fused
-from .graph import Graph, inputs_first, with_sources
-from .launches import Launch, batched, launch_of
+from .graph import Graph
+from .launches import Launch, batched, launch_of, launch_of_merged
+from .merging import merged
 from .plans import Scatter
 from .reuse import overwrites
-from .roots import Roots, is_stored
+from .roots import Roots
+from .traversal import inputs_first, with_sources
 from .views import size_of
 
 _FEW_KERNELS = 8  # these compile too soon for a progress bar
@@ -46,7 +51,11 @@ def _launches(roots: Roots) -> list[Launch]:
         for x in roots.inputs(u):
             readers[x].add(u)
     reused = overwrites(pieces, readers)
-    return batched([launch_of(piece, piece.stored(readers), reused) for piece in pieces], precedence)
+    extents = Extents(roots, pieces)
+    launches = [launch_of_merged(each, readers, extents) for each in merged(pieces, readers, precedence)]
+    done = {piece for launch in launches for piece in launch.pieces}
+    launches += [launch_of(piece, piece.stored(readers), reused, extents) for piece in pieces if piece not in done]
+    return batched(launches, precedence)
 
 
 def _compile(launches: Sequence[Launch]) -> None:
@@ -90,7 +99,9 @@ class Assembly:
         device = launch.members[0].device
         targets = {u: self._target(u, launch) for u in launch.stored}
         buffers = [targets[u] if u in targets else self._in_memory(u, device) for u in launch.tensors]
-        call = program.launch(launch.kernel, device, buffers, [], launch.bytes_moved, operations=launch.operations)
+        call = program.launch(
+            launch.kernel, device, buffers, launch.call.numbers, launch.bytes_moved, operations=launch.operations
+        )
         for u, buffer in targets.items():
             self.values[u] = buffer.after(call).reshape(u.shape)
 
@@ -106,7 +117,7 @@ class Assembly:
         return zeroed(buffer, buffer.shape, u.device) if isinstance(launch.pieces[0].anchor, Scatter) else buffer
 
     def _in_memory(self, u: UOp, device: str | tuple[str, ...]) -> UOp:
-        value = self.values[u]
+        value = self.values[u.src[0] if is_reinterpreted_input(u) else u]
         if value.device is None:
             if (u, device) not in self._constants:
                 self._constants[u, device] = value.clone(device)

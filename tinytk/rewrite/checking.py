@@ -11,10 +11,10 @@ from tinygrad import UOp, dtypes
 from ..adapter.deferred import Swapped
 from ..adapter.probes import probe
 from ..errors import Disagreement
-from .graph import inputs_first, sources, with_sources
 from .launches import Launch
 from .report import attention, describe
 from .roots import stored_value
+from .traversal import inputs_first, sources, with_sources
 from .views import HALVES
 
 # Of the difference, over the largest magnitude. Each is several times what rounding alone gives.
@@ -33,7 +33,10 @@ def comparisons(launch: Launch, values: Mapping[UOp, UOp]) -> Iterator[UOp]:
         tolerance = _ROUNDED if has_halves or piece.kind == "products" else _UNROUNDED
         for u in piece.members:
             if u in values:
-                yield _comparison(values[u], plain[u], f"{piece.kind}: {describe(piece)}", tolerance)
+                ours, tinygrads = (
+                    x if (extent := launch.extents.get(u)) is None else extent.masked(x) for x in (values[u], plain[u])
+                )
+                yield _comparison(ours, tinygrads, f"{piece.kind}: {describe(piece)}", tolerance)
 
 
 def of_attention(swapped: Swapped) -> UOp:

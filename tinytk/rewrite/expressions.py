@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tinygrad import UOp, dtypes
 from tinygrad.dtype import Invalid
 from tinygrad.uop.ops import GroupOp, Ops
 
-from ..adapter.graphs import arange_step
+from ..adapter.graphs import arange_step, is_reinterpreted_input
 from .algebra import COMPARISONS, Steps
 from .indices import Index, ravel, unravel
+from .plans import Gather, Plan
 from .templates.elements import ELEMENTWISE
 from .views import FLOATS, HALVES, Element, is_static, moved, operand, shape_of
 
 _STORED = (*FLOATS, *dtypes.ints, dtypes.bool)
 _MOST_STACKED = 16
+_STORED_BY_TINYGRAD = (Ops.AFTER, Ops.PARAM, Ops.BUFFER, Ops.COPY, Ops.MSTACK, Ops.MSELECT, Ops.CONTIGUOUS)
+INLINED = frozenset((*ELEMENTWISE, *GroupOp.Movement, Ops.STACK))
 
 
 class Unsupported(Exception):
@@ -24,6 +27,10 @@ class Unsupported(Exception):
 
 class Misfit(Exception):
     """Values that cannot share a kernel."""
+
+
+def is_stored(u: UOp) -> bool:
+    return u.op in _STORED_BY_TINYGRAD or is_reinterpreted_input(u)
 
 
 def check_storable(u: UOp) -> None:
@@ -39,10 +46,10 @@ class Expressions(Steps):
     A load's argument is an Element until the kernel's tensors are known.
     """
 
-    def __init__(self, is_read: Callable[[UOp], bool]):
+    def __init__(self, is_read: Callable[[UOp], bool], plans: Mapping[UOp, Plan]):
         super().__init__()
         self.results: dict[UOp, tuple[Index, int]] = {}  # what the kernel itself computes: where, and in which step
-        self._is_read = is_read
+        self._is_read, self._plans = is_read, plans
         self._values: dict[Element, int] = {}
 
     def value(self, element: Element) -> int:
@@ -55,8 +62,20 @@ class Expressions(Steps):
             self._values[element] = self._loaded(element) if self._is_read(element.tensor) else self.inlined(element)
         return self._values[element]
 
+    def unpacked(self, element: Element) -> int:
+        """With all of it inlined that is not in memory already, lookups in tables too."""
+        usual, self._is_read = self._is_read, is_stored
+        try:
+            return self.value(element)
+        finally:
+            self._is_read = usual
+
     def inlined(self, element: Element) -> int:
         u, at = element
+        if isinstance(gather := self._plans.get(u), Gather):
+            key, entry = (x.substituted({gather.kept: at}) for x in (gather.key, gather.value))
+            sources = self.value(key), self.unpacked(entry) if gather.packed else self.value(entry)
+            return self.add(Ops.INDEX, u.dtype, *sources, argument=gather.picked)
         check_inlined(u)
         if u.op is Ops.CONST:
             return self.constant(u.val, u.dtype)

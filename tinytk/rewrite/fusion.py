@@ -12,7 +12,7 @@ from tinygrad.uop.ops import GroupOp, Ops
 
 from .expressions import Misfit, Unsupported
 from .pieces import Piece
-from .plans import Product, Reduction
+from .plans import Matvec, Product, Reduction
 from .roots import Roots
 from .templates.sweep import Sweep
 from .views import size_of
@@ -94,12 +94,18 @@ def fused(roots: Roots, precedence: Precedence) -> list[Piece]:
             keys = [(x, plan.space) for x in roots.inputs(root) if size_of(x) == size_of(plan.term.tensor)]
             neighbours += [last_reductions[key] for key in keys if key in last_reductions]
             last_reductions.update(dict.fromkeys(keys, root))
-        for producer in neighbours:
+        for producer in (x for x in neighbours if not _has_sibling(pieces[x], [pieces[y] for y in producers])):
             joined = _joined(pieces[producer], pieces[root], roots, precedence)
             if joined is not None:
                 precedence.join(joined.members)
                 pieces.update(dict.fromkeys(joined.members, joined))
     return list(dict.fromkeys(pieces.values()))
+
+
+def _has_sibling(piece: Piece, others: Sequence[Piece]) -> bool:
+    """Products of the same vectors can share a launch, so long as neither's epilogue waits for the other."""
+    siblings = (other.anchor for other in others if other is not piece)
+    return isinstance(plan := piece.anchor, Matvec) and any(isinstance(x, Matvec) and x.a == plan.a for x in siblings)
 
 
 def _alone(roots: Roots) -> dict[UOp, Piece]:

@@ -2,68 +2,28 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tinygrad import UOp
-from tinygrad.uop.ops import GroupOp, Ops
+from tinygrad.uop.ops import Ops
 
 import tinytk as tk
 
-from ..adapter.graphs import arange_step
-from .expressions import Unsupported, check_storable
+from .expressions import INLINED, Unsupported, check_storable
 from .indices import Axis
 from .one_hot import plan_one_hot
-from .plans import Plan, Reordered, Split
+from .padding import Padding
+from .plans import Gather, Matvec, PackedProduct, Plan, Reordered, Rewritten, Split
 from .products import is_product, plan_product
 from .reductions import plan_reduction
 from .settings import Settings
 from .simplify import with_cast_beneath_views
-from .templates.elements import ELEMENTWISE
 from .terms import Terms, in_parts, position, reordered
+from .traversal import inputs_first, readers_in, sources, with_sources
 from .views import Element, is_static, moved, shape_of, size_of
-
-Node = TypeVar("Node", bound=Hashable)
-INLINED = frozenset((*ELEMENTWISE, *GroupOp.Movement, Ops.STACK))
-
-
-def inputs_first(starts: Iterable[Node], inputs: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    """All that can be reached from `starts`, each after its inputs. A model's graph is too deep for recursion."""
-    order: list[Node] = []
-    seen: set[Node] = set()
-    stack: list[tuple[Node, bool]] = [(node, False) for node in reversed(list(starts))]
-    while stack:
-        node, is_due = stack.pop()
-        if is_due:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack += [(node, True), *((source, False) for source in reversed(list(inputs(node))))]
-    return order
-
-
-def sources(u: UOp) -> tuple[UOp, ...]:
-    """Its tensors, without its shapes or its body."""
-    if u.op in (Ops.PARAM, Ops.BUFFER) or arange_step(u) is not None:
-        return ()
-    if u.op in (Ops.CALL, Ops.FUNCTION):
-        return u.src[1:]
-    return u.src[:1] if u.op in GroupOp.Movement else u.src
-
-
-def with_sources(u: UOp, replacement: Callable[[UOp], UOp]) -> UOp:
-    old = sources(u)
-    start = int(u.op in (Ops.CALL, Ops.FUNCTION))
-    return u.replace(src=(*u.src[:start], *map(replacement, old), *u.src[start + len(old) :]))
-
-
-def readers_in(nodes: Iterable[UOp]) -> dict[UOp, list[UOp]]:
-    readers = collections.defaultdict(list)
-    for u in nodes:
-        for source in sources(u):
-            readers[source].append(u)
-    return readers
+from .weight_products import plan_weight_product
+from .weights import packed_tensors
 
 
 def _order_read_in(reduce: UOp, readers: Mapping[UOp, Sequence[UOp]]) -> Reordered | None:
@@ -98,15 +58,30 @@ class Graph:
         self.plans: dict[UOp, Plan] = {}
         self.reasons: dict[UOp, str] = {}
         self._reaches: dict[UOp, int] = {}
-        planned: dict[UOp, UOp] = {}
-        order = inputs_first([sink], sources)
+        self._planned_as: dict[UOp, UOp] = {}
+        padding = Padding(sink)
+        self.sink = self._with_plans(padding.sink)
+        # tinygrad is faster at a symbolic shape than at its largest.
+        left = {
+            u: self.reasons[x]
+            for u, twin in padding.reductions.items()
+            if (x := self._planned_as.get(twin)) in self.reasons
+        }
+        if left:
+            self.sink = self._with_plans(Padding(sink, without=left).sink)
+
+    def _with_plans(self, top: UOp) -> UOp:
+        done = self._planned_as
+        done.update({u: u for u in (*self.plans, *self.reasons)})
+        order = inputs_first([top], lambda u: () if u in done else sources(u))
         readers = readers_in(order)
-        for old in order:
-            u = with_cast_beneath_views(with_sources(old, planned.__getitem__))
+        for old in (old for old in order if old not in done):
+            u = with_cast_beneath_views(with_sources(old, done.__getitem__))
             if u.op is Ops.REDUCE and sources(u):
                 u = self._planned(u, may_split=True, wanted_order=_order_read_in(old, readers))
-            planned[old] = u
-        self.sink = planned[sink]
+            done[old] = u
+            done.setdefault(u, u)
+        return done[top]
 
     def reach(self, u: UOp) -> int:
         """The size of the largest tensor in memory from which `u` is computed, or its own if that is less."""
@@ -132,7 +107,9 @@ class Graph:
         except Unsupported as reason:
             self.reasons[reduce] = str(reason)
             return reduce
-        if wanted_order is not None and is_product(reduce):
+        if isinstance(plan, Rewritten):
+            return self._with_plans(plan.value)
+        if wanted_order is not None and is_product(reduce) and not isinstance(plan, Matvec | PackedProduct):
             plan = wanted_order
         if isinstance(plan, Reordered):
             view = reordered(reduce, plan.order)
@@ -144,12 +121,25 @@ class Graph:
         self._planned(over_parts.src[0].base, may_split=False)
         return self._planned(over_parts, may_split=True)
 
-    def _plan(self, reduce: UOp, may_split: bool) -> Plan | Split | Reordered:
+    def _plan(self, reduce: UOp, may_split: bool) -> Plan | Split | Reordered | Rewritten:
         target = target_of(reduce)
         check_storable(reduce)
         terms = Terms(reduce)
-        plan = plan_one_hot(reduce, terms) or plan_product(terms, target, self.settings.float32, may_split)
-        kind = "reductions" if plan is None else "products" if isinstance(plan, Split | Reordered) else plan.kind
+        precision = self.settings.float32
+        plan = (
+            plan_one_hot(reduce, terms)
+            or plan_weight_product(terms, target, precision, self.plans)
+            or plan_product(terms, target, precision, may_split)
+        )
+        if isinstance(plan, Gather):
+            plan = replace(plan, packed=packed_tensors(plan.value.tensor, self.plans))
+        kind = (
+            "reductions"
+            if plan is None
+            else "products"
+            if isinstance(plan, Split | Reordered | Rewritten)
+            else plan.kind
+        )
         if kind in self.settings.without:
             raise Unsupported(f"{kind} were left out")
         return plan or plan_reduction(reduce, terms, self.reach, may_split)

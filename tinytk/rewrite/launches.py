@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tinygrad import UOp
 from tinygrad.uop.ops import Ops
 
-from ..bridge.numbers import Argument
-from ..bridge.options import frozen
 from ..bridge.specialisation import Specialisation
+from .arguments import Call, View, in_runs, strided
+from .extents import Extent, Extents
 from .fusion import Precedence
 from .graph import target_of
-from .indices import Axis
+from .merging import Merged, placed
 from .pieces import Piece
-from .plans import Product, Scatter
+from .plans import Matvec, PackedProduct, Product, Scatter, TiledProduct
+from .templates.epilogue import Epilogue
+from .templates.limit import Limit
+from .templates.matvec import Part, Prologue, matvec
+from .templates.packed_product import grouped_product, packed_product
 from .templates.product import fused_product
 from .templates.recipe import Access, Recipe, Write
 from .templates.sweep import sweep, with_lanes
@@ -29,35 +33,61 @@ _MOST_TENSORS = 60  # tinygrad passes a CPU program at most 63
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """`tensors` has a value for each of the kernel's arguments: one that it reads, or a root that it stores."""
+    """`call` has a View of each value that it reads, and of each root that it stores."""
 
     pieces: tuple[Piece, ...]
-    kernel: Specialisation
-    tensors: tuple[UOp, ...]
+    call: Call
     operations: int
     bytes_moved: int
     overwrites: Mapping[UOp, UOp] = field(default_factory=dict)  # each root that it reads and then replaces
+    extents: Mapping[UOp, Extent | None] = field(default_factory=dict)  # outside which a root holds nothing of use
+
+    @property
+    def kernel(self) -> Specialisation:
+        return self.call.kernel
 
     @property
     def members(self) -> list[UOp]:
         return [member for piece in self.pieces for member in piece.members]
 
     @property
+    def tensors(self) -> list[UOp]:
+        return [view.tensor for view in self.call.views]
+
+    @property
     def stored(self) -> list[UOp]:
-        return [u for u, argument in zip(self.tensors, self.kernel.tensors, strict=True) if argument.written]
+        return [view.tensor for view in self.call.views if view.is_written]
 
 
-def launch_of(piece: Piece, stored: Sequence[UOp], overwrites: Mapping[UOp, UOp]) -> Launch:
+def launch_of(piece: Piece, stored: Sequence[UOp], overwrites: Mapping[UOp, UOp], extents: Extents) -> Launch:
+    limit = extents.limits.get(piece)
     if isinstance(piece.anchor, Product):
-        return _product(piece, piece.anchor, stored)
-    return _sweep(piece, stored, {old: new for old, new in overwrites.items() if new in stored})
+        launch = _product(piece, piece.anchor, stored, limit)
+    else:
+        launch = _sweep(piece, stored, {old: new for old, new in overwrites.items() if new in stored}, limit)
+    return replace(launch, extents=extents.read)
+
+
+def launch_of_merged(merged: Merged, readers: Mapping[UOp, set[UOp]], extents: Extents) -> Launch:
+    pieces, parts, operations, moved = merged.products, [], 0, 0
+    for piece in pieces:
+        plan = piece.anchor
+        assert isinstance(plan, Matvec)
+        parts.append(Part(plan.weights, _epilogue(piece, plan, piece.stored(readers))))
+        operations += _operations(plan, parts[-1].epilogue)
+        moved += _bytes_moved(piece, plan, piece.stored(readers))
+    assert isinstance(plan, Matvec)
+    vectors = _left_operand(plan) if merged.prologue is None else _prologue(merged.prologue, plan)
+    limit = extents.limits.get(pieces[0]) if len(pieces) == 1 else None
+    call = Call(matvec, (vectors, tuple(parts), limit), target_of(pieces[0].members[0]), {"depth": plan.depth})
+    return Launch((*pieces, *filter(None, [merged.prologue])), call, operations, moved, extents=extents.read)
 
 
 def batched(launches: Sequence[Launch], precedence: Precedence) -> list[Launch]:
     """An optimizer does the same to many tensors. Equal updates that do not wait on each other share a launch."""
     found, groups = [], collections.defaultdict(list)
     for launch in launches:
-        is_update = any(argument.written and argument.initialised for argument in launch.kernel.tensors)
+        is_update = any(view.is_written and view.is_read for view in launch.call.views)
         if is_update and launch.pieces[0].anchor is None:
             groups[launch.kernel, launch.members[0].device].append(launch)
         else:
@@ -84,14 +114,12 @@ def _independent(launches: list[Launch], size: int, precedence: Precedence) -> I
 
 def _together(batch: Sequence[Launch]) -> Launch:
     first, copies = batch[0], len(batch)
-    arguments = tuple(replace(x, name=f"t{slot}") for slot, x in enumerate(first.kernel.tensors * copies))
-    kernel = replace(first.kernel, arguments=arguments, options=frozen({**first.kernel.keywords, "copies": copies}))
+    call = replace(first.call, positional=(tuple(launch.call.positional[0][0] for launch in batch), None))
     pieces = tuple(launch.pieces[0] for launch in batch)
-    tensors = tuple(u for launch in batch for u in launch.tensors)
-    return Launch(pieces, kernel, tensors, first.operations * copies, first.bytes_moved * copies)
+    return Launch(pieces, call, first.operations * copies, first.bytes_moved * copies)
 
 
-def _sweep(piece: Piece, stored: Sequence[UOp], overwrites: dict[UOp, UOp]) -> Launch:
+def _sweep(piece: Piece, stored: Sequence[UOp], overwrites: dict[UOp, UOp], limit: Limit[UOp] | None) -> Launch:
     """Each tensor is one argument. One that is updated in place goes by the root that overwrites it."""
     updates = {u.src[0]: u for u in stored if u.op is Ops.AFTER} | overwrites
     read = [updates.get(load.tensor, load.tensor) for load in piece.loads]
@@ -101,46 +129,70 @@ def _sweep(piece: Piece, stored: Sequence[UOp], overwrites: dict[UOp, UOp]) -> L
     is_scatter = isinstance(piece.anchor, Scatter)
     space = piece.space if is_scatter else with_lanes(piece.space, recipe, list(map(size_of, tensors)))
 
-    def argument(slot: int, u: UOp) -> Argument:
-        lanes = space.lanes if size_of(u) % space.lanes == 0 else 1
-        shape, strides = (size_of(u) // lanes, lanes), (lanes, 1)
-        return Argument(f"t{slot}", u.dtype, shape, strides, written=u in stored, initialised=is_scatter or u in read)
+    def view(u: UOp) -> View:
+        runs = in_runs(u, space.lanes if size_of(u) % space.lanes == 0 else 1)
+        return replace(runs, is_read=is_scatter or u in read, is_written=u in stored)
 
-    options = frozen({"recipe": recipe, "space": space, "copies": 1})
-    arguments = tuple(argument(slot, u) for slot, u in enumerate(tensors))
-    kernel = Specialisation(sweep, arguments, options, target_of(piece.members[0]))
+    sets = (tuple(map(view, tensors)),)
+    call = Call(sweep, (sets, limit), target_of(piece.members[0]), {"recipe": recipe, "space": space})
     positions = space.kept.size * space.summed.size
     taken_in = collections.Counter[UOp]()
     for u, at in piece.loads:
         taken_in[u] = min(taken_in[u] + min(count(at.axes), positions), size_of(u))
     moved = sum(n * u.dtype.itemsize for u, n in taken_in.items()) + _bytes(stored)
     operations = recipe.operations((space.kept, space.summed), space.summed)
-    return Launch((piece,), kernel, tuple(tensors), operations, moved, overwrites)
+    return Launch((piece,), call, operations, moved, overwrites)
 
 
-def _product(piece: Piece, product: Product, stored: Sequence[UOp]) -> Launch:
+def _product(piece: Piece, plan: Product, stored: Sequence[UOp], limit: Limit[UOp] | None) -> Launch:
+    assert isinstance(plan, TiledProduct | PackedProduct)
+    epilogue = _epilogue(piece, plan, stored)
+    function: Callable[..., None]
+    operands: tuple[object, ...]
+    if isinstance(plan, TiledProduct):
+        *batches, _, cols = plan.axes
+        function, operands = fused_product, (_left_operand(plan), strided(plan.b, (*batches, plan.depth, cols)))
+    elif plan.groups is None:
+        function, operands = packed_product, (_left_operand(plan), *plan.weights)
+    else:
+        function, operands = grouped_product, (plan.groups, plan.weights.form)
+    options = {"dtype": plan.dtype, "tile": plan.tile}
+    call = Call(function, (*operands, epilogue, limit), target_of(piece.members[0]), options)
+    return Launch((piece,), call, _operations(plan, epilogue), _bytes_moved(piece, plan, stored))
+
+
+def _left_operand(plan: Product) -> View:
+    return strided(plan.a, (*plan.axes[:-1], plan.depth))
+
+
+def _epilogue(piece: Piece, plan: Product, stored: Sequence[UOp]) -> Epilogue[View]:
     """Each access is an argument, since the strides are the argument's."""
-    *batches, rows, cols = product.axes
-    elements = [product.a, product.b, *piece.loads, *(Element(u, product.at) for u in stored)]
-    axes = [(*batches, rows, product.depth), (*batches, product.depth, cols), *[product.axes] * (len(elements) - 2)]
-
-    def argument(slot: int, element: Element, axes: Sequence[Axis]) -> Argument:
-        u, at = element
-        strides, is_written = at.strides(axes), slot >= len(elements) - len(stored)
-        assert strides is not None
-        shape = tuple(axis.size for axis in axes)
-        return Argument(
-            f"t{slot}", u.dtype, shape, strides, at.constant, written=is_written, initialised=not is_written
-        )
-
     loads = [Access(slot, load.at) for slot, load in enumerate(piece.loads)]
     recipe = _recipe(piece, loads, {u: len(loads) + i for i, u in enumerate(stored)})
-    options = frozen({"recipe": recipe, "axes": product.axes, "dtype": product.dtype, "tile": product.tile})
-    arguments = tuple(map(argument, range(len(elements)), elements, axes))
-    kernel = Specialisation(fused_product, arguments, options, target_of(piece.members[0]))
-    operations = 2 * count(product.axes) * product.depth.size + recipe.operations(product.axes)
-    moved = sum(count(at.axes) * u.dtype.itemsize for u, at in elements)
-    return Launch((piece,), kernel, tuple(u for u, _ in elements), operations, moved)
+    results = (strided(Element(u, plan.at), plan.axes, is_written=True) for u in stored)
+    return Epilogue(recipe, plan.axes, (*(strided(load, plan.axes) for load in piece.loads), *results))
+
+
+def _prologue(piece: Piece, plan: Matvec) -> Prologue[View]:
+    axes = placed(piece, plan)
+    loads = [Access(slot, load.at.substituted(axes)) for slot, load in enumerate(piece.loads)]
+    steps = (
+        x._replace(argument=x.argument.substituted(axes)) if x.op is Ops.RANGE else x
+        for x in _recipe(piece, loads, {}).steps
+    )
+    write = Write(Access(0, plan.a.at), piece.expressions.results[plan.a.tensor][1])
+    return Prologue(Recipe(tuple(steps), (write,)), tuple(in_runs(load.tensor) for load in piece.loads))
+
+
+def _operations(plan: Product, epilogue: Epilogue[View]) -> int:
+    return 2 * count(plan.axes) * plan.depth.size + epilogue.recipe.operations(plan.axes)
+
+
+def _bytes_moved(piece: Piece, plan: Product, stored: Sequence[UOp]) -> int:
+    moved = sum(count(at.axes) * u.dtype.itemsize for u, at in (*plan.factors, *piece.loads)) + _bytes(stored)
+    key = plan.weights.key if isinstance(plan, Matvec | PackedProduct) else None
+    share = 1 if key is None else min(count(key.at.axes) / key.experts.size, 1)
+    return moved + int(share * _bytes(list({view.tensor for view in plan.views})))
 
 
 def _recipe(piece: Piece, loads: Sequence[Access], slots: dict[UOp, int]) -> Recipe:

@@ -9,7 +9,7 @@ from tinygrad.uop.ops import Ops
 
 from .expressions import Expressions, Misfit
 from .indices import Axis, Index
-from .plans import Gather, Product, Reduction, Scatter
+from .plans import Gather, PackedProduct, Product, Reduction, Scatter
 from .roots import Roots, stored_value
 from .settings import Kind
 from .templates.sweep import Sweep
@@ -27,7 +27,7 @@ class Piece:
         self.members = tuple(members)
         self._plans = roots.graph.plans
         self.anchor = self._find_anchor()
-        self.expressions = Expressions(roots.is_read)
+        self.expressions = Expressions(roots.is_read, self._plans)
         self.key: int | None = None  # a scatter's step
         for member in members:
             at = self._place(member)
@@ -53,6 +53,13 @@ class Piece:
     @property
     def loads(self) -> list[Element]:
         return [step.argument for step in self.expressions.steps if step.op is Ops.LOAD]
+
+    @property
+    def read(self) -> list[UOp]:
+        return [
+            *(load.tensor for load in self.loads),
+            *(self.anchor.operands if isinstance(self.anchor, Product) else ()),
+        ]
 
     def stored(self, readers: Mapping[UOp, set[UOp]]) -> list[UOp]:
         """The members that reach memory: updates, and those that something outside the piece reads."""
@@ -94,9 +101,6 @@ class Piece:
             return expressions.add(Ops.WMMA, dtypes.float32)
         if isinstance(plan, Reduction):
             return expressions.add(Ops.REDUCE, member.dtype, expressions.value(plan.term), argument=member.arg[0])
-        if isinstance(plan, Gather):
-            key, value = (expressions.value(x.substituted({plan.kept: at})) for x in (plan.key, plan.value))
-            return expressions.add(Ops.INDEX, member.dtype, key, value, argument=plan.picked)
         if isinstance(plan, Scatter):
             self.key = expressions.value(plan.key)
             return expressions.value(plan.value)
@@ -108,14 +112,16 @@ class Piece:
         updates = {member.buf_uop: member for member in self.members if member.op is Ops.AFTER}
         if len(updates) < sum(member.op is Ops.AFTER for member in self.members):
             raise Misfit
-        factors = [self.anchor.a, self.anchor.b] if isinstance(self.anchor, Product) else []
+        factors = [Element(u, Index()) for u in self.anchor.operands] if isinstance(self.anchor, Product) else []
         for load in self.loads + factors:
             update = updates.get(load.tensor.buf_uop) if load.tensor.op in (Ops.AFTER, Ops.PARAM, Ops.BUFFER) else None
             if update is not None and (self.anchor or load != (update.src[0], self.expressions.results[update][0])):
                 raise Misfit
 
     def _check_strided(self, product: Product) -> None:
-        if any(step.op is Ops.INDEX for step in self.expressions.steps):
+        is_scattered = isinstance(product, PackedProduct) and product.groups is not None
+        refused = (Ops.INDEX, Ops.LOAD, Ops.RANGE) if is_scattered else (Ops.INDEX,)
+        if any(step.op in refused for step in self.expressions.steps):
             raise Misfit
         for tensor, at in self.loads:
             if at.strides(product.axes) is None or at.bounds[0] < 0 or at.bounds[1] >= size_of(tensor):

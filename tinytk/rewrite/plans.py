@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
@@ -9,28 +10,76 @@ from tinygrad import UOp
 from tinygrad.dtype import DType
 
 from ..kernels.matmul.tiles import Tiles
+from .arguments import View, views_in
 from .indices import Axis, Index
 from .settings import Kind
+from .templates.packed_product import Groups
 from .templates.sweep import Sweep
+from .templates.weights import Weights
 from .views import Element
 
 
 @dataclass(frozen=True)
 class Product:
-    """Both operands are strided, and are read from memory."""
+    """Of `a`, which is read from memory, and a right operand that each subclass has its own way to read."""
 
     kind: ClassVar[Kind] = "products"
     axes: tuple[Axis, ...]  # the batches, the rows and the columns
     depth: Axis
     a: Element
-    b: Element
     at: Index  # of the result
+
+    @property
+    def factors(self) -> list[Element]:
+        """What it reads at known places."""
+        return [self.a]
+
+    @property
+    def views(self) -> list[View]:
+        """All else that it reads."""
+        return []
+
+    @property
+    def operands(self) -> tuple[UOp, ...]:
+        return *(factor.tensor for factor in self.factors), *(view.tensor for view in self.views)
+
+
+@dataclass(frozen=True)
+class TiledProduct(Product):
+    """Both operands are strided."""
+
+    b: Element
     dtype: DType  # in which it multiplies
     tile: Tiles
 
     @property
-    def operands(self) -> tuple[UOp, ...]:
-        return self.a.tensor, self.b.tensor
+    def factors(self) -> list[Element]:
+        return [self.a, self.b]
+
+
+@dataclass(frozen=True)
+class Matvec(Product):
+    """It has few rows."""
+
+    weights: Weights[View]
+
+    @functools.cached_property
+    def views(self) -> list[View]:
+        return views_in(self.weights)
+
+
+@dataclass(frozen=True)
+class PackedProduct(Product):
+    """With `groups`, each row has its own expert."""
+
+    weights: Weights[View]
+    dtype: DType
+    tile: Tiles
+    groups: Groups[View] | None = None
+
+    @functools.cached_property
+    def views(self) -> list[View]:
+        return views_in((self.weights, self.groups and self.groups._replace(a=None)))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -53,10 +102,11 @@ class Gather:
     picked: Axis
     key: Element
     value: Element
+    packed: tuple[UOp, ...] = ()  # the tensors from which `value` is unpacked, if it is
 
     @property
     def operands(self) -> tuple[UOp, ...]:
-        return self.key.tensor, self.value.tensor
+        return self.key.tensor, *(self.packed or [self.value.tensor])
 
 
 @dataclass(frozen=True)
@@ -89,3 +139,10 @@ class Reordered:
     """The result is better stored with its axes in this order."""
 
     order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """This equal value is better planned instead."""
+
+    value: UOp

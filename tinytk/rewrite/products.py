@@ -15,7 +15,7 @@ import tinytk as tk
 from ..kernels.matmul.tiles import Problem, Schedule, best_schedule
 from .expressions import Unsupported
 from .indices import Axis, Index
-from .plans import Product, Reordered, Split
+from .plans import Reordered, Split, TiledProduct
 from .settings import Precision
 from .terms import Terms, count, factors_of, merged, position
 from .views import FLOATS, HALVES, Element, followed, is_static, size_of
@@ -43,14 +43,14 @@ def _runs(terms: Terms) -> list[tuple[Element, list[Axis]]]:
 
 def plan_product(
     terms: Terms, target: tk.Target, precision: Precision, may_split: bool
-) -> Product | Split | Reordered | None:
+) -> TiledProduct | Split | Reordered | None:
     runs = _runs(terms)
     last_runs = dict(runs)
     if len(last_runs) < 2:
         return None
     b = runs[-1][0]  # so that the columns are the result's faster axis
     (a,) = last_runs.keys() - {b}
-    dtype = _operand_dtype(a, b, target, precision)
+    dtype = operand_dtype(a, b, target, precision)
     rows, cols = (_strided_suffix(last_runs[factor], factor) for factor in (a, b))
     for factor in (a, b):
         if count(factor.at.axes) > _LARGEST_COPY * size_of(factor.tensor):
@@ -64,7 +64,10 @@ def plan_product(
     schedule = _schedule(terms, (a, b), problem, target, may_split)
     if schedule.parts > 1:
         return Split(schedule.parts)
-    return _Builder(terms, batches, rows, cols, dtype, target).product(a, b, schedule)
+    operands = Operands(terms, batches, rows, cols, dtype, target)
+    down, across, depth = operands.merged_axes
+    a, b = operands.loadable(a, down), operands.loadable(b, across)
+    return TiledProduct(operands.axes, depth, a, operands.result, b, dtype, schedule.tile)
 
 
 def _grouped(terms: Terms, a: Element, b: Element) -> Reordered:
@@ -73,7 +76,7 @@ def _grouped(terms: Terms, a: Element, b: Element) -> Reordered:
     return Reordered(tuple(sorted(range(terms.rank), key=lambda i: (0, -1, 1).index(groups[i]))))
 
 
-def _operand_dtype(a: Element, b: Element, target: tk.Target, precision: Precision) -> DType:
+def operand_dtype(a: Element, b: Element, target: tk.Target, precision: Precision) -> DType:
     kinds = {a.tensor.dtype, b.tensor.dtype} - {dtypes.weakfloat}
     if not kinds or not kinds <= set(FLOATS):
         raise Unsupported(f"it is a product of {a.tensor.dtype} and {b.tensor.dtype}")
@@ -114,7 +117,7 @@ def _schedule(
     return best_schedule(target, problem, counts or [1])
 
 
-class _Builder:
+class Operands:
     """Merges a product's axes into rows, columns and depth, and copies each operand that cannot be read in place."""
 
     def __init__(
@@ -124,18 +127,29 @@ class _Builder:
         groups = {"rows": rows, "cols": cols, "depth": terms.summed}
         self._groups = {Axis(name, count(axes)): axes for name, axes in groups.items()}
         self._merged = {old: new for into, axes in self._groups.items() for old, new in merged(axes, into).items()}
+        self.merged_axes = tuple(self._groups)
+        self.axes = (*batches, *self.merged_axes[:2])
+        self.result = position(terms.kept).substituted(self._merged)
 
-    def product(self, a: Element, b: Element, schedule: Schedule) -> Product:
-        rows, cols, depth = self._groups
-        at = position(self._terms.kept).substituted(self._merged)
-        a, b = self._loadable(a, rows, depth), self._loadable(b, cols, depth)
-        return Product((*self._batches, rows, cols), depth, a, b, at, self._dtype, schedule.tile)
+    def merged(self, factor: Element) -> Element:
+        return factor.substituted(self._merged)
 
-    def _loadable(self, factor: Element, outer: Axis, depth: Axis) -> Element:
-        in_place = factor.substituted(self._merged)
+    def strided(self, factor: Element, outer: Axis) -> Element:
+        depth = self.merged_axes[2]
+        is_strided = self.merged(factor).at.strides([*self._batches, outer, depth]) is not None
+        return (
+            self.merged(factor)
+            if is_strided and factor.tensor.dtype not in dtypes.weaks
+            else self._copied(factor, outer, depth)
+        )
+
+    def loadable(self, factor: Element, outer: Axis) -> Element:
+        """Also aligned and converted, where streams need that."""
+        in_place, depth = self.strided(factor, outer), self.merged_axes[2]
         strides = in_place.at.strides([*self._batches, outer, depth])
-        if strides is None or factor.tensor.dtype in dtypes.weaks:
-            return self._copied(factor, outer, depth)
+        assert strides is not None
+        if in_place.tensor is not factor.tensor:
+            return in_place
         if not self._target.loads_ahead or count(self._terms.axes) < _LEAST_WORK:
             return in_place
         steps = [in_place.at.constant, *(stride for stride in strides if stride != 1)]

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tinygrad import UOp
+from tinygrad import UOp, dtypes
 from tinygrad.helpers import size_to_str
 from tinygrad.uop.ops import Ops
 
@@ -15,12 +15,14 @@ from ..adapter.deferred import Swapped
 from ..adapter.graphs import has_shape
 from ..kernels.attention.late import Backward, Forward
 from ..kernels.attention.work import BACKWARD, FORWARD
-from .graph import INLINED, inputs_first, sources
+from .arguments import views_in
+from .expressions import INLINED
 from .launches import Launch
 from .pieces import Piece
-from .plans import Product, Reduction, Scatter
+from .plans import Matvec, PackedProduct, Product, Reduction, Scatter
 from .products import is_product
 from .roots import COPY, FOLLOWS, Roots, stored_value
+from .traversal import inputs_first, sources
 from .views import size_of
 
 TAKEN = "taken over"
@@ -54,9 +56,12 @@ def table(works: Iterable[Work]) -> str:
 
 
 def taken(launch: Launch) -> Work:
-    copies = f", on {len(launch.pieces)} sets of tensors" if len(launch.pieces) > 1 else ""
     piece = launch.pieces[0]
-    return Work(piece.kind, describe(piece) + copies, TAKEN, launch.operations, launch.bytes_moved)
+    if isinstance(piece.anchor, Matvec):
+        what = " and ".join(describe(each) for each in launch.pieces if isinstance(each.anchor, Matvec))
+    else:
+        what = describe(piece) + (f", on {len(launch.pieces)} sets of tensors" if len(launch.pieces) > 1 else "")
+    return Work(piece.kind, what, TAKEN, launch.operations, launch.bytes_moved)
 
 
 def of_attention(swaps: Iterable[Swapped]) -> list[Work]:
@@ -80,8 +85,12 @@ def describe(piece: Piece) -> str:
     anchor, last = piece.anchor, piece.members[-1]
     if isinstance(anchor, Product):
         *batches, rows, cols = (axis.size for axis in anchor.axes)
+        is_packed = isinstance(anchor, Matvec | PackedProduct) and any(
+            view.tensor.dtype in dtypes.ints for view in views_in(anchor.weights.form)
+        )
+        packed = " by packed weights" * is_packed
         prefix = f"{math.prod(batches)} of " if batches else ""
-        return f"{prefix}{rows}x{anchor.depth.size} @ {anchor.depth.size}x{cols}, {_name(anchor.a.tensor)}"
+        return f"{prefix}{rows}x{anchor.depth.size} @ {anchor.depth.size}x{cols}, {_name(anchor.a.tensor)}{packed}"
     if isinstance(anchor, Reduction):
         lines = "rows" if anchor.space.along_rows else "columns"
         return f"{anchor.space.kept.size} {lines} of {anchor.space.summed.size}, {_name(anchor.term.tensor)}"

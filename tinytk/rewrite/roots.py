@@ -9,9 +9,10 @@ from typing import NamedTuple
 from tinygrad import UOp, dtypes
 from tinygrad.uop.ops import GroupOp, Ops
 
-from .expressions import Unsupported, check_inlined, check_storable
-from .graph import INLINED, Graph, inputs_first, sources, target_of
+from .expressions import INLINED, Unsupported, check_inlined, check_storable, is_stored
+from .graph import Graph, target_of
 from .plans import Product
+from .traversal import inputs_first, sources
 from .views import FLOATS, is_static, size_of, widens
 
 COPY = "it only fills or copies memory"
@@ -23,7 +24,6 @@ _MOST_BROADCAST_OPS = 8  # that are computed again for each element to which the
 _MOST_REREAD = 1.25  # bytes that each reader of a value takes in to compute it again, over the value's own
 _LARGEST_GROWTH = 4  # of a root over what it is computed from
 _COSTLY = (Ops.SIN, Ops.POW, Ops.EXP2, Ops.LOG2)
-_STORED_BY_TINYGRAD = (Ops.AFTER, Ops.PARAM, Ops.BUFFER, Ops.COPY, Ops.MSTACK, Ops.MSELECT, Ops.CONTIGUOUS)
 
 
 class Inlining(NamedTuple):
@@ -31,10 +31,6 @@ class Inlining(NamedTuple):
 
     reads: frozenset[UOp]
     ops: frozenset[int]  # one for each op, and for each view through which it is reached
-
-
-def is_stored(u: UOp) -> bool:
-    return u.op in _STORED_BY_TINYGRAD
 
 
 def stored_value(u: UOp) -> UOp | None:
@@ -108,7 +104,7 @@ class Roots:
         """Whether it is a root even if only tinygrad reads it."""
         if u in self.graph.plans or stored_value(u) is not None:
             return True
-        if u.op not in INLINED or u.op in GroupOp.Movement or u.is_virtual or u.dtype not in FLOATS:
+        if u.op not in INLINED or is_stored(u) or u.op in GroupOp.Movement or u.is_virtual or u.dtype not in FLOATS:
             return False
         if u.op is Ops.CAST:
             return u.src[0] in self.graph.plans and u.dtype.itemsize < u.src[0].dtype.itemsize

@@ -52,13 +52,13 @@ def _from_the_start(shrink: UOp) -> UOp | None:
 
 
 def _plus_zero(total: UOp, other: UOp, zero: UOp) -> UOp | None:
-    """A loss without label smoothing still has its term, times zero."""
+    """A loss without label smoothing still has its term, times zero, and `cat` pads even an empty part."""
     is_like_total = (other.dtype, other.device) == (total.dtype, total.device) and is_static(total)
     return other.expand(total.shape) if is_like_total and _is_zero(zero, _DEEPEST_FACTOR) else None
 
 
 def _is_zero(u: UOp, depth: int) -> bool:
-    while u.op in (*_REARRANGING, Ops.CAST):
+    while u.op in (*_REARRANGING, Ops.PAD, Ops.CAST):
         u = u.src[0]
     if u.op is Ops.MUL and depth:
         return any(_is_zero(factor, depth - 1) for factor in u.src)

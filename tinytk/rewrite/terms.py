@@ -19,7 +19,7 @@ class Terms:
 
     def __init__(self, reduce: UOp):
         self.op, count = reduce.arg
-        self.source, self.rank = reduce.src[0], reduce.ndim
+        self._reduce, self.source, self.rank = reduce, reduce.src[0], reduce.ndim
         self.axes = axes_of(self.source)
         self.summed = [axis for axis in self.axes[:count] if axis.size > 1]
         self.kept = [axis for axis in self.axes[count:] if axis.size > 1]
@@ -27,6 +27,19 @@ class Terms:
 
     def factor(self, factor: Element, axes: Sequence[Axis]) -> UOp:
         """One of `factors_of` as a tensor, with axes of size 1 and then these, which are all that it varies along."""
+        return self.aligned(factor).permute(self._ending_with(axes))
+
+    def spread(self, u: UOp, axes: Sequence[Axis]) -> UOp:
+        """A dense tensor along these axes, in the shape that `aligned` gives."""
+        order = self._ending_with(axes)
+        return u.reshape([self.axes[i].size if self.axes[i] in axes else 1 for i in order]).permute(argsort(order))
+
+    def reduced(self, others: UOp) -> UOp:
+        """The same REDUCE, of other terms."""
+        return self._reduce.replace(src=(others.expand(self.source.shape),))
+
+    def aligned(self, factor: Element) -> UOp:
+        """One of `factors_of`, with the terms' axes. Those that it does not vary along have size 1."""
         product = self.top.tensor
         source = product.src[factors_of(self).index(factor)]
 
@@ -36,8 +49,10 @@ class Terms:
             under = rebuilt(u.src[0])
             return under if u.op is Ops.CAST else u.replace(dtype=under.dtype, src=(under, *u.src[1:]))
 
-        view = rebuilt(self.source).shrink_to(tuple(axis.size if axis in axes else 1 for axis in self.axes))
-        return view.permute([self.axes.index(axis) for axis in (*(x for x in self.axes if x not in axes), *axes)])
+        return rebuilt(self.source).shrink_to(tuple(axis.size if axis in factor.at.axes else 1 for axis in self.axes))
+
+    def _ending_with(self, axes: Sequence[Axis]) -> list[int]:
+        return [self.axes.index(axis) for axis in (*(x for x in self.axes if x not in axes), *axes)]
 
 
 def factors_of(terms: Terms) -> list[Element]:

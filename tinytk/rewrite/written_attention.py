@@ -14,10 +14,10 @@ from tinygrad import Tensor, UOp, dtypes
 from tinygrad.uop.ops import Ops
 
 from ..kernels.attention.switch import attend, scoring_for, suits
-from .graph import inputs_first, readers_in, sources, with_sources
 from .indices import Axis, unravel
 from .settings import Precision
 from .terms import Terms, axes_of, count, factors_of, operands, position
+from .traversal import inputs_first, readers_in, sources, with_sources
 from .views import FLOATS, Element, constant, followed, is_static, shape_of
 
 _HIDING = -1e9  # a logit this low gets no weight, and float32 has no bits left for the score beside it

@@ -69,7 +69,9 @@ class Renderer:
 
     def source(self) -> str:
         program = self.program
-        params = [f"{'' if p in program.written else 'const '}u8* __restrict__ {self.texts[p]}" for p in program.params]
+        # A compiler takes restricted inputs never to change, and would load them before an early kernel's wait.
+        pointer = "u8*" if program.is_early else "u8* __restrict__"
+        params = [f"{'' if p in program.written else 'const '}{pointer} {self.texts[p]}" for p in program.params]
         header = f"{self.signature()} {program.name}({', '.join(params + self.number_parameters())}) {{"
         body = [self.shared_declaration()] if program.shared else []
         for memory, offset in program.shared.items():

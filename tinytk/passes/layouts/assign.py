@@ -16,6 +16,7 @@ from ...ir.statements import (
     Insert,
     Load,
     Map,
+    MapRows,
     Open,
     Product,
     Reduce,
@@ -51,6 +52,8 @@ class _Layouts(Moves):
                 self.declare(tile, self.layout_like(tile, like))
             case Map():
                 self.map(statement.result, statement.operands, statement.function)
+            case MapRows():
+                self.map_rows(statement)
             case Load():
                 self.load(statement.result, statement.source)
             case Transpose():

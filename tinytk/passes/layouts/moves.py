@@ -11,7 +11,7 @@ from ...ir.floats import held_as
 from ...ir.layout import FRAGMENT, Format, Layout, matrix_layout, wide_layout
 from ...ir.record import Record
 from ...ir.shared import Arrangement
-from ...ir.statements import Declare, Load, Map, Share, Transpose
+from ...ir.statements import Declare, Load, Map, MapRows, Share, Transpose
 from ...ir.tensors import GlobalWindow
 from ...ir.tiles import Operand, Registers, Shape, SharedBuffer, SharedWindow, Window
 from ...ir.uops import HALVES
@@ -65,6 +65,15 @@ class Moves(Rewriter):
         layout = self.layout(result)
         held = tuple(self.brought(x, layout.narrowed_to(x.shape), result.warps) for x in operands)
         self.add(Map(result, held, function))
+
+    def map_rows(self, statement: MapRows) -> None:
+        """A thread holds whole rows."""
+        result, warps = statement.result, statement.result.warps
+        held = tuple(
+            self.brought(x, self.default_layout(x.shape, warps, x.shape[1]), warps) for x in statement.operands
+        )
+        self.declare(result, self.default_layout(result.shape, warps, result.shape[1]))
+        self.add(replace(statement, operands=held))
 
     def assign(self, result: Registers, source: Registers) -> Registers:
         self.map(result, (source,), Function.identity(held_as(source.dtype)))

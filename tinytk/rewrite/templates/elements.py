@@ -71,7 +71,7 @@ class Elements:
 
     def tile(self, result: int, then: Callable[..., Any] = lambda x: x, *more: Any) -> tk.RegisterTile:
         """A step's values. `then` maps each, together with the elements of `more`."""
-        tiles = {number: tile for number in self._recipe.inputs(result) if (tile := self._given(number)) is not None}
+        tiles = {which: tile for which in self._recipe.inputs(result) if (tile := self._given(which)) is not None}
 
         def element(_: tk.Scalar, *scalars: tk.Scalar) -> Any:
             known = dict(zip(tiles, scalars, strict=False))
@@ -81,30 +81,30 @@ class Elements:
         found: tk.RegisterTile = tk.apply(element, self._layout, *tiles.values(), *self._axes.values(), *more)
         return found
 
-    def _value(self, number: int, known: dict[int, tk.Scalar], axes: Mapping[Axis, Any]) -> tk.Scalar:
-        if number in known:
-            return known[number]
-        step = self._recipe.steps[number]
+    def _value(self, which: int, known: dict[int, tk.Scalar], axes: Mapping[Axis, Any]) -> tk.Scalar:
+        if which in known:
+            return known[which]
+        step = self._recipe.steps[which]
         if step.op is Ops.INDEX:
             key = self._value(step.sources[0], known, axes)
             is_inside = (key >= 0) & (key < step.argument.size)
             found = self._value(step.sources[1], dict(known), {**axes, step.argument: tk.where(is_inside, key, 0)})
-            known[number] = tk.where(is_inside, found, _number(0, step.dtype))
+            known[which] = tk.where(is_inside, found, number(0, step.dtype))
         elif step.op is Ops.LOAD:
             assert self._read is not None
-            known[number] = self._read(step.argument, axes)
+            known[which] = self._read(step.argument, axes)
         elif step.op is Ops.RANGE:
-            known[number] = tk.apply(operator.pos, step.argument.at(axes))
+            known[which] = tk.apply(operator.pos, step.argument.at(axes))
         else:
             sources = [self._value(source, known, axes) for source in step.sources]
-            known[number] = _computed(step, sources, [self._recipe.steps[source].dtype for source in step.sources])
-        return known[number]
+            known[which] = computed(step, sources, [self._recipe.steps[source].dtype for source in step.sources])
+        return known[which]
 
 
-def _computed(step: Step, sources: Sequence[tk.Scalar], kinds: Sequence[DType]) -> tk.Scalar:
+def computed(step: Step, sources: Sequence[tk.Scalar], kinds: Sequence[DType]) -> tk.Scalar:
     """Floats are rounded only where a step casts them, but integers always wrap."""
     if step.op is Ops.CONST:
-        return _number(step.argument, step.dtype)
+        return number(step.argument, step.dtype)
     if step.op is Ops.CAST:
         return sources[0] != 0 if step.dtype == dtypes.bool else sources[0].cast(step.dtype)
     if step.op is Ops.BITCAST:
@@ -114,8 +114,22 @@ def _computed(step: Step, sources: Sequence[tk.Scalar], kinds: Sequence[DType]) 
     return found.cast(step.dtype) if step.dtype in dtypes.ints else found
 
 
-def _number(value: float, dtype: DType) -> tk.Scalar:
+def number(value: float, dtype: DType) -> tk.Scalar:
     if dtype in dtypes.ints:
         return tk.apply(functools.partial(tk.Scalar.cast, dtype=dtype), value)
     exact = bool(value) if dtype == dtypes.bool else float(value) if dtypes.is_float(dtype) else value
     return tk.apply(lambda x: x, exact)
+
+
+def at_position(tensor: tk.Global, at: Any) -> tk.Global:
+    """One element of a tensor that is [runs, lanes]."""
+    at = tk.apply(lambda x: x, at)  # a Python int outside the tensor would be refused
+    return tensor[at // tensor.shape[1], at % tensor.shape[1]]
+
+
+def identity(reduction: Step) -> float:
+    return 0 if reduction.argument is Ops.ADD else held_as(reduction.dtype).min
+
+
+def reduced(reduction: Step, terms: tk.RegisterTile, axis: int) -> tk.RegisterTile:
+    return terms.sum(axis) if reduction.argument is Ops.ADD else terms.max(axis)

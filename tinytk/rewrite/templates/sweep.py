@@ -13,12 +13,14 @@ from tinygrad.uop.ops import Ops
 import tinytk as tk
 
 from ..indices import Axis, Index
-from .elements import Elements, held_as
+from .elements import Elements, at_position, held_as, identity, reduced
+from .limit import Limit, skip_beyond
 from .recipe import Access, Recipe, Step, Write, depths, picked_in
 
 _LANES = (8, 4, 2)
 _BUSY_THREADS = 2**15  # with fewer, a GPU waits on its memory
 _WARP_ELEMENTS, _BLOCK_ELEMENTS = 1024, 8192  # of the longest row that each holds in registers
+_BRIEF = 2**18  # elements, of a kernel that takes little longer than its launch
 _AT_ONCE = 8  # loads that a thread has in flight, down a column
 
 
@@ -71,19 +73,18 @@ def with_lanes(space: Sweep, recipe: Recipe, sizes: Sequence[int]) -> Sweep:
     return next(filter(suits, candidates), space)
 
 
-def sweep(ker: tk.Block, *tensors: tk.Global, recipe: Recipe, space: Sweep, copies: int) -> None:
-    """Each tensor is [runs, lanes], or a column if its size does not divide.
-
-    With several `copies`, the tensors are that many sets, and the same is done to each.
-    """
-    each = len(tensors) // copies
+def sweep(
+    ker: tk.Block, sets: Sequence[Sequence[tk.Global]], limit: Limit[tk.Scalar] | None, *, recipe: Recipe, space: Sweep
+) -> None:
+    """The same is done to each set of tensors. A tensor is [runs, lanes], or a column if its size does not divide."""
     scope, warps, height = _spread(ker, space)
-    ker.launch(warps)
-    jobs = ceildiv(space.kept.size, scope.count) if space.along_rows else ceildiv(space.run.size, height)
-    for copy, job in ker.work(copies, jobs, persistent=False):
-        for number in range(copies):
+    ker.launch(warps, early=space.kept.size * space.summed.size <= _BRIEF)
+    each = scope.count if space.along_rows else height * space.lanes  # positions along `kept`
+    for copy, job in ker.work(len(sets), ceildiv(space.kept.size, each), persistent=False):
+        skip_beyond(ker, limit, {space.kept: tk.Span(job * each, each)})
+        for number, tensors in enumerate(sets):
             with ker.when(copy == number):
-                worker = Worker(ker, scope, recipe, space, tensors[number * each : (number + 1) * each], height)
+                worker = Worker(ker, scope, recipe, space, tensors, height)
                 if space.along_rows:
                     worker.row(job if scope is ker else job * scope.count + scope.index)
                 else:
@@ -131,7 +132,7 @@ class Worker:
             self._sweep(stage, in_parts if whole is None else lambda visit: visit(whole))
         for write in self._writes(is_inner=False):
             tensor, at = self.tensors[write.target.slot], write.target.at.at({space.kept: kept})
-            _element(tensor, tk.where(is_real, at, -1)).store(elements.tile(write.value))
+            at_position(tensor, tk.where(is_real, at, -1)).store(elements.tile(write.value))
 
     def columns(self, runs: tk.Span) -> None:
         summed = self.space.summed
@@ -148,7 +149,7 @@ class Worker:
         Strip(self, {}, runs, True).store(self._writes(is_inner=False))
 
     def read(self, access: Access, axes: Mapping[Axis, Any]) -> tk.Scalar:
-        return _element(self.tensors[access.slot], access.at.at(axes)).item()
+        return at_position(self.tensors[access.slot], access.at.at(axes)).item()
 
     def _writes(self, is_inner: bool) -> list[Write]:
         return [write for write in self.recipe.writes if (self.space.summed in write.target.at.axes) == is_inner]
@@ -173,12 +174,12 @@ class Worker:
         if partials or writes:
             each_strip(functools.partial(Strip.advance, partials=partials, writes=writes))
         for number, partial in partials.items():
-            self.totals[number] = _reduced(steps[number], partial, 0) if self.space.along_rows else partial
+            self.totals[number] = reduced(steps[number], partial, 0) if self.space.along_rows else partial
 
     def _start(self, step: Step) -> tk.RegisterTile:
         """Along a row, the lanes of a run share a partial result."""
         lanes = self.space.lanes
-        tile = self.scope.full(self.height, lanes, _identity(step), held_as(step.dtype), wide=lanes)
+        tile = self.scope.full(self.height, lanes, identity(step), held_as(step.dtype), wide=lanes)
         return +tile[:, :1] if self.space.along_rows else tile
 
 
@@ -199,7 +200,7 @@ class Strip:
         for number, partial in partials.items():
             step = self._recipe.steps[number]
             terms = self._elements.tile(step.sources[0], functools.partial(tk.Scalar.cast, dtype=partial.dtype))
-            terms = _reduced(step, terms, 1) if self._space.along_rows else terms
+            terms = reduced(step, terms, 1) if self._space.along_rows else terms
             partial.assign(tk.apply(functools.partial(_add, step), partial, terms, self._exists))
         self.store(writes)
 
@@ -248,18 +249,5 @@ class Strip:
         return self._worker.tensors[target.slot][self._elements.tile(key, place, self._exists, *self._axes.values())]
 
 
-def _element(tensor: tk.Global, at: Any) -> tk.Global:
-    at = tk.apply(lambda x: x, at)  # a Python int outside the tensor would be refused
-    return tensor[at // tensor.shape[1], at % tensor.shape[1]]
-
-
-def _identity(step: Step) -> float:
-    return 0 if step.argument is Ops.ADD else held_as(step.dtype).min
-
-
 def _add(step: Step, partial: tk.Scalar, value: tk.Scalar, exists: tk.Scalar) -> Any:
     return tk.where(exists, partial + value if step.argument is Ops.ADD else tk.maximum(partial, value), partial)
-
-
-def _reduced(step: Step, terms: tk.RegisterTile, axis: int) -> tk.RegisterTile:
-    return terms.sum(axis) if step.argument is Ops.ADD else terms.max(axis)

@@ -21,6 +21,7 @@ FUNCTION float widen_half(u16 x) { float y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) 
 FUNCTION int at_least_zero(int x) { int s; asm("shr.s32 %0, %1, 31;" : "=r"(s) : "r"(x)); return x & ~s; }
 FUNCTION u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 FUNCTION u8* opaque(u8* p) { u32 x = shared_address(p); asm("" : "+r"(x)); return (u8*)__cvta_shared_to_generic(x); }
+FUNCTION u32 and_or(u32 a, u32 b, u32 c) { asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(a) : "r"(b), "r"(c)); return a; }
 template <class To, class From> FUNCTION To bit_cast(From x) { union { From f; To t; } u; u.f = x; return u.t; }
 """
 
@@ -86,6 +87,9 @@ class CUDARenderer(Renderer):
         # ptxas 13.0 fuses max(min(x, n), 0) and a comparison with n into one instruction, and gets that wrong.
         if u.op is Ops.WHERE and _is_maximum(u) and uop(0) in u.src[1:]:
             return f"at_least_zero({self.texts[u.src[2] if u.src[1] is uop(0) else u.src[1]]})"
+        # With two constants, the compiler would use two instructions.
+        if u.op is Ops.OR and u.dtype == dtypes.uint32 and _masks_into_constant(u):
+            return f"and_or({', '.join(self.texts[x] for x in (*u.src[0].src, u.src[1]))})"
         if _rounds_to_bfloat16(u):
             return f"pack_bf16({self.texts[u.src[0].src[0]]}, 0.0f)"
         if u.op is Ops.SHL and u.src[1] is unsigned(16) and _rounds_to_bfloat16(u.src[0]):
@@ -105,6 +109,11 @@ def _rounds_to_bfloat16(select: UOp) -> bool:
         return False
     value = select.src[0].src[0]
     return value.dtype == dtypes.float32 and select is floats.rounded_bits(value, dtypes.bfloat16)
+
+
+def _masks_into_constant(either: UOp) -> bool:
+    masked, constant = either.src
+    return masked.op is Ops.AND and masked.src[1].op is Ops.CONST and constant.op is Ops.CONST
 
 
 def _is_maximum(select: UOp) -> bool:

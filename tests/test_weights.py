@@ -1,0 +1,153 @@
+"""accelerate() on what a language model serves with: few rows, packed weights, experts and symbolic lengths."""
+import functools
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from tinygrad import Tensor, TinyJit, Variable, dtypes, function
+from tinygrad.llm.gguf import _GGML_QUANT, ggml_data_to_tensor
+
+import tinytk as tk
+
+from .support import BF16, F16, array, error, randn, tensor
+from .test_accelerate import left, rows, same_with_it_on, taken
+
+TYPES = [Type(number) for number in _GGML_QUANT]
+TUNED = [Type.Q4_0, Type.Q8_0, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.MXFP4]
+sweep = functools.partial(pytest.param, marks=pytest.mark.sweep)
+
+
+@functools.cache
+def random_blocks(kind):
+    """With their values. Random bytes can be any scale, so only blocks of a usual size are kept."""
+    blocks = np.random.default_rng(0).integers(256, size=(32768, gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    with np.errstate(all="ignore"):
+        if kind == Type.Q1_0:  # which the package cannot unpack
+            values = blocks[:, :2].copy().view(np.float16) * (np.unpackbits(blocks[:, 2:], axis=1, bitorder="little") * np.float32(2) - 1)
+        else:
+            values = gguf.dequantize(blocks, kind)
+    largest = np.abs(values).max(1)
+    usual = (largest > 0.1) & (largest < 100)
+    return blocks[usual], values[usual].astype(np.float64)
+
+
+def packed(kind, *shape):
+    """As tinygrad's loader leaves it, and its values."""
+    count = int(np.prod(shape))
+    blocks, values = (x[: count // gguf.GGML_QUANT_SIZES[kind][0]] for x in random_blocks(kind))
+    return ggml_data_to_tensor(Tensor(blocks.ravel()).realize(), count, kind.value).reshape(shape), values.reshape(shape)
+
+
+def products(switch):
+    return [row[1] for row in rows(switch) if row[0] == "products" and row[5] == "taken over"]
+
+
+def tolerance(rounds):
+    return 3e-3 if rounds and tk.target_for(None).is_gpu else 1e-5
+
+
+@pytest.mark.parametrize("count", [1, sweep(20)])
+@pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
+def test_a_packed_weight_is_what_the_gguf_package_unpacks(cpu, kind, count):
+    (weight, values), x = packed(kind, 24, 512), randn(count, 512)
+    with tk.accelerate() as switch:
+        assert error(tensor(x) @ weight.T, x @ values.T) < 1e-5
+    assert [row[1] for row in rows(switch)] == [f"{count}x512 @ 512x24, float by packed weights"], switch.report()
+
+
+@pytest.mark.parametrize("kind, count, depth", [(Type.Q4_K, 1, 768), (Type.Q6_K, 2, 512), sweep(Type.Q8_0, 1, 576), sweep(Type.MXFP4, 3, 96),
+                                                (Type.Q4_K, 70, 512), sweep(Type.Q5_0, 5, 192), sweep(Type.Q6_K, 20, 256)])
+def test_packed_weights_are_unpacked_inside_the_product_on_every_target(target, kind, count, depth):
+    (weight, values), x = packed(kind, 40, depth), randn(count, depth) * 1e6  # beyond float16
+    with tk.accelerate() as switch:
+        assert error(tensor(x) @ weight.half().T, x @ values.T) < (3e-3 if count > 4 else 1e-5)
+    assert len(products(switch)) == 1 and products(switch)[0].endswith("by packed weights") and not left(switch)
+    assert taken(switch) <= 1 + (count > 4)
+
+
+@pytest.mark.parametrize("dtype, count, depth", [(F16, 1, 200), (BF16, 3, 2304), sweep(dtypes.float32, 4, 129)])
+def test_few_rows_are_multiplied_without_rounding(target, dtype, count, depth):
+    x, w = tensor(randn(count, depth)), tensor(randn(37, depth), dtype)
+    with tk.accelerate(float32="exact") as switch:
+        assert error(x @ w.T, array(x) @ array(w).T) < 1e-5
+    assert taken(switch) == 1 and not left(switch)
+
+
+@pytest.mark.parametrize("kind", [None, Type.Q4_0])
+def test_a_tokens_mlp_is_two_launches(main_target, kind):
+    def weight(*shape):
+        return tensor(randn(*shape), F16) if kind is None else packed(kind, *shape)[0].half() / 16
+
+    def program():
+        x, gain, gate, up, down = tensor(randn(1, 1, 128)), tensor(randn(128), F16), weight(160, 128), weight(160, 128), weight(128, 160)
+        up = up if kind is None else up.flip(0)
+
+        @function(precompile=True, allow_implicit=True)
+        def mlp(x):
+            normed = x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * gain
+            return (x + ((normed @ gate.T).silu().contiguous() * (normed @ up.T)) @ down.T).contiguous()
+        return [mlp(x)]
+    switch = same_with_it_on(program, 3e-3)
+    assert taken(switch) == 2 and not left(switch), switch.report()
+
+
+def test_a_float16_file_is_read_where_it_lies(main_target):
+    values, x = randn(32, 128).astype(np.float16), randn(1, 128)
+    weight = ggml_data_to_tensor(Tensor(values.view(np.uint8).ravel()).realize(), values.size, Type.F16.value).reshape(2, 8, 2, 128)
+    weight = weight.transpose(1, 2).reshape(32, 128)  # as the loader does for RoPE
+    with tk.accelerate() as switch:
+        got = function(precompile=True, allow_implicit=True)(lambda x: x @ weight.T)(tensor(x))
+        assert error(got, x @ values.reshape(2, 8, 2, 128).swapaxes(1, 2).reshape(32, 128).T) < 1e-5
+    assert products(switch) == ["1x128 @ 128x32, float"] and taken(switch) == 1
+
+
+def test_float32_rows_of_any_size_meet_float16_weights(main_target):
+    x, w = randn(6, 64) * np.array([[1e30], [1e6], [1], [1e-12], [1e-30], [0]]), tensor(randn(48, 64), F16)
+    with tk.accelerate():
+        got, want = array(tensor(x) @ w.T), x @ array(w).T
+    assert max(map(error, got[:-1], want[:-1])) < tolerance(True) and not got[-1].any()
+
+
+def test_a_packed_embedding_is_unpacked_only_where_it_is_looked_up(main_target):
+    (table, values), ids = packed(Type.Q4_K, 50, 256), np.array([[3, 49, 0]], np.int32)
+    with tk.accelerate() as switch:
+        assert error(table[Tensor(ids).realize()], values[ids]) < 1e-5
+    assert [row[0] for row in rows(switch)] == ["embeddings"]
+
+
+@pytest.mark.parametrize("kind, tokens", [(None, 1), (Type.Q8_0, 1), (None, 40), sweep(Type.Q4_0, 150)])
+def test_experts_are_read_by_their_own_tokens(main_target, kind, tokens):
+    experts, values = packed(kind or Type.Q8_0, 6, 24, 128)
+    experts = experts.half() if kind else experts.half().contiguous().realize()
+    chosen, x = np.random.default_rng(0).integers(5, size=(1, tokens, 2), dtype=np.int32), randn(1, tokens, 1, 1, 128)
+    chosen[0, -1, 1] = 6  # tinygrad gives zeros for this
+    want = x @ np.concatenate([values, values[:1] * 0])[chosen].swapaxes(-1, -2)
+    with tk.accelerate() as switch:
+        assert error(tensor(x) @ experts[Tensor(chosen).realize()].transpose(-1, -2), want) < 3e-3
+    assert products(switch)[0].startswith("2 of 1x128" if tokens == 1 else f"{2 * tokens}x128") and not taken(switch, "embeddings")
+
+
+@pytest.mark.parametrize("batch, check", [(1, False), sweep(2, False), sweep(1, True)])
+def test_a_symbolic_length_is_taken_and_what_lies_beyond_it_does_no_harm(main_target, batch, check):
+    data, w, (down, values) = randn(batch, 200, 64), tensor(randn(96, 64), F16), packed(Type.Q8_0, 32, 96)
+
+    def layer(x):
+        return ((x.layernorm() @ w.T).relu() @ down.half().T).pad_to(None, 200, None).contiguous()
+    with tk.accelerate(check=check) as switch:
+        jitted = TinyJit(layer)
+        for length in 3, 70, 200, 129, 1:
+            x = tensor(np.where(np.arange(200)[:, None] < length, data, np.nan))
+            got = array(jitted(x[:, : Variable("length", 1, 200).bind(length)]))
+            normed = (data - data.mean(-1, keepdims=True)) / np.sqrt(data.var(-1, keepdims=True) + 1e-5)
+            assert error(got[:, :length], (np.maximum(normed @ array(w).T, 0) @ values.T)[:, :length]) < 3e-3 and not got[:, length:].any()
+    assert len(products(switch)) == 2
+
+
+def test_a_symbolic_length_spares_the_rows_beyond_it(main_target, monkeypatch):
+    launches, assemble = [], tk.rewrite.assembly.Assembly._launch
+    monkeypatch.setattr(tk.rewrite.assembly.Assembly, "_launch", lambda self, launch: launches.append(launch) or assemble(self, launch))
+    x, w = tensor(randn(300, 32))[: Variable("length", 1, 300).bind(5)], tensor(randn(32, 48))
+    with tk.accelerate():
+        (x.softmax() @ w).transpose().contiguous().realize()
+    assert len(launches) == 2 and all(len(launch.call.numbers) == 1 for launch in launches)
