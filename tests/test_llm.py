@@ -103,6 +103,6 @@ def test_the_server_listens_only_where_it_is_told(cpu, tmp_path, monkeypatch, fl
 
     monkeypatch.setattr(sys, "argv", ["llm", "--model", str(write_model(tmp_path / "model.gguf")), "--serve", "8123", *flags])
     monkeypatch.setattr("socketserver.TCPServer.server_bind", refuse)
-    monkeypatch.setattr("tinytk.llm.__main__._refuse_long_prompts", lambda model: setattr(model, "warmup", list))
+    monkeypatch.setattr("tinytk.llm.__main__._wrap_generate", lambda model: setattr(model, "warmup", list))
     with pytest.raises(SystemExit, match=rf"cannot listen on .*asked for \('{host}', 8123\)"):
         main()

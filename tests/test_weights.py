@@ -151,3 +151,17 @@ def test_a_symbolic_length_spares_the_rows_beyond_it(main_target, monkeypatch):
     with tk.accelerate():
         (x.softmax() @ w).transpose().contiguous().realize()
     assert len(launches) == 2 and all(len(launch.call.numbers) == 1 for launch in launches)
+
+
+@pytest.mark.parametrize("check", [False, sweep(True)])
+def test_a_cache_is_read_and_written_at_a_variable(main_target, check):
+    def program():
+        cache, table = tensor(randn(2, 3, 10, 64), F16), tensor(randn(10, 64))
+
+        @TinyJit
+        def step(x, at):
+            cache[:, :, at : at + 1].assign((x * table[at : at + 1]).half()).realize()
+            return (cache.float() * table[at + 1 : at + 2]).sum(-1).realize()
+        return [array(step(tensor(randn(2, 3, 1, 64)), Variable("at", 0, 8).bind(at))) for at in (4, 0, 8, 5)] + [cache]
+    switch = same_with_it_on(program, 1e-3, check=check)
+    assert taken(switch) == 2 and not left(switch), switch.report()

@@ -83,7 +83,7 @@ def attention_parts(
     """
     splits = values.shape[3]
     tile = ker.choose(*decode_tiles(ker.target, widest_head(inputs.k, inputs.v), scoring.is_heavy(inputs.mask)))
-    ker.launch(tile.warps)
+    ker.launch(tile.warps, early=True)
     jobs = Jobs(ker, scoring, inputs, None, block_table)
     for scores, rows, split in jobs.by_queries_and_splits(tile.rows, splits):
         share = _share_of_keys(ker, scores.seen, tile.cols, split, splits)
@@ -119,7 +119,7 @@ def attention_merge(
     A job is one query, and holds its splits, `most` or fewer, as the rows of a tile.
     """
     dims, warps = merge_tile(values)
-    ker.launch(warps)
+    ker.launch(warps, early=True)
     count = values.shape[3]
     splits = tk.Span(0, most)
     for batch, head, query in ker.work(*values.shape[:3], persistent=False):

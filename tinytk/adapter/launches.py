@@ -11,7 +11,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 from tinygrad import UOp, dtypes, schedule
 from tinygrad.dtype import DType
@@ -21,8 +21,17 @@ from tinygrad.uop.ops import KernelInfo, Ops, PatternMatcher, ProgramInfo, UPat,
 
 from .programs import Binary
 
-Blocks: TypeAlias = Callable[[Sequence[int]], int]  # from a launch's numbers; hashable, and it can be pickled
 _KEPT_SCHEDULES = 64
+
+
+class Blocks(Protocol):
+    """Counts a launch's blocks from its numbers. It is hashable, and can be pickled."""
+
+    @property
+    def fixed(self) -> int | None:
+        """The count, if the numbers do not matter."""
+
+    def __call__(self, numbers: Sequence[int]) -> int: ...
 
 
 class _Carried(NamedTuple):
@@ -46,7 +55,7 @@ class Launch(ProgramInfo):
         pairs = zip(self.vars, self.numbers, strict=True)
         return {variable.expr: number for variable, number in pairs if isinstance(number, int)}
 
-    @property
+    @functools.cached_property
     def is_symbolic(self) -> bool:
         return not all_int(self.numbers)
 
@@ -56,6 +65,8 @@ class Launch(ProgramInfo):
             return self.constants
         values = [sym_infer(number, given) for number in self.numbers]  # type: ignore[arg-type]
         named = {variable.expr: value for variable, value in zip(self.vars, values, strict=True)}
+        if self.blocks.fixed is not None:
+            return named
         return named | {_more_blocks(self.identity): blocks - 1} if (blocks := self.blocks(values)) else None
 
 
@@ -80,7 +91,10 @@ def launch(
 def _program(binary: Binary, numbers: tuple[Any, ...], blocks: Blocks, estimates: Estimates) -> UOp:
     names = list(map(_name, numbers))
     identity = hashlib.sha256(binary.key + f"{names} {binary.reads} {hash(blocks)}".encode()).hexdigest()[:32]
-    grid = max(blocks(numbers), 1) if all_int(numbers) else _variable(_more_blocks(identity), dtypes.int32) + 1
+    is_known = all_int(numbers) or blocks.fixed is not None
+    grid = (
+        (blocks.fixed or max(blocks(numbers), 1)) if is_known else _variable(_more_blocks(identity), dtypes.int32) + 1
+    )
     slots = tuple(range(len(binary.writes)))
     info = Launch(
         binary.name,

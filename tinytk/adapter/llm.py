@@ -1,4 +1,4 @@
-"""Makes `tinygrad.llm.model` importable. It wants a module of AMD kernels that tinygrad's wheel lacks."""
+"""Prepares tinygrad's LLM code, which wants a module of AMD kernels that its wheel lacks."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import importlib.util
 import sys
 import types
 
-from tinygrad import nn
+from tinygrad import Tensor, UOp, nn
+from tinygrad.uop.ops import Ops
 
 _PACKAGE = "tinygrad.llm.kernels"
 
@@ -20,3 +21,10 @@ def supply_missing_kernels() -> None:
         Linear=nn.Linear, gated_delta_prefill=None, flash_attention=None, amd_custom_kernels_supported=lambda _: False
     )
     sys.modules[module.__name__] = module
+
+
+def realize_tables(model: object) -> None:
+    """Some packed types look values up in a table, which each layer would copy from the host again at every token."""
+    weights = UOp.sink(*(weight.uop for weight in nn.state.get_parameters(model)))
+    if tables := [Tensor(u) for u in weights.toposort() if u.op is Ops.COPY]:
+        Tensor.realize(*tables)

@@ -67,6 +67,10 @@ class Blocks:
     grid: Grid
     slots: tuple[int, ...]  # of those numbers among all of the call's
 
+    @property
+    def fixed(self) -> int | None:
+        return self.grid.blocks if self.grid.jobs is None else None
+
     def __call__(self, numbers: Sequence[int]) -> int:
         return self.grid.launched(dict(zip(self.slots, numbers, strict=True)))
 

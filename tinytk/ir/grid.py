@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -36,7 +37,19 @@ def host_can_evaluate(expression: UOp) -> bool:
 
 
 def _evaluated(expression: UOp, numbers: Mapping[int, int]) -> int:
-    values: dict[UOp, int] = {}
+    read = {u.arg.slot for u in _parameters(expression)}
+    return _value(expression, tuple((slot, numbers[slot]) for slot in read))
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(expression: UOp) -> list[UOp]:
+    return [u for u in expression.toposort() if u.op is Ops.PARAM]
+
+
+@functools.lru_cache(maxsize=256)
+def _value(expression: UOp, given: tuple[tuple[int, int], ...]) -> int:
+    """It is remembered, since a replay asks for each launch, and a new token seldom changes a count."""
+    numbers, values = dict(given), dict[UOp, int]()
 
     def value(u: UOp) -> int:
         if u.op is Ops.PARAM:

@@ -12,8 +12,10 @@ from unittest import mock
 
 import tinytk as tk
 
-from ..adapter.llm import supply_missing_kernels
+from ..adapter.llm import realize_tables, supply_missing_kernels
 from .files import BadInput, explaining, located
+
+_CHUNK = 512  # tokens of a prompt. More would be little faster, and their activations take memory
 
 
 def main() -> None:
@@ -47,7 +49,8 @@ def _run(host: str) -> None:
         with explaining(path):
             model, metadata = from_gguf(path, max_context)
             cli.SimpleTokenizer({}, {}, metadata["tokenizer.ggml.pre"])  # refuses a preset that it does not know
-        _refuse_long_prompts(model)
+        realize_tables(model)
+        _wrap_generate(model)
         return model, metadata
 
     def listening(address: tuple[str, int], *arguments: Any) -> Any:
@@ -66,15 +69,16 @@ def _run(host: str) -> None:
         cli.main()
 
 
-def _refuse_long_prompts(model: Any) -> None:
+def _wrap_generate(model: Any) -> None:
+    """It refuses a prompt that is too long, and takes any other in large chunks."""
     generate = model.generate
 
-    def checked(tokens: list[int], *arguments: Any, **options: Any) -> Iterator[int]:
+    def checked(tokens: list[int], **options: Any) -> Iterator[int]:
         if len(tokens) >= model.max_context:
             raise BadInput(
                 f"the chat has {len(tokens)} tokens, and the context holds {model.max_context}. See --max_context"
             )
-        stream: Iterator[int] = generate(tokens, *arguments, **options)
+        stream: Iterator[int] = generate(tokens, min(_CHUNK, model.max_context), **options)
         return stream
 
     model.generate = checked

@@ -13,7 +13,7 @@ from ..adapter.probes import probe
 from ..errors import Disagreement
 from .launches import Launch
 from .report import attention, describe
-from .roots import stored_value
+from .roots import stored_part, stored_value
 from .traversal import inputs_first, sources, with_sources
 from .views import HALVES
 
@@ -32,7 +32,10 @@ def comparisons(launch: Launch, values: Mapping[UOp, UOp]) -> Iterator[UOp]:
         has_halves = any(u.dtype in HALVES for u in (*launch.tensors, *piece.members))
         tolerance = _ROUNDED if has_halves or piece.kind == "products" else _UNROUNDED
         for u in piece.members:
-            if u in values:
+            if u in values and stored_part(u):
+                written = u.src[1].src[0].substitute({u.src[0]: values[u]}, walk=True)
+                yield _comparison(written, plain[u], f"{piece.kind}: {describe(piece)}", tolerance)
+            elif u in values:
                 ours, tinygrads = (
                     x if (extent := launch.extents.get(u)) is None else extent.masked(x) for x in (values[u], plain[u])
                 )
@@ -52,7 +55,7 @@ def _by_tinygrad(members: Sequence[UOp], values: Mapping[UOp, UOp]) -> dict[UOp,
     plain: dict[UOp, UOp] = {}
     for u in inputs_first(members, inputs):
         if u in members and (value := stored_value(u)) is not None:
-            plain[u] = plain[value].reshape(u.shape)
+            plain[u] = plain[value].reshape(value.shape if stored_part(u) else u.shape)
         else:
             plain[u] = with_sources(u, plain.__getitem__) if u in members or u not in values else values[u]
     return plain

@@ -11,6 +11,7 @@ from tinygrad.uop.ops import GroupOp, Ops
 from ..adapter.graphs import arange_step, is_reinterpreted_input
 from .algebra import COMPARISONS, Steps
 from .indices import Index, ravel, unravel
+from .offsets import is_offset_slice, through_view
 from .plans import Gather, Plan
 from .templates.elements import ELEMENTWISE
 from .views import FLOATS, HALVES, Element, is_static, moved, operand, shape_of
@@ -34,7 +35,7 @@ def is_stored(u: UOp) -> bool:
 
 
 def check_storable(u: UOp) -> None:
-    if not is_static(u):
+    if not is_static(u) and not is_offset_slice(u):
         raise Unsupported("it is empty" if 0 in u.max_shape else "a shape is symbolic")
     if u.dtype not in _STORED:
         raise Unsupported(f"it has values of {u.dtype}")
@@ -82,7 +83,7 @@ class Expressions(Steps):
         if u.op is Ops.PAD:
             return self._padded(u, at)
         if u.op in GroupOp.Movement:
-            return self.value(moved(u, at))
+            return self.value(through_view(u, at))
         if u.op is Ops.STACK:
             return self._stacked(u, at)
         if (step := arange_step(u)) is not None:

@@ -17,6 +17,7 @@ from .graph import target_of
 from .merging import Merged, placed
 from .pieces import Piece
 from .plans import Matvec, PackedProduct, Product, Scatter, TiledProduct
+from .roots import stored_part
 from .templates.epilogue import Epilogue
 from .templates.limit import Limit
 from .templates.matvec import Part, Prologue, matvec
@@ -88,7 +89,7 @@ def batched(launches: Sequence[Launch], precedence: Precedence) -> list[Launch]:
     found, groups = [], collections.defaultdict(list)
     for launch in launches:
         is_update = any(view.is_written and view.is_read for view in launch.call.views)
-        if is_update and launch.pieces[0].anchor is None:
+        if is_update and launch.pieces[0].anchor is None and not launch.call.numbers:
             groups[launch.kernel, launch.members[0].device].append(launch)
         else:
             found.append(launch)
@@ -114,7 +115,7 @@ def _independent(launches: list[Launch], size: int, precedence: Precedence) -> I
 
 def _together(batch: Sequence[Launch]) -> Launch:
     first, copies = batch[0], len(batch)
-    call = replace(first.call, positional=(tuple(launch.call.positional[0][0] for launch in batch), None))
+    call = replace(first.call, positional=(tuple(launch.call.positional[0][0] for launch in batch), (), None))
     pieces = tuple(launch.pieces[0] for launch in batch)
     return Launch(pieces, call, first.operations * copies, first.bytes_moved * copies)
 
@@ -131,15 +132,21 @@ def _sweep(piece: Piece, stored: Sequence[UOp], overwrites: dict[UOp, UOp], limi
 
     def view(u: UOp) -> View:
         runs = in_runs(u, space.lanes if size_of(u) % space.lanes == 0 else 1)
-        return replace(runs, is_read=is_scatter or u in read, is_written=u in stored)
+        return replace(runs, is_read=is_scatter or u in read or stored_part(u) is not None, is_written=u in stored)
 
     sets = (tuple(map(view, tensors)),)
-    call = Call(sweep, (sets, limit), target_of(piece.members[0]), {"recipe": recipe, "space": space})
+    call = Call(
+        sweep,
+        (sets, tuple(piece.offsets.items()), limit),
+        target_of(piece.members[0]),
+        {"recipe": recipe, "space": space},
+    )
     positions = space.kept.size * space.summed.size
     taken_in = collections.Counter[UOp]()
     for u, at in piece.loads:
         taken_in[u] = min(taken_in[u] + min(count(at.axes), positions), size_of(u))
-    moved = sum(n * u.dtype.itemsize for u, n in taken_in.items()) + _bytes(stored)
+    moved = sum(n * u.dtype.itemsize for u, n in taken_in.items())
+    moved += sum((positions if stored_part(u) else size_of(u)) * u.dtype.itemsize for u in stored)
     operations = recipe.operations((space.kept, space.summed), space.summed)
     return Launch((piece,), call, operations, moved, overwrites)
 
@@ -200,8 +207,10 @@ def _recipe(piece: Piece, loads: Sequence[Access], slots: dict[UOp, int]) -> Rec
     steps = (
         step._replace(argument=next(accesses)) if step.op is Ops.LOAD else step for step in piece.expressions.steps
     )
-    results = ((slot, *piece.expressions.results[u]) for u, slot in slots.items())
-    writes = (Write(Access(slot, at), piece.expressions.unrounded(step), piece.key) for slot, at, step in results)
+    writes = []
+    for u, slot in slots.items():
+        (at, step), part = piece.expressions.results[u], stored_part(u)
+        writes.append(Write(Access(slot, part.at if part else at), piece.expressions.unrounded(step), piece.key))
     return Recipe(tuple(steps), tuple(writes))
 
 

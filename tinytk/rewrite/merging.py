@@ -88,7 +88,12 @@ def _is_prologue(piece: Piece, products: Sequence[Piece], readers: Mapping[UOp, 
         return False
     is_small = len(piece.expressions.steps) <= _MOST_STEPS and len(piece.loads) <= _MOST_LOADS
     is_in_place = piece.expressions.results[vectors][0].substituted(placed(piece, plan)) == plan.a.at
-    return is_small and is_in_place and vectors_fit(target_of(vectors), plan.axes[-2].size, plan.depth.size)
+    return (
+        is_small
+        and is_in_place
+        and not piece.offsets
+        and vectors_fit(target_of(vectors), plan.axes[-2].size, plan.depth.size)
+    )
 
 
 def _may_join(pieces: Sequence[Piece], precedence: Precedence) -> bool:

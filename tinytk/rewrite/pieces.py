@@ -9,8 +9,9 @@ from tinygrad.uop.ops import Ops
 
 from .expressions import Expressions, Misfit
 from .indices import Axis, Index
+from .offsets import offsets_in
 from .plans import Gather, PackedProduct, Product, Reduction, Scatter
-from .roots import Roots, stored_value
+from .roots import Roots, stored_part, stored_value
 from .settings import Kind
 from .templates.sweep import Sweep
 from .views import Element, size_of
@@ -27,6 +28,8 @@ class Piece:
         self.members = tuple(members)
         self._plans = roots.graph.plans
         self.anchor = self._find_anchor()
+        if len(members) > 1 and any(map(stored_part, members)):
+            raise Misfit
         self.expressions = Expressions(roots.is_read, self._plans)
         self.key: int | None = None  # a scatter's step
         for member in members:
@@ -47,12 +50,18 @@ class Piece:
         """Of any piece but a product's."""
         if isinstance(self.anchor, Reduction):
             return self.anchor.space
-        kept = self.anchor.kept if isinstance(self.anchor, Scatter) else Axis("kept", size_of(self.members[0]))
+        kept = self.anchor.kept if isinstance(self.anchor, Scatter) else Axis("kept", _computed_size(self.members[0]))
         return Sweep(kept, Axis("summed", 1))
 
     @property
     def loads(self) -> list[Element]:
         return [step.argument for step in self.expressions.steps if step.op is Ops.LOAD]
+
+    @property
+    def offsets(self) -> dict[Axis, UOp]:
+        steps = self.expressions.steps
+        places = (*self.loads, *filter(None, map(stored_part, self.members)))
+        return offsets_in([*(at for _, at in places), *(step.argument for step in steps if step.op is Ops.RANGE)])
 
     @property
     def read(self) -> list[UOp]:
@@ -81,7 +90,7 @@ class Piece:
         return first
 
     def _place(self, member: UOp) -> Index:
-        anchor, size = self.anchor, size_of(member)
+        anchor, size = self.anchor, _computed_size(member)
         if isinstance(anchor, Scatter) or (isinstance(anchor, Product) and size == size_of(self.members[0])):
             return anchor.at
         if not isinstance(anchor, Product) and size == self.space.kept.size:
@@ -115,14 +124,21 @@ class Piece:
         factors = [Element(u, Index()) for u in self.anchor.operands] if isinstance(self.anchor, Product) else []
         for load in self.loads + factors:
             update = updates.get(load.tensor.buf_uop) if load.tensor.op in (Ops.AFTER, Ops.PARAM, Ops.BUFFER) else None
-            if update is not None and (self.anchor or load != (update.src[0], self.expressions.results[update][0])):
+            if update is not None and (
+                self.anchor or stored_part(update) or load != (update.src[0], self.expressions.results[update][0])
+            ):
                 raise Misfit
 
     def _check_strided(self, product: Product) -> None:
         is_scattered = isinstance(product, PackedProduct) and product.groups is not None
         refused = (Ops.INDEX, Ops.LOAD, Ops.RANGE) if is_scattered else (Ops.INDEX,)
-        if any(step.op in refused for step in self.expressions.steps):
+        if self.offsets or any(step.op in refused for step in self.expressions.steps):
             raise Misfit
         for tensor, at in self.loads:
             if at.strides(product.axes) is None or at.bounds[0] < 0 or at.bounds[1] >= size_of(tensor):
                 raise Misfit
+
+
+def _computed_size(member: UOp) -> int:
+    value = stored_value(member)
+    return size_of(member if value is None else value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tinygrad import UOp, dtypes
 from tinygrad.helpers import all_int
-from tinygrad.uop.ops import Ops, PatternMatcher, UPat, graph_rewrite
+from tinygrad.uop.ops import GroupOp, Ops, PatternMatcher, UPat, graph_rewrite
 
 from ..adapter.graphs import inlined_by_device
 from .terms import axes_of, position
@@ -51,6 +51,17 @@ def _from_the_start(shrink: UOp) -> UOp | None:
     return source.shrink(tuple((start, start + size) for start, size in zip(starts, shrink.shape, strict=True)))
 
 
+def _unpadded(shrink: UOp, pad: UOp) -> UOp | None:
+    starts = [start for start, _ in (*shrink.marg, *pad.marg)]
+    is_same = all(x is y or (all_int((x, y)) and x == y) for x, y in zip(shrink.shape, pad.src[0].shape, strict=True))
+    return pad.src[0] if is_same and all_int(starts) and not any(starts) else None
+
+
+def _after_itself(buffer: UOp, view: UOp) -> UOp | None:
+    """`assign` to a slice leaves the buffer waiting for a view of its own update."""
+    return view.base if view.base.op is Ops.AFTER and view.base.src[0] is buffer else None
+
+
 def _plus_zero(total: UOp, other: UOp, zero: UOp) -> UOp | None:
     """A loss without label smoothing still has its term, times zero, and `cat` pads even an empty part."""
     is_like_total = (other.dtype, other.device) == (total.dtype, total.device) and is_static(total)
@@ -70,6 +81,8 @@ _rules = PatternMatcher(
         (UPat(Ops.CAST, src=(UPat(_REARRANGING, name="view"),), name="cast"), _beneath_view),
         (UPat(Ops.CAST, src=(UPat(Ops.CAST, name="wide"),), name="cast"), _after_widening),
         (UPat(Ops.SHRINK, name="shrink"), _from_the_start),
+        (UPat(Ops.PAD, name="pad").f(Ops.SHRINK, name="shrink", allow_any_len=True), _unpadded),
+        (UPat(Ops.AFTER, src=(UPat(name="buffer"), UPat(GroupOp.Movement, name="view"))), _after_itself),
         (UPat(Ops.ADD, src=[UPat(name="other"), UPat(name="zero")], name="total"), _plus_zero),
     ]
 )

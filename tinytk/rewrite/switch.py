@@ -12,7 +12,7 @@ from tinygrad import Context, Device, UOp
 
 import tinytk as tk
 
-from ..adapter import deferred, probes, realizing, scheduling  # noqa: F401  (realizing patches tinygrad)
+from ..adapter import deferred, probes, realizing, replays, scheduling  # noqa: F401  (two only patch tinygrad)
 from ..kernels.attention.switch import replace_attention
 from ..targets.choose import forced_name
 from . import checking, report

@@ -12,12 +12,13 @@ from ..adapter.graphs import arange_step
 from .arguments import View, in_rows, in_runs
 from .expressions import INLINED, Expressions, Unsupported, is_stored
 from .indices import Axis, Index
+from .offsets import offsets_in
 from .plans import Gather, Plan
 from .templates.recipe import Access, Recipe, Step, picked_in
 from .templates.unpacking import InRun, Rows, Run, Unpacking
 from .templates.weights import Dense
 from .traversal import sources
-from .views import FLOATS, Element, size_of
+from .views import FLOATS, Element, is_static, size_of
 
 _MOST_OPS = 300  # views included
 _MOST_ELEMENTS_PER_BYTE = 8  # more come from broadcasting, or from looking up an embedding
@@ -37,7 +38,7 @@ def packed_tensors(u: UOp, plans: Mapping[UOp, Plan]) -> tuple[UOp, ...]:
         if isinstance(gather := plans.get(x), Gather):
             inputs = gather.key.tensor, gather.value.tensor
             tables.add(gather.value.tensor)
-        elif x.op not in (*INLINED, Ops.CONST) and arange_step(x) is None:
+        elif not is_static(x) or (x.op not in (*INLINED, Ops.CONST) and arange_step(x) is None):
             return ()
         due += [source for source in dict.fromkeys(inputs) if source not in seen]
         seen.update(inputs)
@@ -58,7 +59,7 @@ def dense(weight: Element, depth: Axis) -> Dense[View] | None:
     if load.op is not Ops.LOAD or any(step.op is not Ops.CAST or step.dtype not in FLOATS for step in casts):
         return None
     start = load.argument.substituted({depth: Index()})
-    if load.dtype not in FLOATS or load.argument.at != start.at + depth.value:
+    if load.dtype not in FLOATS or load.argument.at != start.at + depth.value or offsets_in([start.at]):
         return None
     return Dense(Rows(*in_rows(start, depth.size)), tuple(step.dtype for step in casts))
 

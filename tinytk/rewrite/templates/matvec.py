@@ -189,7 +189,7 @@ def _dense(
         return [(tile * x[tk.Span(row, 1), step]).sum(1, partial=True) for row in range(x.shape[0])]
 
     totals = sums(steps[0])
-    for step in ker.range(steps.skip(1)):
+    for step in ker.range(steps.skip(1)) if steps.count > 1 else ():
         for total, more in zip(totals, sums(step), strict=True):
             total += more
     return [total.sum(1).T for total in totals]

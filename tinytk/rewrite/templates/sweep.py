@@ -74,7 +74,13 @@ def with_lanes(space: Sweep, recipe: Recipe, sizes: Sequence[int]) -> Sweep:
 
 
 def sweep(
-    ker: tk.Block, sets: Sequence[Sequence[tk.Global]], limit: Limit[tk.Scalar] | None, *, recipe: Recipe, space: Sweep
+    ker: tk.Block,
+    sets: Sequence[Sequence[tk.Global]],
+    offsets: Sequence[tuple[Axis, tk.Scalar]],
+    limit: Limit[tk.Scalar] | None,
+    *,
+    recipe: Recipe,
+    space: Sweep,
 ) -> None:
     """The same is done to each set of tensors. A tensor is [runs, lanes], or a column if its size does not divide."""
     scope, warps, height = _spread(ker, space)
@@ -84,7 +90,7 @@ def sweep(
         skip_beyond(ker, limit, {space.kept: tk.Span(job * each, each)})
         for number, tensors in enumerate(sets):
             with ker.when(copy == number):
-                worker = Worker(ker, scope, recipe, space, tensors, height)
+                worker = Worker(ker, scope, recipe, space, tensors, height, dict(offsets))
                 if space.along_rows:
                     worker.row(job if scope is ker else job * scope.count + scope.index)
                 else:
@@ -107,10 +113,17 @@ class Worker:
     """One job. It sweeps the summed axis once for each stage of reductions that wait on one another."""
 
     def __init__(
-        self, ker: tk.Block, scope: tk.Scope, recipe: Recipe, space: Sweep, tensors: Sequence[tk.Global], height: int
+        self,
+        ker: tk.Block,
+        scope: tk.Scope,
+        recipe: Recipe,
+        space: Sweep,
+        tensors: Sequence[tk.Global],
+        height: int,
+        offsets: Mapping[Axis, tk.Scalar],
     ):
         self.ker, self.scope, self.recipe, self.space, self.tensors = ker, scope, recipe, space, tensors
-        self.height = height
+        self.height, self.offsets = height, offsets
         self._depths = depths(recipe.steps)
         self.totals: dict[int, tk.RegisterTile] = {}  # of the reductions, and of what else a whole row shares
 
@@ -125,7 +138,9 @@ class Worker:
                 visit(strip(runs))
 
         whole = strip(tk.Span(0, self.height)) if space.run.size <= self.height else None
-        elements = Elements(self.recipe, self.scope.zeros(1, 1), {space.kept: kept}, self.totals.get, self.read)
+        elements = Elements(
+            self.recipe, self.scope.zeros(1, 1), {**self.offsets, space.kept: kept}, self.totals.get, self.read
+        )
         shared = self._shared_by_row()
         for stage in self._stages():
             self.totals.update({number: elements.tile(number) for number in shared if self._depths[number] == stage})
@@ -161,7 +176,7 @@ class Worker:
         """The floats that are the same all along a row, and that its elements use. A compiler would not hoist them."""
         steps, along = self.recipe.steps, self.recipe.dependences((), self.space.summed)
         used = {x for number in self.recipe.needed if self.space.summed in along[number] for x in steps[number].sources}
-        shared = (number for number in sorted(used) if along[number] <= {self.space.kept})
+        shared = (number for number in sorted(used) if along[number] <= {self.space.kept, *self.offsets})
         return [x for x in shared if steps[x].op not in (Ops.CONST, Ops.REDUCE) and dtypes.is_float(steps[x].dtype)]
 
     def _sweep(self, stage: int, each_strip: Callable[[Callable[[Strip], None]], None]) -> None:
@@ -189,7 +204,12 @@ class Strip:
     def __init__(self, worker: Worker, position: Mapping[Axis, Any], runs: tk.Span, is_real: Any):
         self._worker, self._space, self._recipe = worker, worker.space, worker.recipe
         lanes = self._space.lanes
-        self._axes = {**position, self._space.run: runs.indices, self._space.lane: tk.Span(0, lanes).indices.T}
+        self._axes = {
+            **worker.offsets,
+            **position,
+            self._space.run: runs.indices,
+            self._space.lane: tk.Span(0, lanes).indices.T,
+        }
         self._exists = (runs.indices < self._space.run.size) & is_real
         self._loaded: dict[int, tk.Tile] = {}
         layout = worker.scope.zeros(runs.size, lanes, wide=lanes)
