@@ -165,3 +165,13 @@ def test_a_cache_is_read_and_written_at_a_variable(main_target, check):
         return [array(step(tensor(randn(2, 3, 1, 64)), Variable("at", 0, 8).bind(at))) for at in (4, 0, 8, 5)] + [cache]
     switch = same_with_it_on(program, 1e-3, check=check)
     assert taken(switch) == 2 and not left(switch), switch.report()
+
+
+@pytest.mark.parametrize("cache, queries, dim", [(F16, 1, 128), (F16, 70, 32), (dtypes.float32, 1, 128), sweep(dtypes.float32, 1, 256)])
+def test_float32_queries_of_any_size_attend_to_a_cache(target, cache, queries, dim):
+    def program():
+        q, k, v = tensor(randn(1, 4, queries, dim) * 4e4), tensor(randn(1, 2, 80, dim) / 4e4, cache), tensor(randn(1, 2, 80, dim), cache)
+        out = q.scaled_dot_product_attention(k, v, enable_gqa=True)
+        return [out, *(out.square().sum().gradient(q) if queries > 1 else ())]
+    switch = same_with_it_on(program)
+    assert taken(switch, "attention") or (dim == 256 and "left: its kernel does not fit on this GPU" in left(switch))

@@ -54,7 +54,9 @@ def in_one_sweep(
 ) -> Outputs[Tensor]:
     q, k, v = inputs.q, inputs.k, inputs.v
     key_dtype, value_dtype = _operand_dtypes(tk.target_for(q.device), scoring, inputs)
-    if block_table is None:
+    if rescales_queries(scoring, inputs):
+        k, v = loadable(k, key_dtype, q), loadable(v, value_dtype, q)
+    elif block_table is None:
         q, k = loadable(q, key_dtype, k), loadable(k, key_dtype, q)
         v = v if scoring.values_in_keys else loadable(v, value_dtype, q)
     else:  # most pages may be other sequences', so they are never copied
@@ -94,8 +96,14 @@ def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnorma
     """The queries in `rows`, against the keys that `scores` has as seen."""
     inputs = scores.inputs
     key_dtype, value_dtype = _operand_dtypes(ker.target, scores.scoring, inputs)
+    q: tk.Global | tk.SharedTile = padded(scores.of_queries(inputs.q), key_dtype)[rows]
+    units = None
+    if rescales_queries(scores.scoring, inputs):
+        wide = ker.load(padded(scores.of_queries(inputs.q), dtypes.float32)[rows])
+        units = float16_units(tk.abs(wide).max(1))
+        q = ker.share((wide / units).cast(key_dtype))
     operands = Operands(
-        q=padded(scores.of_queries(inputs.q), key_dtype)[rows],
+        q=q,
         k=_seen_tokens(scores, inputs.k, key_dtype),
         v=_seen_tokens(scores, inputs.v, value_dtype),
     )
@@ -105,10 +113,10 @@ def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnorma
     blocks = scores.key_blocks(rows, tile.cols).reversed()
 
     def logits(products: tk.RegisterTile, cols: tk.Span) -> tk.RegisterTile:
-        return scores.logits(products, Patch(rows, cols))
+        return scores.logits(products if units is None else products * units, Patch(rows, cols))
 
     def later_logits(products: tk.RegisterTile, cols: tk.Span) -> tk.RegisterTile:
-        return scores.logits(products, Patch(rows, cols, before_last_key=True))
+        return scores.logits(products if units is None else products * units, Patch(rows, cols, before_last_key=True))
 
     def dropped(weights: tk.RegisterTile, cols: tk.Span) -> tk.RegisterTile:
         return scores.dropped(weights, Patch(rows, cols))
@@ -154,11 +162,23 @@ def _seen_tokens(scores: Scores, tensor: tk.Global, dtype: DType) -> tk.Global |
     return PagedTokens(scores, tensor, dtype)
 
 
+def rescales_queries(scoring: Scoring, inputs: Inputs[Tensor] | Inputs[tk.Global]) -> bool:
+    """A float16 cache is read as it is. Queries of a wider range are scaled into float16's, row by row."""
+    return scoring.tf32 and scoring.key_dtype is None and inputs.k.dtype == inputs.v.dtype == dtypes.float16
+
+
+def float16_units(largest: tk.RegisterTile) -> tk.RegisterTile:
+    """Powers of two, of which each row's largest magnitude is about 2 ** 14."""
+    powers = (largest.bitcast(dtypes.uint32) & 0x7F800000).bitcast(dtypes.float32)
+    units: tk.RegisterTile = tk.minimum(tk.maximum(powers * 2.0**-14, 2.0**-126), 2.0**113)
+    return units
+
+
 def _operand_dtypes(
     target: tk.Target, scoring: Scoring, inputs: Inputs[Tensor] | Inputs[tk.Global]
 ) -> tuple[DType, DType]:
     """Of the product with the keys, and of that with the values."""
-    if scoring.tf32:
+    if scoring.tf32 and not rescales_queries(scoring, inputs):
         return dtypes.float32, dtypes.float32
     key_dtype = scoring.key_dtype or target.operand_dtype(inputs.q.dtype, inputs.k.dtype)
     return key_dtype, target.operand_dtype(inputs.v.dtype)

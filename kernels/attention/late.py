@@ -37,8 +37,11 @@ class Forward:
     given: tuple[bool, ...]  # for each of the Inputs
     order: tuple[int, ...]  # of the result's axes in memory
 
-    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> UOp:
-        return self.saved(arguments, shared).forward.o.permute(self.order).uop
+    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> UOp | None:
+        try:
+            return self.saved(arguments, shared).forward.o.permute(self.order).uop
+        except tk.KernelError:  # wide heads in float32 need more shared memory than some cards have
+            return None
 
     def inputs(self, arguments: Sequence[UOp]) -> Inputs[Tensor]:
         remaining = iter(arguments)
@@ -69,13 +72,18 @@ class Backward:
     forward: Forward
     index: int  # of the input whose gradient it is
 
-    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> UOp:
+    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> UOp | None:
         if (key := ("gradients", self.forward, *arguments)) not in shared:
-            do, saved = Tensor(arguments[0]), self.forward.saved(arguments[1:], shared)
+            shared[key] = self._gradients(arguments, shared)
+        return None if shared[key] is None else shared[key][self.index].uop
+
+    def _gradients(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> Inputs[Tensor] | None:
+        try:
+            saved = self.forward.saved(arguments[1:], shared)
             with self.forward.on_target(saved.inputs.q):
-                shared[key], _ = backward_pass(Results(do, None), saved, self.forward.scoring)
-        gradient: Tensor = shared[key][self.index]
-        return gradient.uop
+                return backward_pass(Results(Tensor(arguments[0]), None), saved, self.forward.scoring)[0]
+        except tk.KernelError:
+            return None
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from .arguments import check_differentiable
 from .backward import attention_backward, attention_finish, attention_query_backward, operand_dtype
 from .bias_backward import attention_bias_backward, attention_sink_backward
 from .decode import in_parts
-from .forward import empty_outputs, in_one_sweep
+from .forward import empty_outputs, in_one_sweep, rescales_queries
 from .scores import Scoring, is_bias
 from .softmax_backward import attention_prepare, empty_stats
 from .tensors import Inputs, KeyGrads, Outputs
@@ -80,7 +80,7 @@ def backward_pass(grads: Results, saved: Saved, scoring: Scoring) -> tuple[Input
     do = forward.o.const_like(0) if grads.o is None else grads.o.cast(forward.o.dtype)
     target = tk.target_for(q.device)
     dtype = operand_dtype(target, scoring, inputs, do)
-    if not scoring.tf32 and dtype != target.operand_dtype(q.dtype, k.dtype):
+    if rescales_queries(scoring, inputs) or (not scoring.tf32 and dtype != target.operand_dtype(q.dtype, k.dtype)):
         # Backward will round q and k otherwise than forward did, and its weights must still sum to 1.
         again = empty_outputs(inputs, sinks, with_lse=False)
         forward = in_one_sweep(again, inputs, sinks, cu_seqlens, None, replace(scoring, key_dtype=dtype))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
@@ -34,7 +35,7 @@ class Scattered(Protocol):
 class Operands(NamedTuple):
     """Forward's windows, each [tokens, dim] in the dtype of its product."""
 
-    q: tk.Global  # one block
+    q: tk.Global | tk.SharedTile  # one block
     k: tk.Global | Scattered
     v: tk.Global | Scattered
 
@@ -102,6 +103,10 @@ class OnlineSoftmax:
         return tk.exp2(logits * self.factor - shift * self.factor)  # one fused multiply-add for each score
 
 
+def _held(ker: tk.Block, tile: Tiles, q: tk.Global | tk.SharedTile) -> contextlib.AbstractContextManager[tk.SharedTile]:
+    return ker.fetch(q, stages=tile.held_stages) if isinstance(q, tk.Global) else contextlib.nullcontext(q)
+
+
 def sweep_keys(
     ker: tk.Block,
     tile: Tiles,
@@ -129,7 +134,7 @@ def sweep_keys(
         weights, decay = softmax.step(adjust(products, cols))
         return dropped(weights, cols), decay
 
-    with ker.fetch(operands.q, stages=tile.held_stages) as queries:
+    with _held(ker, tile, operands.q) as queries:
         if not tile.skewed:
             for cols in ker.range(blocks):
                 weights, decay = weigh(ker.mma(queries, keys.take().T), cols)
@@ -165,7 +170,7 @@ def sweep_latents(
 ) -> None:
     """`sweep_keys` where the values are the keys' first columns (multi-head latent attention), so one load has both."""
     latents = ker.stream(blocks, operands.k, stages=tile.stages)
-    with ker.fetch(operands.q, stages=tile.held_stages) as queries:
+    with _held(ker, tile, operands.q) as queries:
         for cols in ker.range(blocks):
             keys = latents.take()
             weights, decay = softmax.step(logits(ker.mma(queries, keys.T), cols))

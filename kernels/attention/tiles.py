@@ -96,10 +96,10 @@ def query_backward_tiles(target: tk.Target, dim: int) -> list[Tiles]:
 def decode_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     if dim > WIDEST_USUAL_HEAD:
         return _latent_tiles(target, many_rows=target.overlaps_products)
+    small = [Tiles(16, 64, 4, 1), Tiles(16, 32, 2, 1), Tiles(16, 16, 1, 1)]
     if target.overlaps_products:
         cols = 128 if dim <= 128 and not heavy else 64
-        return [Tiles(64, cols, 4, 3), Tiles(64, cols, 4, 2)]
-    small = [Tiles(16, 64, 4, 1), Tiles(16, 32, 2, 1)]
+        return [Tiles(64, cols, 4, 3), Tiles(64, cols, 4, 2), Tiles(16, 64, 4, 2), *small]
     return [Tiles(16, 64, 4, 2), *small] if target.loads_ahead else small
 
 

@@ -24,15 +24,15 @@ _were_made = False
 class Swap(Protocol):
     """It is hashable, and its repr tells it from any other."""
 
-    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> UOp:
-        """The value, from kernels. All of a graph's swaps get the same `shared`, to spare each other work."""
+    def __call__(self, arguments: Sequence[UOp], shared: dict[Any, Any]) -> UOp | None:
+        """The value from kernels, if they fit. A graph's swaps all get the same `shared`, to spare each other work."""
 
 
 class Swapped(NamedTuple):
     swap: Swap
     arguments: tuple[UOp, ...]
     plain: UOp
-    value: UOp
+    value: UOp | None  # None if the plain one was kept
 
 
 def defer(plain: UOp, swap: Swap, arguments: Sequence[UOp], grad_fxn: Callable[..., Any] | None = None) -> UOp:
@@ -95,8 +95,9 @@ def _inlined(ctx: tuple[list[Swapped], dict[Any, Any]], function: UOp) -> UOp | 
     found, shared = ctx
     swap, arguments = function.arg.aux, arguments_of(function)
     value = swap(arguments, shared)
-    found.append(Swapped(swap, arguments, function.src[1], value.pad_to(value.max_shape)))
-    return UOp.maketuple(found[-1].value)
+    padded = None if value is None else value.pad_to(value.max_shape)
+    found.append(Swapped(swap, arguments, function.src[1], padded))
+    return UOp.maketuple(function.src[1] if padded is None else padded)
 
 
 _inlining = PatternMatcher(

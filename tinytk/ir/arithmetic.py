@@ -332,6 +332,9 @@ _WRAPPING: dict[Callable[..., Any], Ops] = {
     operator.sub: Ops.SUB,
     operator.mul: Ops.MUL,
     operator.neg: Ops.NEG,
+    operator.and_: Ops.AND,
+    operator.or_: Ops.OR,
+    operator.xor: Ops.XOR,
 }
 # On floats, and on integers without a type.
 _ARITHMETIC: dict[Callable[..., Any], Callable[..., Scalar]] = {

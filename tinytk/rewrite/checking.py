@@ -43,6 +43,7 @@ def comparisons(launch: Launch, values: Mapping[UOp, UOp]) -> Iterator[UOp]:
 
 
 def of_attention(swapped: Swapped) -> UOp:
+    assert swapped.value is not None
     return _comparison(swapped.value, swapped.plain, f"attention: {attention(swapped).what}", _ROUNDED)
 
 

@@ -2,44 +2,53 @@
 
 from __future__ import annotations
 
-from tinygrad import Tensor, dtypes
+import weakref
+
+from tinygrad import UOp, dtypes
 
 import tinytk as tk
 
-from .arguments import View, in_rows
+from ..bridge import program
+from .arguments import Call, View, in_runs
 from .indices import Axis, Index
+from .templates.elements import at_position
 from .templates.packed_product import Groups
 from .views import Element
 
 _AT_ONCE = 2048  # rows
+# A layer's products have the same keys, and share their lists.
+_lists: weakref.WeakValueDictionary[tuple[Element, Axis, tk.Target], UOp] = weakref.WeakValueDictionary()
 
 
-def grouped(key: Element, rows: Axis, experts: Axis, start: Element, depth: int) -> Groups[View]:
-    """`key` is a row's expert, and `start` is where its operand begins. The last group has the keys out of range."""
-    operand, source = in_rows(start, depth)
-    lists = tk.Output((experts.size + 1, 2 * rows.size + 1), dtypes.int32)
-    (listed,) = group_by_key(lists, Tensor(key.tensor).flatten(), rows=rows, key_at=key.at, source=source)
+def grouped(key: Element, rows: Axis, experts: Axis, target: tk.Target) -> Groups[View]:
+    """`key` is a row's expert. The last group has the keys that are out of range."""
+    shape = experts.size + 1, rows.size + 1
+    if (lists := _lists.get((key, experts, target))) is None:
+        buffer = UOp.new_buffer(key.tensor.device, shape[0] * shape[1], dtypes.int32)
+        written = View(buffer, dtypes.int32, shape, (shape[1], 1), is_read=False, is_written=True)
+        call = Call(group_by_key, (written, in_runs(key.tensor)), target, {"rows": rows, "at": key.at})
+        launch = program.launch(call.kernel, key.tensor.device, [buffer, key.tensor.contiguous()], [], 8 * rows.size)
+        lists = _lists[key, experts, target] = buffer.after(launch)
+    counts = View(lists, dtypes.int32, shape[:1], shape[1:])
+    return Groups(experts, counts, View(lists, dtypes.int32, (shape[0], rows.size), (shape[1], 1), offset=1))
 
-    def columns(first: int, count: int) -> View:
-        return View(listed.uop.base, dtypes.int32, (experts.size + 1, count), (2 * rows.size + 1, 1), first)
 
-    return Groups(experts, columns(0, 1), columns(1, rows.size), columns(1 + rows.size, rows.size), operand)
-
-
-@tk.kernel
-def group_by_key(ker: tk.Block, lists: tk.Global, keys: tk.Global, *, rows: Axis, key_at: Index, source: Index) -> None:
-    """Each group's list has its count, then room for its rows in order, and then room for each one's `source`."""
+def group_by_key(ker: tk.Block, lists: tk.Global, keys: tk.Global, *, rows: Axis, at: Index) -> None:
+    """Each group's list has its count, and then its rows in order."""
     ker.launch(8)
     last = lists.shape[0] - 1
+
+    def group_of(row: tk.Scalar) -> tk.Scalar:
+        key = at_position(keys, at.at({rows: row})).item()
+        group: tk.Scalar = tk.where((key >= 0) & (key < last), key, last).cast(dtypes.int32)
+        return group
+
     for group in ker.work(last + 1, persistent=False):
         count = ker.variable(0)
         for span in ker.range(tk.blocks(rows.size, _AT_ONCE)):
             row = span.indices.T
-            key = ker.load(keys[row * 0 + key_at.at({rows: row})], wide=True)
-            is_member = (tk.where((key >= 0) & (key < last), key, last) == group) & (row < rows.size)
+            is_member = (ker.load(tk.apply(group_of, row), wide=True) == group) & (row < rows.size)
             ranks = is_member.cast(dtypes.int32).cumsum(1)
-            places = tk.where(is_member, ranks + count, -1 - rows.size)
-            lists[group, places] = row
-            lists[group, places + rows.size] = row * 0 + source.at({rows: row})
+            lists[group, tk.where(is_member, ranks + count, -1)] = row
             count += ranks.max(1).item()
         lists[group, 0] = count

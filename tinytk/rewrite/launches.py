@@ -10,10 +10,11 @@ from tinygrad import UOp
 from tinygrad.uop.ops import Ops
 
 from ..bridge.specialisation import Specialisation
-from .arguments import Call, View, in_runs, strided
+from .arguments import Call, View, in_rows, in_runs, strided
 from .extents import Extent, Extents
 from .fusion import Precedence
 from .graph import target_of
+from .indices import Index
 from .merging import Merged, placed
 from .pieces import Piece
 from .plans import Matvec, PackedProduct, Product, Scatter, TiledProduct
@@ -25,6 +26,7 @@ from .templates.packed_product import grouped_product, packed_product
 from .templates.product import fused_product
 from .templates.recipe import Access, Recipe, Write
 from .templates.sweep import sweep, with_lanes
+from .templates.unpacking import Rows
 from .terms import count
 from .views import Element, size_of
 
@@ -162,7 +164,8 @@ def _product(piece: Piece, plan: Product, stored: Sequence[UOp], limit: Limit[UO
     elif plan.groups is None:
         function, operands = packed_product, (_left_operand(plan), *plan.weights)
     else:
-        function, operands = grouped_product, (plan.groups, plan.weights.form)
+        a = Rows(*in_rows(plan.a.substituted({plan.depth: Index()}), plan.depth.size))
+        function, operands = grouped_product, (a, plan.groups, plan.weights.form)
     options = {"dtype": plan.dtype, "tile": plan.tile}
     call = Call(function, (*operands, epilogue, limit), target_of(piece.members[0]), options)
     return Launch((piece,), call, _operations(plan, epilogue), _bytes_moved(piece, plan, stored))

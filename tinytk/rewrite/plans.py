@@ -79,7 +79,7 @@ class PackedProduct(Product):
 
     @functools.cached_property
     def views(self) -> list[View]:
-        return views_in((self.weights, self.groups and self.groups._replace(a=None)))  # type: ignore[arg-type]
+        return views_in((self.weights, self.groups))
 
 
 @dataclass(frozen=True)

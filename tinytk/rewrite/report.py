@@ -78,7 +78,8 @@ def attention(swapped: Swapped) -> Work:
     what = f"{'the gradients of ' * is_backward}q {_shape(q)} and k {_shape(k)}, {_name(q)}"
     operations = (BACKWARD if is_backward else FORWARD)(forward.inputs(arguments), scoring=forward.scoring)
     moved = sum(size_of(u) * u.dtype.itemsize for u in (q, k, v, q, *(q, k, v) * is_backward))
-    return Work("attention", what, TAKEN, operations, moved)
+    outcome = "left: its kernel does not fit on this GPU" if swapped.value is None else TAKEN
+    return Work("attention", what, outcome, operations, moved)
 
 
 def describe(piece: Piece) -> str:

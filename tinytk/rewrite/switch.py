@@ -100,7 +100,7 @@ class Rewriter:
         graph, swaps = deferred.swapped(graph)
         if not swaps:
             return graph, []
-        comparisons = [checking.of_attention(swap) for swap in swaps if self._is_checking]
+        comparisons = [checking.of_attention(swap) for swap in swaps if self._is_checking and swap.value is not None]
         return deferred.without_copies(UOp.sink(*graph.src, *comparisons)), report.of_attention(swaps)
 
     def _rewritten(self, graph: UOp) -> tuple[UOp | None, list[report.Work]]:

@@ -113,9 +113,9 @@ class _Planner:
             if self._dense(operands) or self._unpacking(operands)
             else None
         )
-        if form is None or a.at != start.at + depth.value:
+        if form is None or not isinstance(self._key.tensor.device, str) or a.at != start.at + depth.value:
             return None
-        groups = grouped(operands.merged(self._key), rows, self._experts, start, depth.size)
+        groups = grouped(operands.merged(self._key), rows, self._experts, self._target)
         tile = _tile(self._target, self._experts.size, ceildiv(rows.size, self._experts.size), count(self._cols))
         return PackedProduct(operands.axes, depth, a, operands.result, Weights(form, None), dtype, tile, groups)
 

@@ -14,18 +14,16 @@ from ...kernels.matmul.tiles import Tiles
 from ..indices import Axis
 from .epilogue import Epilogue, finish
 from .limit import Limit, skip_beyond
-from .unpacking import Chunk, Tensor, Unpacking
+from .unpacking import Chunk, Rows, Tensor, Unpacking
 from .weights import Key, with_expert
 
 
 class Groups(NamedTuple, Generic[Tensor]):
-    """For each expert, and then for the keys out of range: a count, that many rows, and each one's row of `a`."""
+    """For each expert, and then for the keys out of range: a count, and that many rows."""
 
     experts: Axis
     counts: Tensor
     members: Tensor
-    sources: Tensor
-    a: Tensor
 
 
 def packed_product(
@@ -53,6 +51,7 @@ def packed_product(
 
 def grouped_product(
     ker: tk.Block,
+    a: Rows[tk.Global],
     groups: Groups[tk.Global],
     weights: Unpacking[tk.Global],
     epilogue: Epilogue[tk.Global],
@@ -66,12 +65,12 @@ def grouped_product(
     m, n = epilogue.axes
     multiplier = _Multiplier(ker, weights, n, dtype, tile)
     for group, cols in ker.work(groups.experts.size + 1, tk.blocks(n.size, tile.cols)):
-        count = groups.counts[group, 0].item()
+        count = groups.counts[group].item()
         for part in ker.range(tk.blocks(count, tile.rows)):
-            members, sources = (listed[group, :count][part] for listed in (groups.members, groups.sources))
+            members = groups.members[group, :count][part]
             if limit is not None and limit.digit.is_leading:  # the members are in order, so the first is the least
                 skip_beyond(ker, limit, {m: members[0].item()})
-            total = multiplier.product(groups.a[sources], {groups.experts: group}, cols)
+            total = multiplier.product(a.window({m: ker.load(members)}), {groups.experts: group}, cols)
             finish(ker, epilogue, tk.where(group < groups.experts.size, total, 0), (members, cols))
 
 
