@@ -102,3 +102,26 @@ def test_tiles_of_indices_gather_from_registers(target):
     x, i = rounded(randn(16, 32), BF16), np.random.default_rng(0).integers(0, 16, (16, 8), np.uint8)
     want = [np.take_along_axis(x, i, 1), x[i[0]], np.pad(x, ((0, 0), (0, 16)))[::2, i[0] + 30]]
     assert all(map(np.array_equal, computed(gathered, [(each.shape, F32) for each in want], tensor(x, BF16), i), want))
+
+
+@pytest.mark.parametrize("wide", [False, 4])
+def test_apply_rows_gives_a_function_whole_rows(target, wide):
+    def unpacked(ker, out, words, scales):
+        def row(own, factors, number):
+            return [(word >> shift & 255).cast(F32) * factor + number[0] for word, factor in zip(own, factors, strict=True) for shift in (0, 8, 16, 24)]
+        out[:] = tk.apply_rows(row, ker.load(words, wide=wide), scales.T, tk.Span(0, 48).indices)
+
+    values, scales = np.random.default_rng(0).integers(256, size=(48, 16), dtype=np.uint8), np.array([1, 2, 4, 8], np.float32)
+    (out,) = computed(unpacked, [((48, 16), F32)], tensor(values.view(np.uint32), dtypes.uint32), tensor(scales), compiles=True)
+    assert np.array_equal(out, values * scales.repeat(4) + np.arange(48)[:, None])
+
+
+@pytest.mark.parametrize("body, words", [
+    (lambda x: tk.apply_rows(lambda a, b: a, x, x[:2]), "one height"),
+    (lambda x: tk.apply_rows(lambda a: a[0], x), "must return a list"),
+    (lambda x: tk.apply_rows(lambda a: [a[0], a[1] > 0], x), "one dtype"),
+    (lambda x: tk.apply_rows(lambda a: a, 1.0), "one or more tiles"),
+])
+def test_apply_rows_refuses_what_makes_no_tile(cpu, body, words):
+    with pytest.raises(tk.KernelError, match=words):
+        computed(lambda ker, out, x: out.store(body(x)), [((4, 4), F32)], tensor(randn(4, 4)))

@@ -13,7 +13,7 @@ from ...ir.arithmetic import minimum
 from ...ir.planned import Reserve
 from ...ir.record import Record
 from ...ir.scalar import Scalar, expression, known, uop
-from ...ir.statements import Branch, Declare, Let, Loop, Prefetch, Statement, walk
+from ...ir.statements import Assign, Branch, Declare, Let, Loop, Nested, Prefetch, Statement, walk
 from . import ptx
 from .hopper_emitter import HopperEmitter
 from .lowering import LANES
@@ -27,27 +27,29 @@ class AwaitEarlier(Statement):
 
 def with_waits(record: Record) -> Record:
     """Every block waits, even one without a job, or the next kernel could overtake the one before."""
-    if not record.is_early:
+    if not record.is_early or not record.body:
         return record
-    return replace(record, body=_waiting(record.body))
+    body = _waiting(record.body)
+    has_wait = any(isinstance(statement, AwaitEarlier) for statement in body)
+    return replace(record, body=body if has_wait else [*body, AwaitEarlier(where=body[-1].where)])
 
 
 def _waiting(body: Sequence[Statement]) -> list[Statement]:
-    """The wait comes before the first statement that may touch global memory, on every path."""
-    before: list[Statement] = []
-    for statement in body:
-        if not any(isinstance(each, Prefetch) for each in walk(body[len(before) :])) or not _may_precede(statement):
-            break
-        before.append(
-            replace(statement, body=_waiting(statement.body)) if isinstance(statement, Loop | Branch) else statement
-        )
-    rest = body[len(before) :]
-    return [*before, AwaitEarlier(where=(rest or before)[0].where), *rest] if body else []
+    """On every path, a wait comes before the first statement that may touch global memory."""
+    found: list[Statement] = []
+    for place, statement in enumerate(body):
+        if not all(map(_may_precede, walk([statement]))):
+            if not (_may_precede(statement) and any(isinstance(each, Prefetch) for each in walk([statement]))):
+                return [*found, AwaitEarlier(where=statement.where), *body[place:]]
+            assert isinstance(statement, Nested)
+            statement = replace(statement, body=_waiting(statement.body))
+        found.append(statement)
+    return found
 
 
 def _may_precede(statement: Statement) -> bool:
     match statement:
-        case Let(value=value) | Branch(condition=value):
+        case Let(value=value) | Assign(value=value) | Branch(condition=value):
             return not _loads(value)
         case Loop():
             return not _loads(Scalar(statement.index.src[0]))
