@@ -15,6 +15,9 @@ from tinygrad.uop.ops import Ops, sint
 from ..adapter.graphs import has_shape, written_in
 from .templates.elements import ELEMENTWISE
 from .traversal import inputs_first, sources, with_sources
+from .views import size_of
+
+_LEAST_TERMS = 2**12  # with fewer, tinygrad's one kernel is faster than ours and a copy
 
 
 class Padding:
@@ -58,7 +61,9 @@ class Padding:
         if not sources(u) or not has_shape(source := u.src[0]):
             return None
         match u.op:
-            case Ops.REDUCE if all_int(source.shape[: u.arg[1]]) and u.device is not None:
+            case Ops.REDUCE if (
+                all_int(source.shape[: u.arg[1]]) and u.device is not None and size_of(source) >= _LEAST_TERMS
+            ):
                 return with_sources(u, self._padded)
             case Ops.EXPAND:
                 return self._padded(source).expand(u.max_shape)
