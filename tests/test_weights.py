@@ -175,3 +175,41 @@ def test_float32_queries_of_any_size_attend_to_a_cache(target, cache, queries, d
         return [out, *(out.square().sum().gradient(q) if queries > 1 else ())]
     switch = same_with_it_on(program)
     assert taken(switch, "attention") or (dim == 256 and "left: its kernel does not fit on this GPU" in left(switch))
+
+
+def random_layer(seed):
+    """Products of a few shapes of input by a few kinds of weight, with work before and after, sometimes at a symbolic length."""
+    random = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[random.integers(len(options))]
+
+    def weight(width):
+        lead = pick((), (), (batch,))
+        kind = pick(F16, dtypes.float32, "int8", "gptq", Type.Q4_0, Type.Q5_1) if depth % 32 == 0 else pick(F16, BF16, "int8")
+        if kind == "int8":
+            w = Tensor(random.integers(-128, 128, (*lead, width, depth), np.int8)).realize().float() * tensor(randn(width, 1) / 64)
+        elif kind == "gptq":
+            words = Tensor(random.integers(-2**31, 2**31, (*lead, width, depth // 8, 1), np.int32)).realize()
+            codes = Tensor.cat(*(words >> shift & 15 for shift in range(0, 32, 4)), dim=-1).reshape(*lead, width, depth // 32, 32)
+            w = ((codes - 8).float() * tensor(randn(depth // 32, width, 1) / 4, F16).transpose(0, 1)).flatten(-2)
+        else:
+            w = packed(kind, *lead, width, depth)[0].half() / 16 if isinstance(kind, Type) else tensor(randn(*lead, width, depth), kind)
+        return pick(lambda w: w, lambda w: w.flip(-2), lambda w: w[..., 1:, :].cat(w[..., :1, :], dim=-2))(w)
+
+    batch, length, depth, is_symbolic = pick(1, 1, 2), pick(1, 1, 2, 4, 5, 40), pick(32, 96, 128, 200, 320), pick(False, False, True)
+    data = tensor(randn(batch, length, depth), pick(dtypes.float32, dtypes.float32, F16))
+    x = data[:, : Variable("length", 1, length).bind((length + 1) // 2)] if is_symbolic and length > 1 else data
+    x = pick(lambda x: x, lambda x: x.layernorm(), lambda x: x.softmax() * 9, lambda x: x.silu() * tensor(randn(depth)), lambda x: x.flip(-1))(x)
+    width = pick(16, 33, 64)
+    ys = [pick(lambda w: x @ w.transpose(-1, -2), lambda w: (w @ x.transpose(-1, -2)).transpose(-1, -2))(weight(width)) for _ in range(pick(1, 2, 3))]
+    ys = [pick(lambda y: y, lambda y: y.relu() + tensor(randn(width)), lambda y: y * ys[0], lambda y: y - y.max(-1, keepdim=True))(y) for y in ys]
+    found = [y.float().pad_to(y.max_shape).contiguous() for y in ys]
+    found += [] if is_symbolic or pick(True, False) else ys[-1].sum().gradient(data)
+    Tensor.realize(*found)
+    return found
+
+
+@pytest.mark.parametrize("seed", [*range(3), *map(sweep, range(3, 8))])
+def test_a_random_layer_gives_tinygrads_values(main_target, seed):
+    same_with_it_on(lambda: random_layer(seed), 1e-2)
