@@ -1,6 +1,6 @@
 """Backward's two sweeps: forward in time for dq, which rebuilds S, and in reverse for dk and dv, which builds dS.
 
-The formulas use the decay factors of gates.py. With `normalize`, V and dO are the wider ones of normalize.py.
+The formulas use the decay factors of decay.py. With `normalize`, V and dO are the wider ones of normalize.py.
 """
 
 from __future__ import annotations
@@ -9,13 +9,13 @@ from typing import Generic, NamedTuple
 
 import tinytk as tk
 
+from ..factors import add_in_place
+from ..operands import narrow
 from ..segments import Timeline
 from .arguments import Entry, Inputs, Recurrence, T, Writes, sweep_kernel
-from .factors import add_in_place
 from .gate_backward import record_state
 from .gates import gates_of
 from .normalize import Denominators, SharedDenominators
-from .operands import narrow
 from .state import State
 from .sweep import Job, anticausal, causal, jobs
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import tinytk as tk
 
+from ..operands import narrow
 from ..segments import Timeline
 from .arguments import Entry, Inputs, Outputs, Recurrence, Writes, sweep_kernel
 from .gates import gates_of
 from .normalize import inverse_denominators
-from .operands import narrow
 from .state import State
 from .sweep import causal, jobs
 
@@ -23,7 +23,7 @@ def linear_forward(
     *,
     recurrence: Recurrence,
 ) -> None:
-    """For each chunk, with the decay factors of gates.py:
+    """For each chunk, with the decay factors of decay.py:
 
         O = scale * (from_start * Q S + causal(between * Q K^T) V)
         S = whole * S + (to_end * K)^T V

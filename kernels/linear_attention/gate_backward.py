@@ -10,13 +10,13 @@ from typing import Generic, NamedTuple
 
 import tinytk as tk
 
+from ..decay import ERASING, Decay
+from ..factors import add_in_place
+from ..operands import narrow
 from ..packing import Sequences
 from ..segments import Timeline
 from .arguments import Inputs, Recurrence, T, sweep_kernel
-from .factors import add_in_place
-from .gates import ERASING, Decay
 from .normalize import Denominators
-from .operands import narrow
 from .state import State
 from .sweep import Job
 from .tiles import PERIOD, GateTiles, gate_tiles
@@ -76,7 +76,7 @@ def linear_gate_backward(
 ) -> None:
     """Gate t decays every pair of a key j < t and a query i >= t, so dg[t] is the sum of those pairs' terms.
 
-    They are of four kinds, by which of a pair's tokens are in t's chunk. With the decay factors of gates.py:
+    They are of four kinds, by which of a pair's tokens are in t's chunk. With the decay factors of decay.py:
 
         both       pairs[i, j] = scale * between[i, j] * (q[i] . k[j]) * (do[i] . v[j])
         the query  as_query[i] = scale * from_start[i] * q[i]^T S do[i]

@@ -16,10 +16,10 @@ from typing import Generic, NamedTuple
 
 import tinytk as tk
 
+from ..factors import times
+from ..operands import Narrowed
 from .arguments import T
-from .factors import times
 from .gates import Gates
-from .operands import Narrowed
 from .state import SharedState, Writers
 from .sweep import Job, Prefetched
 from .tiles import padded

@@ -12,10 +12,10 @@ from tinygrad import dtypes
 
 import tinytk as tk
 
+from ..factors import add_in_place, multiply_in_place, times
+from ..operands import Narrowed, narrow
 from .arguments import Entry
-from .factors import add_in_place, multiply_in_place, times
 from .gates import Gates
-from .operands import Narrowed, narrow
 from .sweep import Job
 
 

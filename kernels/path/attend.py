@@ -12,9 +12,9 @@ import tinytk as tk
 
 from ..attention.sweeps import OnlineSoftmax, Operands, sweep_keys
 from ..attention.tiles import Tiles, head_span
+from ..matrices import tril
 from .gates import IN_BLOCK, plane
 from .groups import Attended, Attention
-from .matrices import tril
 from .tiles import far_tiles, row_launches
 from .tree import Extent, Node, Plan, group_size, places, tree_kernel
 

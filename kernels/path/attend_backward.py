@@ -20,9 +20,9 @@ import tinytk as tk
 
 from ..attention.sweeps import KeyBlock, Queries, sweep_queries
 from ..attention.tiles import Tiles, head_span
+from ..matrices import above, triu
 from .gates import IN_BLOCK, plane
 from .groups import Attended, Levels, T, Upstream
-from .matrices import above, triu
 from .tiles import far_key_tiles, far_query_tiles, near_backward_launches
 from .tree import Extent, Node, Place, Plan, group_size, places, query_heads, tree_kernel
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import tinytk as tk
 
+from ..matrices import identity
 from .groups import WY, Levels
-from .matrices import identity
 from .tiles import row_launches, square_launches
 from .tree import Extent, Place, Plan, group_size, places, tree_kernel, whole_sequences
 

@@ -7,8 +7,8 @@ from typing import Generic, NamedTuple
 
 import tinytk as tk
 
+from ..matrices import split
 from .groups import WY, Levels, T
-from .matrices import split
 from .tiles import descend_launches, row_launches, square_launches
 from .tree import Extent, Node, Plan, group_size, places, query_heads, tree_kernel
 

@@ -10,11 +10,12 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..checks import gradient_dtype
+from ..matrices import Split
 from ..repack import loadable
 from .attend import path_far, path_near
 from .carry import path_cache, path_carry, path_products
 from .gates import path_gates
-from .groups import WY, Attended, Attention, Inputs, Leaves, Levels, Solved, Split, Tokens, per_head
+from .groups import WY, Attended, Attention, Inputs, Leaves, Levels, Solved, Tokens, per_head
 from .room import Room
 from .solve import path_solve
 from .tiles import block_size, padded_dim, padded_value_dim, reflection_dtype

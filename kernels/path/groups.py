@@ -13,6 +13,7 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
+from ..matrices import Split
 from ..sizes import Size
 
 T = TypeVar("T")
@@ -36,13 +37,6 @@ class Tokens(NamedTuple, Generic[T]):
     k: T
     w: T
     beta: T
-
-
-class Split(NamedTuple, Generic[T]):
-    """Two 16-bit parts, whose sum has twice their precision."""
-
-    high: T
-    low: T
 
 
 class WY(NamedTuple, Generic[T]):

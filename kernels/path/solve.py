@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from tinygrad.dtype import DType
-
 import tinytk as tk
 
+from ..matrices import below, invert, split, split_mma, tril
 from .groups import Leaves, Solved, Tokens
-from .matrices import below, split, split_mma, square_indices, tril
 from .tiles import solve_launches
 from .tree import Extent, Plan, group_size, places, query_heads, tree_kernel
 
@@ -45,7 +43,7 @@ def path_solve(
         w = ker.share(rounded_w)
         k = ker.share(given_k.cast(dtype))
 
-        inverse = _invert(ker, below(ker.mma(w, w.T) * -beta), dtype)
+        inverse = invert(ker, below(ker.mma(w, w.T) * -beta), dtype)
         solved.inverse.high[here], solved.inverse.low[here] = split(inverse, dtype)
         inverse_beta = split(inverse * beta.T, dtype)
         overlaps = ker.share(below(ker.mma(w, k.T)).cast(dtype))
@@ -70,32 +68,3 @@ def _store_and_share(ker: tk.Block, window: tk.Global, x: tk.RegisterTile) -> tk
     rounded = x.cast(window.dtype)
     window.store(rounded)
     return ker.share(rounded)
-
-
-def _invert(ker: tk.Block, lower: tk.RegisterTile, dtype: DType) -> tk.RegisterTile:
-    """X = (I - L)^-1 in float32, for a strictly lower triangle L.
-
-    It starts from the 2 x 2 diagonal blocks, and each round doubles them: X += corners(X L) X, where a corner is the
-    lower left quarter of a doubled block. Repeated w makes these sums cancel, so one Newton step then removes the
-    rounding: X += below(X L - X) X.
-    """
-    rounds = lower.shape[0].bit_length() - 2
-    row, col = square_indices(lower.shape[0])
-    parts = split(lower, dtype)
-    high = ker.share(parts.high)
-    low = ker.share(parts.low)
-
-    inverse: tk.RegisterTile = tk.where(row == col, 1.0, tk.where(row // 2 == col // 2, lower, 0.0))
-    for turn in ker.range(rounds):
-        width = ker.let(2 << turn)
-        left = inverse.cast(dtype)
-        right = ker.share(left)
-        in_corner = ((row ^ col) >= width) & ((row ^ col) < 2 * width)
-        corners = tk.where(in_corner, ker.mma(left, high), 0.0)
-        ker.mma(corners.cast(dtype), right, into=inverse)
-
-    rounded = inverse.cast(dtype)
-    shared = ker.share(rounded)
-    inverse.assign(rounded)
-    residual = below(ker.mma(rounded, low, into=ker.mma(rounded, high)) - inverse)
-    return ker.mma(residual.cast(dtype), shared, into=inverse)

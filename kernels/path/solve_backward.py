@@ -9,8 +9,8 @@ from typing import Generic, NamedTuple
 
 import tinytk as tk
 
-from .groups import WY, Leaves, Solved, Split, T, Tokens
-from .matrices import below, split_mma, triu
+from ..matrices import Split, below, split_mma, triu
+from .groups import WY, Leaves, Solved, T, Tokens
 from .tiles import solve_backward_launches
 from .tree import Extent, Place, Plan, group_size, places, query_heads, tree_kernel
 

@@ -43,5 +43,10 @@ def narrow(tile: tk.RegisterTile, dtype: DType, *, by_row: bool = True) -> Narro
         return Narrowed(tile if tile.dtype == dtype else tile.cast(dtype), None)
     row_peaks = tk.maximum(tile, -tile).max(1)
     peak = row_peaks if by_row else row_peaks.max(0)
-    unit = tk.maximum(peak, _SMALLEST_PEAK) * (1 / _LARGEST)
+    unit = unit_for(peak)
     return Narrowed((tile / unit).cast(dtype), unit)
+
+
+def unit_for(peak: tk.RegisterTile) -> tk.RegisterTile:
+    unit: tk.RegisterTile = tk.maximum(peak, _SMALLEST_PEAK) * (1 / _LARGEST)
+    return unit

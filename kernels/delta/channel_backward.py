@@ -1,0 +1,98 @@
+"""key_backward.py's gradients with a gate per channel. The pairs of tokens go by the levels of channel_gates.py."""
+
+from __future__ import annotations
+
+import tinytk as tk
+
+from ..matrices import square_indices
+from ..operands import unit_for
+from ..segments import Timeline
+from . import table
+from .arguments import Inputs, Recurrence, chunk_kernel, key_head_of
+from .channel_gates import ChannelGates, add_gate_gradient, from_start_intervals, levels, to_end_intervals
+from .chunks import chunks_of
+from .key_backward import Given, KeyGrads, value_sums
+from .tiles import key_gradient_tiles
+
+
+@chunk_kernel()
+def delta_channel_backward(
+    ker: tk.Block,
+    grads: KeyGrads[tk.Global],
+    inputs: Inputs[tk.Global],
+    given: Given[tk.Global],
+    tables: tk.Global,
+    timeline: Timeline[tk.Global],
+    *,
+    recurrence: Recurrence,
+) -> None:
+    """At a level with the factors F, Q' = F * Q, and K' = F * K, times beta for the tokens that write:
+
+        dQ' = dP K'        dK' = dA K' + dA^T K' + dP^T Q'        dg += I^T (Q' * dQ' + K' * dK')
+
+    with dP and dA masked to the level's pairs. The state's own decay counts as a read by the last token.
+    """
+    assert inputs.g is not None and grads.g is not None
+    size, dtype = recurrence.chunk, recurrence.dtype
+    key_dim, value_dim = inputs.k.shape[3], inputs.v.shape[3]
+    tile = ker.choose(*key_gradient_tiles(ker.target, size, key_dim, value_dim, per_channel=True))
+    ker.launch(tile.warps)
+    row, col = square_indices(size)
+
+    for chunk in chunks_of(ker, inputs.v, timeline, size):
+        key_head = key_head_of(chunk.head, inputs)
+        q, k, g = chunk.of(inputs.q, key_head), chunk.of(inputs.k, key_head), chunk.of(inputs.g)
+        beta_grads = ker.zeros(size, 1)
+        for dims in ker.range(tk.blocks(key_dim, tile.key_width)):
+            sums = value_sums(ker, chunk, given, dims, tile, is_gated=True)
+            with ker.fetch(q[:, dims], k[:, dims], g[:, dims], tables[chunk.here]) as tiles:
+                queries, keys = ker.load(tiles[0]), ker.load(tiles[1])
+                gates = ChannelGates(ker, tiles[2])
+                factors = table.rows_of(tiles[3])
+                beta = ker.load(factors.beta.T)
+                dg = ker.zeros(size, dims.size)
+
+                # Through the state.
+                from_start = gates.decay_over(from_start_intervals(size))
+                dq = sums.queries * from_start * factors.query_scales.T
+                dk = -sums.reading * from_start * factors.key_scales.T
+                reads = dq * queries + dk * keys + tk.where(row == size - 1, from_start * sums.whole, 0.0)
+                add_gate_gradient(ker, from_start_intervals(size), reads, into=dg)
+                writing = sums.writing * gates.decay_over(to_end_intervals(size)) * factors.key_scales.T
+                add_gate_gradient(ker, to_end_intervals(size), writing * keys * beta, into=dg)
+
+                # A token reads its own write, undecayed.
+                score_grads, overlap_grads = sums.pair_grads(factors)
+                diagonal = tk.where(row == col, score_grads, 0.0).sum(1)
+                dq += keys * (diagonal * beta)
+                writing += queries * diagonal
+
+                # Through the other tokens.
+                unit = unit_for(tk.maximum(tk.abs(score_grads), tk.abs(overlap_grads)).max(1).max(0))
+                score_grads = (score_grads / unit).cast(dtype)
+                overlap_grads = (overlap_grads / unit).cast(dtype)
+                for level in levels(ker, size):
+                    to_middle = gates.decay_over(level.intervals)
+                    level_scores = ker.share(tk.where(level.pairs, score_grads, 0.0).cast(dtype))
+                    level_overlaps = ker.share(tk.where(level.pairs, overlap_grads, 0.0).cast(dtype))
+                    level_queries = to_middle * queries
+                    level_keys = to_middle * keys * tk.where(level.reads, 1.0, beta)
+                    shared_queries = ker.share(level_queries.cast(dtype))
+                    shared_keys = ker.share(level_keys.cast(dtype))
+
+                    level_dq = ker.mma(level_scores, shared_keys)
+                    level_dk = ker.mma(level_overlaps, shared_keys)
+                    ker.mma(level_overlaps.T, shared_keys, into=level_dk)
+                    ker.mma(level_scores.T, shared_queries, into=level_dk)
+                    level_dq *= unit
+                    level_dk *= unit
+                    dq += to_middle * level_dq
+                    dk += tk.where(level.reads, to_middle * level_dk, 0.0)
+                    writing += tk.where(level.reads, 0.0, to_middle * level_dk)
+                    add_gate_gradient(ker, level.intervals, level_queries * level_dq + level_keys * level_dk, into=dg)
+
+                chunk.of(grads.q)[:, dims] = dq
+                chunk.of(grads.k)[:, dims] = dk + writing * beta
+                chunk.of(grads.g)[:, dims] = dg
+                beta_grads += (writing * keys).sum(1)
+        chunk.of(grads.beta).store(beta_grads)

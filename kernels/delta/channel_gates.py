@@ -1,0 +1,85 @@
+"""Decay with a gate per channel, inside a chunk.
+
+A pair of tokens j < i meets through exp(g[j + 1] + ... + g[i]), which now lies inside the sum over channels. Writing it
+as exp(G[i]) exp(-G[j]) would overflow. So the triangle of pairs is cut into levels: at each, blocks of tokens are
+halved, and the later half of a block reads what the earlier half wrote. Both factors then run to the block's middle,
+and are at most 1. Every pair belongs to exactly one level.
+
+Each factor is exp(I g), where the 0/1 matrix I picks an interval of gates for each token. So the tensor cores do the
+sums, which never cancel, and the gates' gradient is I^T times that of the exponents.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tinygrad import dtypes
+from tinygrad.dtype import DType
+
+import tinytk as tk
+
+from ..decay import in_base_two
+from ..matrices import square_indices
+from .tiles import bounded_dtype
+
+
+class Level(NamedTuple):
+    size: int  # of the chunk
+    half: tk.Scalar  # of a block
+
+    @property
+    def reads(self) -> tk.Tile:
+        """A column: whether each token is in the later half of its block."""
+        return (tk.Span(0, self.size).indices & self.half) != 0
+
+    @property
+    def intervals(self) -> tk.Tile:
+        """The gates between each token and the middle of its block."""
+        token, gate = square_indices(self.size)
+        return ((token ^ gate) < self.half) & ((gate > token) ^ self.reads)
+
+    @property
+    def pairs(self) -> tk.Tile:
+        """Symmetric; the caller masks the upper triangle."""
+        row, col = square_indices(self.size)
+        return ((row ^ col) & -self.half) == self.half
+
+
+def levels(ker: tk.Block, size: int) -> Iterator[Level]:
+    for turn in ker.range(size.bit_length() - 1):
+        yield Level(size, ker.let(1 << turn))
+
+
+def from_start_intervals(size: int) -> tk.Tile:
+    token, gate = square_indices(size)
+    return gate <= token
+
+
+def to_end_intervals(size: int) -> tk.Tile:
+    token, gate = square_indices(size)
+    return gate > token
+
+
+class ChannelGates:
+    """Some channels of a chunk's gates."""
+
+    def __init__(self, ker: tk.Block, gates: tk.SharedTile) -> None:
+        self._ker = ker
+        self._gates = ker.share(in_base_two(ker.load(gates, wide=True)).cast(bounded_dtype(ker.target)))
+
+    def decay_over(self, intervals: tk.Tile) -> tk.RegisterTile:
+        ones = _as_operand(self._ker, intervals, self._gates.dtype)
+        decay: tk.RegisterTile = tk.exp2(self._ker.mma(ones, self._gates))
+        return decay
+
+
+def add_gate_gradient(
+    ker: tk.Block, intervals: tk.Tile, exponent_grads: tk.RegisterTile, *, into: tk.RegisterTile
+) -> None:
+    dtype = ker.target.operand_dtype(dtypes.bfloat16)
+    ker.mma(_as_operand(ker, intervals.T, dtype), exponent_grads.cast(dtype), into=into)
+
+
+def _as_operand(ker: tk.Block, mask: tk.Tile, dtype: DType) -> tk.RegisterTile:
+    return ker.load(tk.where(mask, 1.0, 0.0)).cast(dtype)

@@ -1,0 +1,225 @@
+"""The part of the chunkwise form that does not depend on the state, and so is parallel over time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tinygrad import Tensor, dtypes
+
+import tinytk as tk
+
+from ..decay import Decay
+from ..factors import times
+from ..matrices import below, invert, square_indices, tril
+from ..packing import slot_count
+from ..segments import Timeline
+from . import table
+from .arguments import (
+    EPSILON,
+    Decayed,
+    Inputs,
+    Parts,
+    Prepared,
+    Recurrence,
+    chunk_kernel,
+    has_channel_gates,
+    key_head_of,
+)
+from .channel_gates import ChannelGates, from_start_intervals, levels, to_end_intervals
+from .chunks import Chunk, chunks_of
+from .products import needs_two_parts, store_parts
+from .table import Table
+from .tiles import Tiles, bounded_dtype, padded, prepare_tiles
+
+
+def prepared_for(inputs: Inputs[Tensor], cu_seqlens: Tensor | None, recurrence: Recurrence) -> Prepared[Tensor]:
+    slots = slots_shape(inputs.v, cu_seqlens, recurrence)
+    dtype, size = recurrence.dtype, recurrence.chunk
+
+    def square(two_parts: bool) -> Parts[tk.Output]:
+        return Parts(*(tk.Output((*slots, size, size), dtype) for _ in range(1 + two_parts)))
+
+    decayed = None
+    if has_channel_gates(inputs):
+        dims = padded(inputs.k.max_shape[3])
+        queries, reading_keys, writing_keys = (tk.Output((*slots, size, dims), dtype) for _ in range(3))
+        decayed = Decayed(queries, reading_keys, writing_keys, whole=tk.Output((*slots, 1, dims), dtypes.float32))
+    outputs = Prepared(
+        inverse=square(two_parts=dtype != dtypes.float32),  # its errors add up along each diagonal, even in float16
+        scores=square(needs_two_parts(dtype)),
+        table=tk.Output((*slots, table.ROWS, size), dtypes.float32),
+        decayed=decayed,
+    )
+    (prepared,) = delta_prepare(outputs, inputs, Timeline(cu_seqlens), recurrence=recurrence)
+    return prepared
+
+
+def slots_shape(v: Tensor, cu_seqlens: Tensor | None, recurrence: Recurrence) -> tuple[int, int, int]:
+    batches, heads, length, _ = v.max_shape
+    slots = slot_count(length, recurrence.chunk, cu_seqlens)
+    return batches, heads, max(slots, 2)  # a size of 1 would be a kernel of its own
+
+
+@chunk_kernel()
+def delta_prepare(
+    ker: tk.Block,
+    prepared: Prepared[tk.Global],
+    inputs: Inputs[tk.Global],
+    timeline: Timeline[tk.Global],
+    *,
+    recurrence: Recurrence,
+) -> None:
+    """The UT transform. With Q scaled, both Q and K normalized if asked, and `between` as in decay.py:
+
+        inverse = (I + below(between * K K^T) diag(beta))^-1
+        scores  = tril(between * Q K^T) diag(beta)
+
+    Token i's error is its value less what the state then holds for its key. It depends on the errors before it, and
+    `inverse` solves for them all at once.
+    """
+    size = recurrence.chunk
+    per_channel = has_channel_gates(inputs)
+    tile = ker.choose(*prepare_tiles(ker.target, size, inputs.k.shape[3], per_channel))
+    ker.launch(tile.warps, occupancy=tile.occupancy)
+    decay = None if inputs.g is None or per_channel else Decay(ker, size)
+    own = table.rows_of(ker.shared(table.ROWS, size))
+
+    for chunk in chunks_of(ker, inputs.v, timeline, size):
+        beta = ker.load(chunk.of(inputs.beta).T, wide=2)
+        if inputs.g is not None and decay is not None:
+            gates = ker.load(chunk.of(inputs.g).T, wide=2)
+        if prepared.decayed is None:
+            products = _products(ker, chunk, inputs, recurrence, tile)
+        else:
+            products = _decayed_products(ker, chunk, inputs, prepared.decayed, recurrence, tile)
+
+        query_scales, key_scales = _scales(products, recurrence)
+        ker.sync()  # every warp is done with the last chunk's numbers
+        own.key_scales.T.store(key_scales)
+        own.query_scales.T.store(query_scales)
+        own.beta.store(beta)
+        if decay is not None:
+            decay.share(gates)
+        ker.sync()
+        _store_table(ker, prepared.table[chunk.here], own, decay)
+
+        writers = ker.load(own.beta) * own.key_scales
+        scores = products.queries_keys * query_scales * writers
+        overlaps = products.keys_keys * -key_scales * writers
+        if decay is not None:
+            scores, overlaps = decay.between(scores), decay.between(overlaps)
+        store_parts(prepared.scores, chunk.here, tril(scores))
+        store_parts(prepared.inverse, chunk.here, invert(ker, below(overlaps), bounded_dtype(ker.target)))
+
+
+class _Products(NamedTuple):
+    """Sums over the key dim. The squares are each token's with itself."""
+
+    queries_keys: tk.RegisterTile
+    keys_keys: tk.RegisterTile
+    query_squares: tk.RegisterTile
+    key_squares: tk.RegisterTile
+    unrounded_key_squares: tk.RegisterTile | None = None
+
+    @staticmethod
+    def zeros(ker: tk.Block, size: int) -> _Products:
+        return _Products(ker.zeros(size, size), ker.zeros(size, size), ker.zeros(size, 1), ker.zeros(size, 1))
+
+
+def _products(ker: tk.Block, chunk: Chunk, inputs: Inputs[tk.Global], recurrence: Recurrence, tile: Tiles) -> _Products:
+    key_head = key_head_of(chunk.head, inputs)
+    q, k = chunk.of(inputs.q, key_head), chunk.of(inputs.k, key_head)
+    totals = _Products.zeros(ker, recurrence.chunk)
+    if k.dtype != recurrence.dtype and ker.target.is_gpu and not recurrence.normalize:
+        totals = totals._replace(unrounded_key_squares=ker.zeros(recurrence.chunk, 1))
+
+    def operands(dims: tk.Span) -> tuple[tk.Global, ...]:
+        return q[:, dims].cast(recurrence.dtype), k[:, dims].cast(recurrence.dtype)
+
+    for dims, (queries, keys) in ker.pipeline(tk.blocks(k.shape[1], tile.width), operands, stages=tile.stages):
+        ker.mma(queries, keys.T, into=totals.queries_keys)
+        ker.mma(keys, keys.T, into=totals.keys_keys)
+        if recurrence.normalize:
+            _add_squares(totals.query_squares, ker.load(queries))
+        if recurrence.normalize or totals.unrounded_key_squares is not None:
+            _add_squares(totals.key_squares, ker.load(keys))
+        if totals.unrounded_key_squares is not None:
+            _add_squares(totals.unrounded_key_squares, ker.load(k[:, dims]))
+    return totals
+
+
+def _decayed_products(
+    ker: tk.Block,
+    chunk: Chunk,
+    inputs: Inputs[tk.Global],
+    decayed: Decayed[tk.Global],
+    recurrence: Recurrence,
+    tile: Tiles,
+) -> _Products:
+    """With each channel's decay between the two tokens. It also stores the sweeps' operands."""
+    assert inputs.g is not None
+    size, dtype = recurrence.chunk, recurrence.dtype
+    key_head = key_head_of(chunk.head, inputs)
+    q, k, g = chunk.of(inputs.q, key_head), chunk.of(inputs.k, key_head), chunk.of(inputs.g)
+    totals = _Products.zeros(ker, size)
+    row, col = square_indices(size)
+
+    all_dims = tk.blocks(padded(k.shape[1]), tile.width)
+    for dims, tiles in ker.pipeline(all_dims, lambda dims: (q[:, dims], k[:, dims], g[:, dims]), stages=tile.stages):
+        queries, keys = ker.load(tiles[0]), ker.load(tiles[1])
+        gates = ChannelGates(ker, tiles[2])
+        if recurrence.normalize:
+            _add_squares(totals.query_squares, queries)
+            _add_squares(totals.key_squares, keys)
+        from_start = gates.decay_over(from_start_intervals(size))
+        decayed.queries[chunk.here][:, dims] = from_start * queries
+        decayed.reading_keys[chunk.here][:, dims] = from_start * keys
+        decayed.whole[chunk.here][tk.Span(1 - size, size), dims] = from_start  # only the last row lies inside
+        decayed.writing_keys[chunk.here][:, dims] = gates.decay_over(to_end_intervals(size)) * keys
+
+        _add_where(totals.queries_keys, row == col, (queries * keys).sum(1))
+        for level in levels(ker, size):
+            to_middle = gates.decay_over(level.intervals)
+            level_queries = (to_middle * queries).cast(dtype)
+            level_keys = ker.share((to_middle * keys).cast(dtype))
+            _add_where(totals.queries_keys, level.pairs, ker.mma(level_queries, level_keys.T))
+            _add_where(totals.keys_keys, level.pairs, ker.mma(level_keys, level_keys.T))
+    return totals
+
+
+def _add_squares(total: tk.RegisterTile, rows: tk.RegisterTile) -> None:
+    total += (rows * rows).sum(1)
+
+
+def _add_where(total: tk.RegisterTile, mask: tk.Tile, terms: tk.RegisterTile) -> None:
+    total.assign(tk.where(mask, total + terms, total))
+
+
+def _scales(products: _Products, recurrence: Recurrence) -> tuple[tk.RegisterTile, tk.RegisterTile]:
+    """Columns, for the queries and the keys."""
+    if recurrence.normalize:
+        query_scales = tk.rsqrt(products.query_squares + EPSILON) * recurrence.scale
+        return query_scales, tk.rsqrt(products.key_squares + EPSILON)
+    query_scales = products.query_squares.like(recurrence.scale)
+    if products.unrounded_key_squares is None:
+        return query_scales, products.key_squares.like(1.0)
+    # A rounded key gets its length back, or one that is repeated many times would stretch the state.
+    ratios = products.unrounded_key_squares / products.key_squares
+    return query_scales, tk.where(products.key_squares > 0, tk.sqrt(ratios), 1.0)
+
+
+def _store_table(ker: tk.Block, target: tk.Global, own: Table[tk.SharedTile], decay: Decay | None) -> None:
+    query_scales, key_scales, beta = (ker.load(row, wide=2) for row in (own.query_scales, own.key_scales, own.beta))
+    from_start, to_end = (None, None) if decay is None else (decay.from_start, decay.to_end)
+    rows = Table(
+        query_scales,
+        key_scales,
+        beta,
+        log2_decays=beta.like(0.0 if decay is None else decay.sums),
+        query_reads=times(query_scales, from_start),
+        key_reads=times(key_scales, from_start),
+        writes=times(beta * key_scales, to_end),
+        whole=beta.like(1.0 if decay is None else decay.whole),
+    )
+    for number, row in enumerate(rows):
+        target[tk.Span(number, 1)] = row
