@@ -22,6 +22,7 @@ EPSILON = 1e-6  # under the root of `normalize_qk`
 @dataclass(frozen=True)
 class Recurrence:
     dtype: DType  # of the sweeps' operands
+    two_parts: bool  # whether the sweeps split their operands, as products.py explains
     chunk: int  # tokens in one triangular solve
     scale: float
     normalize: bool

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tinygrad import dtypes
+
 import tinytk as tk
 
 from ..matrices import square_indices
@@ -9,7 +11,7 @@ from ..operands import unit_for
 from ..segments import Timeline
 from . import table
 from .arguments import Inputs, Recurrence, chunk_kernel, key_head_of
-from .channel_gates import ChannelGates, add_gate_gradient, from_start_intervals, levels, to_end_intervals
+from .channel_gates import ChannelGates, GateGradient, from_start_intervals, levels, to_end_intervals
 from .chunks import chunks_of
 from .key_backward import Given, KeyGrads, value_sums
 from .tiles import key_gradient_tiles
@@ -34,8 +36,8 @@ def delta_channel_backward(
     """
     assert inputs.g is not None and grads.g is not None
     size, dtype = recurrence.chunk, recurrence.dtype
-    key_dim, value_dim = inputs.k.shape[3], inputs.v.shape[3]
-    tile = ker.choose(*key_gradient_tiles(ker.target, size, key_dim, value_dim, per_channel=True))
+    key_dim = inputs.k.shape[3]
+    tile = ker.choose(*key_gradient_tiles(ker.target, size, key_dim, per_channel=True))
     ker.launch(tile.warps)
     row, col = square_indices(size)
 
@@ -50,16 +52,16 @@ def delta_channel_backward(
                 gates = ChannelGates(ker, tiles[2])
                 factors = table.rows_of(tiles[3])
                 beta = ker.load(factors.beta.T)
-                dg = ker.zeros(size, dims.size)
+                dg = GateGradient(ker, size, dims.size, two_parts=given.forward.states.dtype == dtypes.float16)
 
                 # Through the state.
                 from_start = gates.decay_over(from_start_intervals(size))
                 dq = sums.queries * from_start * factors.query_scales.T
                 dk = -sums.reading * from_start * factors.key_scales.T
                 reads = dq * queries + dk * keys + tk.where(row == size - 1, from_start * sums.whole, 0.0)
-                add_gate_gradient(ker, from_start_intervals(size), reads, into=dg)
+                dg.add(from_start_intervals(size), reads)
                 writing = sums.writing * gates.decay_over(to_end_intervals(size)) * factors.key_scales.T
-                add_gate_gradient(ker, to_end_intervals(size), writing * keys * beta, into=dg)
+                dg.add(to_end_intervals(size), writing * keys * beta)
 
                 # A token reads its own write, undecayed.
                 score_grads, overlap_grads = sums.pair_grads(factors)
@@ -89,10 +91,10 @@ def delta_channel_backward(
                     dq += to_middle * level_dq
                     dk += tk.where(level.reads, to_middle * level_dk, 0.0)
                     writing += tk.where(level.reads, 0.0, to_middle * level_dk)
-                    add_gate_gradient(ker, level.intervals, level_queries * level_dq + level_keys * level_dk, into=dg)
+                    dg.add(level.intervals, level_queries * level_dq + level_keys * level_dk)
 
                 chunk.of(grads.q)[:, dims] = dq
                 chunk.of(grads.k)[:, dims] = dk + writing * beta
-                chunk.of(grads.g)[:, dims] = dg
+                chunk.of(grads.g)[:, dims] = dg.total
                 beta_grads += (writing * keys).sum(1)
         chunk.of(grads.beta).store(beta_grads)

@@ -20,7 +20,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..decay import in_base_two
-from ..matrices import square_indices
+from ..matrices import split, square_indices
 from .tiles import bounded_dtype
 
 
@@ -37,13 +37,16 @@ class Level(NamedTuple):
     def intervals(self) -> tk.Tile:
         """The gates between each token and the middle of its block."""
         token, gate = square_indices(self.size)
-        return ((token ^ gate) < self.half) & ((gate > token) ^ self.reads)
+        own_start = token & -self.half
+        first = tk.where(self.reads, own_start, token + 1)
+        stop = tk.where(self.reads, token + 1, own_start + self.half)
+        return (gate >= first) & (gate < stop)
 
     @property
     def pairs(self) -> tk.Tile:
         """Symmetric; the caller masks the upper triangle."""
         row, col = square_indices(self.size)
-        return ((row ^ col) & -self.half) == self.half
+        return (col & -self.half) == ((row & -self.half) ^ self.half)
 
 
 def levels(ker: tk.Block, size: int) -> Iterator[Level]:
@@ -74,11 +77,18 @@ class ChannelGates:
         return decay
 
 
-def add_gate_gradient(
-    ker: tk.Block, intervals: tk.Tile, exponent_grads: tk.RegisterTile, *, into: tk.RegisterTile
-) -> None:
-    dtype = ker.target.operand_dtype(dtypes.bfloat16)
-    ker.mma(_as_operand(ker, intervals.T, dtype), exponent_grads.cast(dtype), into=into)
+class GateGradient:
+    """Of some channels of a chunk's gates. Its operands are bfloat16, in `two_parts` to match float16's precision."""
+
+    def __init__(self, ker: tk.Block, size: int, channels: int, *, two_parts: bool) -> None:
+        self._ker, self._two_parts = ker, two_parts
+        self.total = ker.zeros(size, channels)
+
+    def add(self, intervals: tk.Tile, exponent_grads: tk.RegisterTile) -> None:
+        dtype = self._ker.target.operand_dtype(dtypes.bfloat16)
+        ones = _as_operand(self._ker, intervals.T, dtype)
+        for part in split(exponent_grads, dtype) if self._two_parts else [exponent_grads.cast(dtype)]:
+            self._ker.mma(ones, part, into=self.total)
 
 
 def _as_operand(ker: tk.Block, mask: tk.Tile, dtype: DType) -> tk.RegisterTile:

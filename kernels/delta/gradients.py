@@ -11,14 +11,14 @@ import tinytk as tk
 
 from ..checks import gradient_dtype
 from ..segments import Timeline
-from .arguments import Entry, History, Inputs, Parts, Prepared, Recurrence, has_channel_gates
+from .arguments import Entry, History, Inputs, Prepared, Recurrence, has_channel_gates
 from .channel_backward import delta_channel_backward
 from .finish import delta_finish
 from .head_backward import delta_key_backward
 from .key_backward import Given, KeyGrads
 from .passes import Swept, delta_backward, delta_forward
 from .prepare import prepared_for, slots_shape
-from .products import needs_two_parts
+from .products import is_rounded, parts_output
 from .summaries import entry_states
 from .tiles import Schedule, padded, timeline_of
 
@@ -90,5 +90,5 @@ def _gradient_of(x: Tensor, saved: Saved) -> tk.Output:
 def _history(saved: Saved, recurrence: Recurrence, dtype: DType) -> History[tk.Output]:
     _, k, v, _, _ = saved.inputs
     rows = *slots_shape(v, saved.cu_seqlens, recurrence), v.max_shape[3]
-    tokens = (tk.Output((*rows, recurrence.chunk), dtype) for _ in range(1 + needs_two_parts(dtype)))
-    return History(tk.Output((*rows, padded(k.max_shape[3])), dtype), Parts(*tokens))
+    tokens = parts_output((*rows, recurrence.chunk), dtype, two_parts=is_rounded(dtype))
+    return History(tk.Output((*rows, padded(k.max_shape[3])), dtype), tokens)

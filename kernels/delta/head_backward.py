@@ -33,8 +33,8 @@ def delta_key_backward(
     The state's own decay, whole * sum(S * dS), counts as a read by the last token.
     """
     size, dtype = recurrence.chunk, given.forward.states.dtype
-    key_dim, value_dim = inputs.k.shape[3], inputs.v.shape[3]
-    tile = ker.choose(*key_gradient_tiles(ker.target, size, key_dim, value_dim, per_channel=False))
+    key_dim = inputs.k.shape[3]
+    tile = ker.choose(*key_gradient_tiles(ker.target, size, key_dim, per_channel=False))
     ker.launch(tile.warps)
     is_last = tk.Span(0, size).indices == size - 1
 

@@ -24,8 +24,7 @@ from . import table
 from .arguments import History, Parts, T
 from .chunks import Chunk
 from .loading import grouped_pipeline
-from .products import multiply, transposed
-from .sweep import windows_at
+from .products import multiply, transposed, windows_at
 from .tiles import KeyGradientTiles
 
 

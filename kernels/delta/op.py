@@ -72,8 +72,10 @@ def delta_rule(
 
     inputs = Inputs(q, k, v, beta, g)
     target = tk.target_for(q.device)
+    per_channel = has_channel_gates(inputs)
     recurrence = Recurrence(
-        dtype=bounded_dtype(target) if has_channel_gates(inputs) else target.operand_dtype(q.dtype, k.dtype),
+        dtype=bounded_dtype(target) if per_channel else target.operand_dtype(q.dtype, k.dtype),
+        two_parts=target.is_gpu and not per_channel,  # decayed keys are rounded, so a second part would gain little
         chunk=chunk_size(target, key_dim),
         scale=scale_or_default(scale, key_dim),
         normalize=normalize_qk,

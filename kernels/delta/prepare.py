@@ -18,7 +18,6 @@ from .arguments import (
     EPSILON,
     Decayed,
     Inputs,
-    Parts,
     Prepared,
     Recurrence,
     chunk_kernel,
@@ -27,7 +26,7 @@ from .arguments import (
 )
 from .channel_gates import ChannelGates, from_start_intervals, levels, to_end_intervals
 from .chunks import Chunk, chunks_of
-from .products import needs_two_parts, store_parts
+from .products import is_rounded, parts_output, store_parts, windows_at
 from .table import Table
 from .tiles import Tiles, bounded_dtype, padded, prepare_tiles
 
@@ -35,18 +34,15 @@ from .tiles import Tiles, bounded_dtype, padded, prepare_tiles
 def prepared_for(inputs: Inputs[Tensor], cu_seqlens: Tensor | None, recurrence: Recurrence) -> Prepared[Tensor]:
     slots = slots_shape(inputs.v, cu_seqlens, recurrence)
     dtype, size = recurrence.dtype, recurrence.chunk
-
-    def square(two_parts: bool) -> Parts[tk.Output]:
-        return Parts(*(tk.Output((*slots, size, size), dtype) for _ in range(1 + two_parts)))
-
+    squares = *slots, size, size
     decayed = None
     if has_channel_gates(inputs):
         dims = padded(inputs.k.max_shape[3])
         queries, reading_keys, writing_keys = (tk.Output((*slots, size, dims), dtype) for _ in range(3))
         decayed = Decayed(queries, reading_keys, writing_keys, whole=tk.Output((*slots, 1, dims), dtypes.float32))
     outputs = Prepared(
-        inverse=square(two_parts=dtype != dtypes.float32),  # its errors add up along each diagonal, even in float16
-        scores=square(needs_two_parts(dtype)),
+        inverse=parts_output(squares, dtype, two_parts=is_rounded(dtype)),  # its errors add up along each diagonal
+        scores=parts_output(squares, dtype, two_parts=recurrence.two_parts),
         table=tk.Output((*slots, table.ROWS, size), dtypes.float32),
         decayed=decayed,
     )
@@ -103,13 +99,13 @@ def delta_prepare(
         ker.sync()
         _store_table(ker, prepared.table[chunk.here], own, decay)
 
-        writers = ker.load(own.beta) * own.key_scales
-        scores = products.queries_keys * query_scales * writers
-        overlaps = products.keys_keys * -key_scales * writers
+        scores = products.queries_keys * query_scales * own.key_scales * own.beta
+        overlaps = products.keys_keys * -key_scales * own.key_scales * own.beta
         if decay is not None:
             scores, overlaps = decay.between(scores), decay.between(overlaps)
-        store_parts(prepared.scores, chunk.here, tril(scores))
-        store_parts(prepared.inverse, chunk.here, invert(ker, below(overlaps), bounded_dtype(ker.target)))
+        store_parts(windows_at(prepared.scores, chunk.here), tril(scores))
+        inverse = invert(ker, below(overlaps), bounded_dtype(ker.target))
+        store_parts(windows_at(prepared.inverse, chunk.here), inverse)
 
 
 class _Products(NamedTuple):
@@ -121,31 +117,36 @@ class _Products(NamedTuple):
     key_squares: tk.RegisterTile
     unrounded_key_squares: tk.RegisterTile | None = None
 
-    @staticmethod
-    def zeros(ker: tk.Block, size: int) -> _Products:
-        return _Products(ker.zeros(size, size), ker.zeros(size, size), ker.zeros(size, 1), ker.zeros(size, 1))
-
 
 def _products(ker: tk.Block, chunk: Chunk, inputs: Inputs[tk.Global], recurrence: Recurrence, tile: Tiles) -> _Products:
     key_head = key_head_of(chunk.head, inputs)
     q, k = chunk.of(inputs.q, key_head), chunk.of(inputs.k, key_head)
-    totals = _Products.zeros(ker, recurrence.chunk)
-    if k.dtype != recurrence.dtype and ker.target.is_gpu and not recurrence.normalize:
-        totals = totals._replace(unrounded_key_squares=ker.zeros(recurrence.chunk, 1))
+    rounds_keys = k.dtype != recurrence.dtype and is_rounded(recurrence.dtype) and not recurrence.normalize
+    query_squares, key_squares, unrounded_squares = (ker.zeros(recurrence.chunk, 1) for _ in range(3))
 
     def operands(dims: tk.Span) -> tuple[tk.Global, ...]:
         return q[:, dims].cast(recurrence.dtype), k[:, dims].cast(recurrence.dtype)
 
-    for dims, (queries, keys) in ker.pipeline(tk.blocks(k.shape[1], tile.width), operands, stages=tile.stages):
-        ker.mma(queries, keys.T, into=totals.queries_keys)
-        ker.mma(keys, keys.T, into=totals.keys_keys)
+    def add_slice(queries_keys: tk.RegisterTile | None, keys_keys: tk.RegisterTile | None) -> list[tk.RegisterTile]:
+        queries, keys = stream.take()
+        sums = [ker.mma(queries, keys.T, into=queries_keys), ker.mma(keys, keys.T, into=keys_keys)]
         if recurrence.normalize:
-            _add_squares(totals.query_squares, ker.load(queries))
-        if recurrence.normalize or totals.unrounded_key_squares is not None:
-            _add_squares(totals.key_squares, ker.load(keys))
-        if totals.unrounded_key_squares is not None:
-            _add_squares(totals.unrounded_key_squares, ker.load(k[:, dims]))
-    return totals
+            _add_squares(query_squares, ker.load(queries))
+        if recurrence.normalize or rounds_keys:
+            _add_squares(key_squares, ker.load(keys))
+        stream.release()
+        return sums
+
+    all_dims = tk.blocks(k.shape[1], tile.width)
+    stream = ker.stream(all_dims, operands, stages=tile.stages)
+    queries_keys, keys_keys = add_slice(None, None)  # from zeros, ptxas would make the second wait for the first
+    for _ in ker.range(all_dims.skip(1)):
+        add_slice(queries_keys, keys_keys)
+    if not rounds_keys:
+        return _Products(queries_keys, keys_keys, query_squares, key_squares)
+    for dims in ker.range(all_dims):
+        _add_squares(unrounded_squares, ker.load(k[:, dims]))
+    return _Products(queries_keys, keys_keys, query_squares, key_squares, unrounded_squares)
 
 
 def _decayed_products(
@@ -161,7 +162,7 @@ def _decayed_products(
     size, dtype = recurrence.chunk, recurrence.dtype
     key_head = key_head_of(chunk.head, inputs)
     q, k, g = chunk.of(inputs.q, key_head), chunk.of(inputs.k, key_head), chunk.of(inputs.g)
-    totals = _Products.zeros(ker, size)
+    totals = _Products(ker.zeros(size, size), ker.zeros(size, size), ker.zeros(size, 1), ker.zeros(size, 1))
     row, col = square_indices(size)
 
     all_dims = tk.blocks(padded(k.shape[1]), tile.width)

@@ -1,7 +1,7 @@
-"""Products that keep more bits than bfloat16 has.
+"""Products whose operands have two 16-bit parts.
 
 Where keys repeat and beta is near 2, a chunk's terms alternate in sign and their sums cancel, while their rounding
-errors do not. So in bfloat16 such an operand has two parts. Float16 has enough bits in one, but needs a unit.
+errors do not. So the operands of those sums keep what rounding took from them, for one more product each.
 """
 
 from __future__ import annotations
@@ -14,28 +14,34 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..matrices import split
-from ..operands import narrow
+from ..operands import unit_for
 from .arguments import Parts
 
 
-def needs_two_parts(dtype: DType) -> bool:
-    return dtype == dtypes.bfloat16
+def is_rounded(dtype: DType) -> bool:
+    """The CPU's operands are not."""
+    return dtype != dtypes.float32
 
 
-def parts_of(tile: tk.RegisterTile, dtype: DType) -> Parts[tk.RegisterTile]:
-    return Parts(*split(tile, dtype)) if needs_two_parts(dtype) else Parts(tile.cast(dtype))
+def parts_output(shape: tuple[int, ...], dtype: DType, *, two_parts: bool) -> Parts[tk.Output]:
+    return Parts(tk.Output(shape, dtype), tk.Output(shape, dtype) if two_parts else None)
 
 
-def store_parts(target: Parts[tk.Global], where: tuple[tk.Int | tk.Span, ...], tile: tk.RegisterTile) -> None:
+def windows_at(parts: Parts[tk.Global], where: tuple[tk.Int | tk.Span, ...]) -> Parts[tk.Global]:
+    return Parts(parts.high[where], None if parts.low is None else parts.low[where])
+
+
+def store_parts(target: Parts[tk.Global], tile: tk.RegisterTile) -> None:
     if target.low is None:
-        target.high[where] = tile
+        target.high.store(tile)
     else:
-        target.high[where], target.low[where] = split(tile, target.high.dtype)
+        high, low = split(tile, target.low.dtype)
+        target.high.store(high)
+        target.low.store(low)
 
 
 def shared_parts(ker: tk.Block, tile: tk.RegisterTile, dtype: DType) -> Parts[tk.SharedTile]:
-    high, low = parts_of(tile, dtype)
-    return Parts(ker.share(high), None if low is None else ker.share(low))
+    return Parts(*map(ker.share, split(tile, dtype))) if is_rounded(dtype) else Parts(ker.share(tile))
 
 
 def transposed(parts: Parts[tk.SharedTile]) -> Parts[tk.SharedTile]:
@@ -59,7 +65,7 @@ def multiply(
 
 
 class Left(NamedTuple):
-    """A left operand of any size. It stands for `parts * unit`."""
+    """A left operand of any size. It stands for `parts * unit`, and as in operands.py only float16 has a unit."""
 
     parts: Parts[tk.RegisterTile]
     unit: tk.RegisterTile | None
@@ -75,10 +81,9 @@ class Left(NamedTuple):
             into += self.times(ker, right)
 
 
-def rounded(tile: tk.RegisterTile, dtype: DType) -> Left:
-    narrowed = narrow(tile, dtype)
-    return Left(Parts(narrowed.tile), narrowed.unit)
-
-
-def precise(tile: tk.RegisterTile, dtype: DType) -> Left:
-    return Left(parts_of(tile, dtype), None) if needs_two_parts(dtype) else rounded(tile, dtype)
+def left_operand(tile: tk.RegisterTile, dtype: DType, *, two_parts: bool = False) -> Left:
+    unit = None
+    if dtype == dtypes.float16:
+        unit = unit_for(tk.abs(tile).max(1))
+        tile = tile / unit
+    return Left(Parts(*split(tile, dtype)) if two_parts else Parts(tile.cast(dtype)), unit)

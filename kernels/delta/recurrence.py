@@ -11,7 +11,7 @@ import tinytk as tk
 
 from . import table
 from .arguments import Parts
-from .products import precise, rounded, transposed
+from .products import transposed
 from .sweep import Job, Operands
 
 
@@ -28,19 +28,19 @@ def advance(job: Job, state: tk.RegisterTile, tiles: Operands[tk.SharedTile], *,
     O = (from_start * Q) S + scores E
     S = whole * S + (beta * to_end * K)^T E
     """
-    ker, dtype = job.ker, job.recurrence.dtype
+    ker = job.ker
     factors = table.rows_of(tiles.table)
-    entering = rounded(state, dtype)
+    entering = job.rounded(state)
     held = entering.times(ker, Parts(tiles.reading_keys.T))
     out = None if tiles.queries is None else entering.times(ker, Parts(tiles.queries.T))
     residuals = ker.load(tiles.values.T) - held * factors.key_reads
-    errors = precise(residuals, dtype).times(ker, transposed(tiles.inverse))
+    errors = job.precise(residuals).times(ker, transposed(tiles.inverse))
     if is_gated:
         _decay(state, tiles)
     if out is not None and tiles.scores is not None:
         out *= factors.query_reads
-        precise(errors, dtype).add_times(ker, transposed(tiles.scores), into=out)
-    precise(errors * factors.writes, dtype).add_times(ker, Parts(tiles.writing_keys), into=state)
+        job.precise(errors).add_times(ker, transposed(tiles.scores), into=out)
+    job.precise(errors * factors.writes).add_times(ker, Parts(tiles.writing_keys), into=state)
     return Advanced(errors, out)
 
 
@@ -54,17 +54,17 @@ def retreat(
     dS = whole * dS + (from_start * Q)^T dO - (from_start * K)^T dR
     """
     assert tiles.queries is not None and tiles.scores is not None
-    ker, dtype = job.ker, job.recurrence.dtype
+    ker = job.ker
     factors = table.rows_of(tiles.table)
-    error_grads = rounded(state_grad, dtype).times(ker, Parts(tiles.writing_keys.T))
+    error_grads = job.rounded(state_grad).times(ker, Parts(tiles.writing_keys.T))
     out_grads = ker.load(tiles.values.T)
     error_grads *= factors.writes
-    rounded(out_grads, dtype).add_times(ker, tiles.scores, into=error_grads)
+    job.rounded(out_grads).add_times(ker, tiles.scores, into=error_grads)
     if is_gated:
         _decay(state_grad, tiles)
-    rounded(out_grads * factors.query_reads, dtype).add_times(ker, Parts(tiles.queries), into=state_grad)
-    residual_grads = precise(error_grads, dtype).times(ker, tiles.inverse)
-    precise(residual_grads * -factors.key_reads, dtype).add_times(ker, Parts(tiles.reading_keys), into=state_grad)
+    job.rounded(out_grads * factors.query_reads).add_times(ker, Parts(tiles.queries), into=state_grad)
+    residual_grads = job.precise(error_grads).times(ker, tiles.inverse)
+    job.precise(-residual_grads * factors.key_reads).add_times(ker, Parts(tiles.reading_keys), into=state_grad)
     return residual_grads
 
 

@@ -15,7 +15,7 @@ import tinytk as tk
 from ..segments import Segment, Segments, Timeline
 from .arguments import Entry, History, Inputs, Parts, Prepared, Recurrence, T, key_head_of
 from .loading import grouped_pipeline
-from .products import store_parts
+from .products import Left, left_operand, store_parts, windows_at
 from .tiles import Tiles, padded, sweep_tiles
 
 
@@ -78,6 +78,13 @@ class Job:
         chunks = tk.blocks(self.stop, self.recurrence.chunk, self.segment.start)
         return grouped_pipeline(self.ker, chunks.reversed() if self.reverse else chunks, windows_of, self.tile.stages)
 
+    def rounded(self, tile: tk.RegisterTile) -> Left:
+        return left_operand(tile, self.recurrence.dtype)
+
+    def precise(self, tile: tk.RegisterTile) -> Left:
+        """For the sums that may cancel."""
+        return left_operand(tile, self.recurrence.dtype, two_parts=self.recurrence.two_parts)
+
     def tokens_of(self, x: tk.Global, head: tk.Int) -> tk.Global:
         """The whole sequence's part of x, which is [batch, heads, time, dim]."""
         sequence = self.segment.sequence
@@ -115,7 +122,7 @@ class Job:
 
     def remember_tokens(self, history: History[tk.Global] | None, chunk: tk.Span, columns: tk.RegisterTile) -> None:
         if history is not None:
-            store_parts(history.tokens, (*self.entry_of(chunk), self.value_dims), columns)
+            store_parts(windows_at(history.tokens, (*self.entry_of(chunk), self.value_dims)), columns)
 
     def store_tokens(self, x: tk.Global, chunk: tk.Span, columns: tk.RegisterTile) -> None:
         """`columns` has one for each token. It is transposed in shared memory, so that the stores are wide."""
@@ -129,10 +136,6 @@ class Job:
 
     def _sequence_of(self, states: tk.Global) -> tk.Global:
         return states[self.segment.sequence.number, self.head, self.key_dims, self.value_dims].T
-
-
-def windows_at(parts: Parts[tk.Global], where: tuple[tk.Int | tk.Span, ...]) -> Parts[tk.Global]:
-    return Parts(parts.high[where], None if parts.low is None else parts.low[where])
 
 
 def jobs(

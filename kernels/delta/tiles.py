@@ -89,16 +89,14 @@ def carry_tiles(key_dim: int) -> list[Tiles]:
     return [Tiles(depth, 8 if size >= 128 else 2) for depth in depths]
 
 
-def key_gradient_tiles(
-    target: tk.Target, chunk: int, key_dim: int, value_dim: int, per_channel: bool
-) -> list[KeyGradientTiles]:
+def key_gradient_tiles(target: tk.Target, chunk: int, key_dim: int, per_channel: bool) -> list[KeyGradientTiles]:
     widest = 128 if target.overlaps_products and not per_channel else 64
-    depths = (2, 1) if target.loads_ahead else (1,)
+    depths = (3, 2, 1) if target.loads_ahead else (1,)
     return [
         KeyGradientTiles(key_width, value_width, chunk // 8, stages)
         for key_width in _widths(key_dim, widest)
         for stages in depths
-        for value_width in _widths(value_dim, 64)[:2]
+        for value_width in (32, 16)
     ]
 
 
