@@ -166,12 +166,12 @@ def _decayed_products(
     row, col = square_indices(size)
 
     all_dims = tk.blocks(padded(k.shape[1]), tile.width)
-    for dims, tiles in ker.pipeline(all_dims, lambda dims: (q[:, dims], k[:, dims], g[:, dims]), stages=tile.stages):
-        queries, keys = ker.load(tiles[0]), ker.load(tiles[1])
-        gates = ChannelGates(ker, tiles[2])
+    pipeline = ker.pipeline(all_dims, lambda dims: (q[:, dims], k[:, dims], g[:, dims]), stages=tile.stages)
+    for dims, (queries, keys, log_gates) in pipeline:
+        gates = ChannelGates(ker, log_gates)
         if recurrence.normalize:
-            _add_squares(totals.query_squares, queries)
-            _add_squares(totals.key_squares, keys)
+            _add_squares(totals.query_squares, ker.load(queries))
+            _add_squares(totals.key_squares, ker.load(keys))
         from_start = gates.decay_over(from_start_intervals(size))
         decayed.queries[chunk.here][:, dims] = from_start * queries
         decayed.reading_keys[chunk.here][:, dims] = from_start * keys

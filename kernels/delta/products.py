@@ -13,9 +13,12 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
+from ..factors import multiply_in_place
 from ..matrices import split
 from ..operands import unit_for
 from .arguments import Parts
+
+_SMALLEST_PEAK = 2.0**-60  # so that a total of up to 2^52 can be divided by the unit
 
 
 def is_rounded(dtype: DType) -> bool:
@@ -75,15 +78,16 @@ class Left(NamedTuple):
         return product if self.unit is None else product * self.unit
 
     def add_times(self, ker: tk.Block, right: Parts[tk.SharedTile], *, into: tk.RegisterTile) -> None:
-        if self.unit is None:
-            multiply(ker, self.parts, right, into=into)
-        else:
-            into += self.times(ker, right)
+        """The total changes to the operand's unit for a while, which saves a second tile."""
+        if self.unit is not None:
+            into /= self.unit
+        multiply(ker, self.parts, right, into=into)
+        multiply_in_place(into, self.unit)
 
 
 def left_operand(tile: tk.RegisterTile, dtype: DType, *, two_parts: bool = False) -> Left:
     unit = None
     if dtype == dtypes.float16:
-        unit = unit_for(tk.abs(tile).max(1))
+        unit = unit_for(tk.maximum(tk.abs(tile).max(1), _SMALLEST_PEAK))
         tile = tile / unit
     return Left(Parts(*split(tile, dtype)) if two_parts else Parts(tile.cast(dtype)), unit)
