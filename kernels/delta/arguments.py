@@ -1,6 +1,10 @@
 """What the kernels are given. A group holds Tensors or Outputs at a call, and Globals inside the kernel.
 
-A tensor with an entry for each chunk is [batch, heads, slots, ...], with slots numbered as in `Sequences.slots`.
+Without beta, nothing is erased and the rule is linear attention: each token's error E is simply its value. Whatever
+serves only the erasing is then None.
+
+A job has one head of the output. An input with fewer heads shares each among a group of those. A tensor with an
+entry for each chunk is [batch, heads, slots, ...], with slots numbered as in `Sequences.slots`.
 """
 
 from __future__ import annotations
@@ -25,7 +29,8 @@ class Recurrence:
     two_parts: bool  # whether the sweeps split their operands, as products.py explains
     chunk: int  # tokens in one triangular solve
     scale: float
-    normalize: bool
+    normalize: bool = False  # q and k
+    sharers: int = 1  # the heads that have one state between them
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -34,7 +39,7 @@ class Inputs(NamedTuple, Generic[T]):
     q: T
     k: T
     v: T
-    beta: T
+    beta: T | None
     g: T | None
 
 
@@ -49,7 +54,7 @@ class Decayed(NamedTuple, Generic[T]):
     """With a gate per channel, the decay cannot wait until after a product, so the operands carry it."""
 
     queries: T  # from_start * Q
-    reading_keys: T  # from_start * K
+    reading_keys: T | None  # from_start * K
     writing_keys: T  # to_end * K
     whole: T  # a row
 
@@ -57,7 +62,7 @@ class Decayed(NamedTuple, Generic[T]):
 class Prepared(NamedTuple, Generic[T]):
     """All that a chunk's tokens do to one another, which does not depend on the state. prepare.py has the formulas."""
 
-    inverse: Parts[T]
+    inverse: Parts[T] | None
     scores: Parts[T]
     table: T  # the rows of table.py
     decayed: Decayed[T] | None
@@ -74,7 +79,7 @@ class History(NamedTuple, Generic[T]):
     """What a sweep leaves of each chunk, transposed: S as it enters and E; or in reverse, dS as it enters and dR."""
 
     states: T
-    tokens: Parts[T]
+    tokens: Parts[T] | None
 
 
 def chunk_kernel(*states: str) -> Callable[[Callable[..., None]], tk.Kernel]:
@@ -86,6 +91,16 @@ def has_channel_gates(inputs: Inputs[tk.Global] | Inputs[Tensor]) -> bool:
     return inputs.g is not None and len(inputs.g.shape) == 4
 
 
-def key_head_of(head: tk.Int, inputs: Inputs[tk.Global]) -> tk.Int:
-    group: int = inputs.v.shape[1] // inputs.k.shape[1]
-    return head // group
+def heads_of(inputs: Inputs[tk.Global] | Inputs[Tensor]) -> int:
+    """Of the output."""
+    return max(int(inputs.q.shape[1]), int(inputs.v.shape[1]))
+
+
+def group_size(x: tk.Global, heads: int) -> int:
+    """How many of the output's heads share each of x's."""
+    return heads // x.shape[1] if heads else 1
+
+
+def head_in(x: tk.Global, head: tk.Int, heads: int) -> tk.Int:
+    """Which of x's heads serves this one of the output's."""
+    return head // group_size(x, heads)

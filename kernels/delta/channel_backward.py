@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from tinygrad import dtypes
 
 import tinytk as tk
@@ -10,7 +12,7 @@ from ..matrices import square_indices
 from ..operands import unit_for
 from ..segments import Timeline
 from . import table
-from .arguments import Inputs, Recurrence, chunk_kernel, key_head_of
+from .arguments import Inputs, Recurrence, chunk_kernel, heads_of
 from .channel_gates import ChannelGates, GateGradient, from_start_intervals, levels, to_end_intervals
 from .chunks import chunks_of
 from .key_backward import Given, KeyGrads, value_sums
@@ -41,9 +43,8 @@ def delta_channel_backward(
     ker.launch(tile.warps)
     row, col = square_indices(size)
 
-    for chunk in chunks_of(ker, inputs.v, timeline, size):
-        key_head = key_head_of(chunk.head, inputs)
-        q, k, g = chunk.of(inputs.q, key_head), chunk.of(inputs.k, key_head), chunk.of(inputs.g)
+    for chunk in chunks_of(ker, inputs.v, heads_of(inputs), timeline, size):
+        q, k, g = chunk.of(inputs.q), chunk.of(inputs.k), chunk.of(inputs.g)
         beta_grads = ker.zeros(size, 1)
         for dims in ker.range(tk.blocks(key_dim, tile.key_width)):
             sums = value_sums(ker, chunk, given, dims, tile, is_gated=True)
@@ -57,7 +58,7 @@ def delta_channel_backward(
                 # Through the state.
                 from_start = gates.decay_over(from_start_intervals(size))
                 dq = sums.queries * from_start * factors.query_scales.T
-                dk = -sums.reading * from_start * factors.key_scales.T
+                dk = sums.reading_grads(factors.key_scales.T) * from_start
                 reads = dq * queries + dk * keys + tk.where(row == size - 1, from_start * sums.whole, 0.0)
                 dg.add(from_start_intervals(size), reads)
                 writing = sums.writing * gates.decay_over(to_end_intervals(size)) * factors.key_scales.T
@@ -70,22 +71,23 @@ def delta_channel_backward(
                 writing += queries * diagonal
 
                 # Through the other tokens.
-                unit = unit_for(tk.maximum(tk.abs(score_grads), tk.abs(overlap_grads)).max(1).max(0))
-                score_grads = (score_grads / unit).cast(dtype)
-                overlap_grads = (overlap_grads / unit).cast(dtype)
+                pair_grads = [score_grads] if overlap_grads is None else [score_grads, overlap_grads]
+                unit = unit_for(functools.reduce(tk.maximum, map(tk.abs, pair_grads)).max(1).max(0))
+                narrowed = [(each / unit).cast(dtype) for each in pair_grads]
                 for level in levels(ker, size):
                     to_middle = gates.decay_over(level.intervals)
-                    level_scores = ker.share(tk.where(level.pairs, score_grads, 0.0).cast(dtype))
-                    level_overlaps = ker.share(tk.where(level.pairs, overlap_grads, 0.0).cast(dtype))
+                    masked = [tk.where(level.pairs, each, 0.0).cast(dtype) for each in narrowed]
+                    level_pairs = [ker.share(each) for each in masked]
                     level_queries = to_middle * queries
                     level_keys = to_middle * keys * tk.where(level.reads, 1.0, beta)
                     shared_queries = ker.share(level_queries.cast(dtype))
                     shared_keys = ker.share(level_keys.cast(dtype))
 
-                    level_dq = ker.mma(level_scores, shared_keys)
-                    level_dk = ker.mma(level_overlaps, shared_keys)
-                    ker.mma(level_overlaps.T, shared_keys, into=level_dk)
-                    ker.mma(level_scores.T, shared_queries, into=level_dk)
+                    level_dq = ker.mma(level_pairs[0], shared_keys)
+                    level_dk = ker.mma(level_pairs[0].T, shared_queries)
+                    if overlap_grads is not None:
+                        ker.mma(level_pairs[1], shared_keys, into=level_dk)
+                        ker.mma(level_pairs[1].T, shared_keys, into=level_dk)
                     level_dq *= unit
                     level_dk *= unit
                     dq += to_middle * level_dq
@@ -97,4 +99,5 @@ def delta_channel_backward(
                 chunk.of(grads.k)[:, dims] = dk + writing * beta
                 chunk.of(grads.g)[:, dims] = dg.total
                 beta_grads += (writing * keys).sum(1)
-        chunk.of(grads.beta).store(beta_grads)
+        if grads.beta is not None:
+            chunk.of(grads.beta).store(beta_grads)

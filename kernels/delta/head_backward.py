@@ -7,7 +7,7 @@ import tinytk as tk
 from ..decay import decayed_pairs
 from ..segments import Timeline
 from . import table
-from .arguments import Inputs, Parts, Recurrence, chunk_kernel, key_head_of
+from .arguments import Inputs, Parts, Recurrence, chunk_kernel, heads_of
 from .chunks import chunks_of
 from .key_backward import Given, KeyGrads, value_sums
 from .products import multiply, shared_parts, transposed
@@ -38,9 +38,8 @@ def delta_key_backward(
     ker.launch(tile.warps)
     is_last = tk.Span(0, size).indices == size - 1
 
-    for chunk in chunks_of(ker, inputs.v, timeline, size):
-        key_head = key_head_of(chunk.head, inputs)
-        q, k = chunk.of(inputs.q, key_head).cast(dtype), chunk.of(inputs.k, key_head).cast(dtype)
+    for chunk in chunks_of(ker, inputs.v, heads_of(inputs), timeline, size):
+        q, k = chunk.of(inputs.q).cast(dtype), chunk.of(inputs.k).cast(dtype)
         beta_grads, gate_grads = ker.zeros(1, size, wide=2), ker.zeros(1, size, wide=2)
         for dims in ker.range(tk.blocks(key_dim, tile.key_width)):
             sums = value_sums(ker, chunk, given, dims, tile, is_gated=grads.g is not None)
@@ -51,7 +50,7 @@ def delta_key_backward(
 
                 # Through the state.
                 dq = sums.queries * factors.query_reads.T
-                dk = -sums.reading * factors.key_reads.T
+                dk = sums.reading_grads(factors.key_reads.T)
                 writing = sums.writing * (to_end * factors.key_scales.T)
                 writes = (writing * keys).sum(1)
                 if sums.whole is not None:
@@ -63,14 +62,17 @@ def delta_key_backward(
                 score_grads, overlap_grads = sums.pair_grads(factors)
                 if grads.g is not None:
                     score_grads = decayed_pairs(score_grads, log2_decays)
-                    overlap_grads = decayed_pairs(overlap_grads, log2_decays)
-                pairs = score_grads * ker.mma(queries, keys.T) + overlap_grads * ker.mma(keys, keys.T)
+                    overlap_grads = None if overlap_grads is None else decayed_pairs(overlap_grads, log2_decays)
+                pairs = score_grads * ker.mma(queries, keys.T)
                 written_scores = shared_parts(ker, score_grads * factors.beta, dtype)
-                written_overlaps = shared_parts(ker, overlap_grads * factors.beta, dtype)
+                if overlap_grads is not None:
+                    pairs += overlap_grads * ker.mma(keys, keys.T)
+                    written_overlaps = shared_parts(ker, overlap_grads * factors.beta, dtype)
                 multiply(ker, written_scores, Parts(keys), into=dq)
-                multiply(ker, written_overlaps, Parts(keys), into=dk)
-                multiply(ker, transposed(written_overlaps), Parts(keys), into=dk)
                 ker.mma(written_scores.high.T, queries, into=dk)
+                if overlap_grads is not None:
+                    multiply(ker, written_overlaps, Parts(keys), into=dk)
+                    multiply(ker, transposed(written_overlaps), Parts(keys), into=dk)
                 chunk.of(grads.q)[:, dims] = dq
                 chunk.of(grads.k)[:, dims] = dk
 
@@ -81,7 +83,8 @@ def delta_key_backward(
                     as_reader = beta_grads.like((reads + (pairs * factors.beta).sum(1)).T)
                     gate_grads += (as_reader - as_writer * factors.beta).cumsum(1, reverse=True)
                     gate_grads += _sums_before(own_writes * factors.beta)
-        chunk.of(grads.beta).T.store(beta_grads)
+        if grads.beta is not None:
+            chunk.of(grads.beta).T.store(beta_grads)
         if grads.g is not None:
             chunk.of(grads.g).T.store(gate_grads)
 

@@ -29,11 +29,11 @@ from .tiles import KeyGradientTiles
 
 
 class KeyGrads(NamedTuple, Generic[T]):
-    """All four have an entry for each value head."""
+    """All four have an entry for each head of the output."""
 
     q: T
     k: T
-    beta: T
+    beta: T | None
     g: T | None
 
 
@@ -47,17 +47,22 @@ class ValueSums(NamedTuple):
     """The sums over the value dim, for some key dims, before any factor."""
 
     queries: tk.RegisterTile  # dO S^T
-    reading: tk.RegisterTile  # dR S^T
+    reading: tk.RegisterTile | None  # dR S^T
     writing: tk.RegisterTile  # E dS^T
     scores: tk.RegisterTile  # dO E^T
-    overlaps: tk.RegisterTile  # dR E^T
+    overlaps: tk.RegisterTile | None  # dR E^T
     whole: tk.RegisterTile | None  # S * dS, a row
 
-    def pair_grads(self, factors: table.Table[tk.SharedTile]) -> tuple[tk.RegisterTile, tk.RegisterTile]:
+    def reading_grads(self, scales: tk.Tile) -> tk.RegisterTile:
+        """-dR S^T, times a column."""
+        return self.queries.like(0.0) if self.reading is None else -self.reading * scales
+
+    def pair_grads(self, factors: table.Table[tk.SharedTile]) -> tuple[tk.RegisterTile, tk.RegisterTile | None]:
         """dP and dA, without their decay."""
         score_grads = tril(self.scores * factors.query_scales.T * factors.key_scales)
-        overlap_grads = below(-self.overlaps * factors.key_scales.T * factors.key_scales)
-        return score_grads, overlap_grads
+        if self.overlaps is None:
+            return score_grads, None
+        return score_grads, below(-self.overlaps * factors.key_scales.T * factors.key_scales)
 
 
 def value_sums(
@@ -69,20 +74,25 @@ def value_sums(
     def windows_of(value_dims: tk.Span) -> Given[tk.Global]:
         def part_of(history: History[tk.Global]) -> History[tk.Global]:
             here = *chunk.here, value_dims
-            return History(history.states[*here, key_dims], windows_at(history.tokens, here))
+            tokens = None if history.tokens is None else windows_at(history.tokens, here)
+            return History(history.states[*here, key_dims], tokens)
 
         return Given(chunk.of(given.do)[:, value_dims].cast(dtype), part_of(given.forward), part_of(given.reverse))
 
-    queries, reading, writing = (ker.zeros(size, key_dims.size) for _ in range(3))
-    scores, overlaps = ker.zeros(size, size), ker.zeros(size, size)
+    queries, writing = ker.zeros(size, key_dims.size), ker.zeros(size, key_dims.size)
+    scores = ker.zeros(size, size)
+    reading = overlaps = None
+    if given.reverse.tokens is not None:
+        reading, overlaps = ker.zeros(size, key_dims.size), ker.zeros(size, size)
     whole = ker.zeros(tile.value_width, key_dims.size, wide=True).sum(0, partial=True)
     steps = tk.blocks(given.do.shape[3], tile.value_width)
     for _, (do, (state, errors), (state_grad, residual_grads)) in grouped_pipeline(ker, steps, windows_of, tile.stages):
         ker.mma(do, state, into=queries)
-        multiply(ker, transposed(residual_grads), Parts(state), into=reading)
         multiply(ker, transposed(errors), Parts(state_grad), into=writing)
         multiply(ker, Parts(do), errors, into=scores)
-        multiply(ker, transposed(residual_grads), errors, into=overlaps)
+        if residual_grads is not None:
+            multiply(ker, transposed(residual_grads), Parts(state), into=reading)
+            multiply(ker, transposed(residual_grads), errors, into=overlaps)
         if is_gated:
             whole += (ker.load(state, wide=True) * ker.load(state_grad, wide=True)).sum(0, partial=True)
     return ValueSums(queries, reading, writing, scores, overlaps, whole.sum(0) if is_gated else None)

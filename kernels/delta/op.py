@@ -1,12 +1,10 @@
-"""delta_rule's entry point: its checks, and the choice of kernels."""
+"""delta_rule's entry point, and its checks."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tinygrad import Tensor, dtypes
-
-import tinytk as tk
+from tinygrad import Tensor
 
 from ..checks import (
     check_flags,
@@ -19,14 +17,8 @@ from ..checks import (
     warn_if_swapped,
 )
 from ..packing import check_cu_seqlens
-from ..sizes import is_one
-from .arguments import Entry, Inputs, Recurrence, has_channel_gates
-from .gradients import Saved, gradients
-from .passes import Swept, delta_forward
-from .prepare import prepared_for
-from .step import delta_step
-from .summaries import entry_states
-from .tiles import Schedule, bounded_dtype, chunk_size, schedule_for, timeline_of
+from .arguments import Inputs
+from .launches import chunkwise
 
 
 def delta_rule(
@@ -70,61 +62,16 @@ def delta_rule(
         check_shape("initial_state", initial_state, state_shape, "[sequences, value heads, key dim, value dim]")
         initial_state = concrete(initial_state)
 
-    inputs = Inputs(q, k, v, beta, g)
-    target = tk.target_for(q.device)
-    per_channel = has_channel_gates(inputs)
-    recurrence = Recurrence(
-        dtype=bounded_dtype(target) if per_channel else target.operand_dtype(q.dtype, k.dtype),
-        two_parts=target.is_gpu and not per_channel,  # decayed keys are rounded, so a second part would gain little
-        chunk=chunk_size(target, key_dim),
+    o, final = chunkwise(
+        Inputs(q, k, v, beta, g),
+        initial_state,
+        bounds,
         scale=scale_or_default(scale, key_dim),
-        normalize=normalize_qk,
+        normalize_qk=normalize_qk,
+        dtype=q.dtype,
+        final_shape=state_shape if output_final_state else None,
     )
-    schedule = schedule_for(target, sequences, heads, length, value_dim, packed=bounds is not None)
-    final_shape = state_shape if output_final_state else None
-    o, final = _apply(inputs, initial_state, bounds, recurrence=recurrence, schedule=schedule, final_shape=final_shape)
     return o if head_first else o.transpose(1, 2), final
-
-
-@tk.op
-def _apply(
-    inputs: Inputs[Tensor],
-    initial: Tensor | None,
-    cu_seqlens: Tensor | None,
-    *,
-    recurrence: Recurrence,
-    schedule: Schedule,
-    final_shape: tuple[int, ...] | None,
-) -> tuple[tuple[Tensor, Tensor | None], Saved]:
-    packed = cu_seqlens is not None
-    outputs = Swept(
-        tokens=tk.Output.like(inputs.v, dtype=inputs.q.dtype, zeroed=packed),  # no job visits the padding
-        state=None if final_shape is None else tk.Output(final_shape, dtypes.float32),
-    )
-    if is_one(inputs.v.shape[2]) and not packed:
-        (found,) = delta_step(outputs, inputs, initial, recurrence=recurrence)
-        return (found.tokens, found.state), Saved(inputs, None, Entry(initial), cu_seqlens)
-
-    prepared = prepared_for(inputs, cu_seqlens, recurrence)
-    timeline = timeline_of(inputs.k, cu_seqlens, schedule)
-    entry = entry_states(inputs, prepared, initial, timeline, recurrence, schedule)
-    (found,) = delta_forward(outputs, inputs, prepared, entry, timeline, recurrence=recurrence, widest=schedule.widest)
-    kept = prepared if prepared.decayed is None else None  # decayed operands would double what is saved
-    return (found.tokens, found.state), Saved(inputs, kept, entry, cu_seqlens)
-
-
-@_apply.gradient
-def _apply_gradient(
-    grads: tuple[Tensor | None, Tensor | None],
-    saved: Saved,
-    *,
-    recurrence: Recurrence,
-    schedule: Schedule,
-    final_shape: tuple[int, ...] | None,
-) -> dict[str, Inputs[Tensor] | Tensor | None]:
-    do, final_grad = grads
-    input_grads, initial_grad = gradients(do, final_grad, saved, recurrence, schedule)
-    return {"inputs": input_grads, "initial": initial_grad}
 
 
 def _check_shapes(inputs: Inputs[Tensor], head_first: bool) -> None:
@@ -139,8 +86,9 @@ def _check_shapes(inputs: Inputs[Tensor], head_first: bool) -> None:
         raise ValueError(f"v must be [{axes}, value dim] with the batch size and length of q {q.shape}, got {v.shape}")
     check_only_time_varies("v", v, time_axis)
     heads, key_heads = v.max_shape[head_axis], q.max_shape[head_axis]
-    if key_heads == 0 or heads % key_heads:
+    if heads != key_heads and (not 0 < key_heads < heads or heads % key_heads):
         raise ValueError(f"v's heads must be a multiple of q's and k's {key_heads}, got {heads}")
+    assert beta is not None
     per_token = v.shape[:3]
     check_shape("beta", beta, per_token, f"[{axes}]")
     if g is not None and g.shape not in (per_token, (*per_token, q.shape[3])):

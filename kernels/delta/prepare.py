@@ -22,7 +22,7 @@ from .arguments import (
     Recurrence,
     chunk_kernel,
     has_channel_gates,
-    key_head_of,
+    heads_of,
 )
 from .channel_gates import ChannelGates, from_start_intervals, levels, to_end_intervals
 from .chunks import Chunk, chunks_of
@@ -32,16 +32,19 @@ from .tiles import Tiles, bounded_dtype, padded, prepare_tiles
 
 
 def prepared_for(inputs: Inputs[Tensor], cu_seqlens: Tensor | None, recurrence: Recurrence) -> Prepared[Tensor]:
-    slots = slots_shape(inputs.v, cu_seqlens, recurrence)
+    slots = slots_shape(inputs, cu_seqlens, recurrence)
     dtype, size = recurrence.dtype, recurrence.chunk
     squares = *slots, size, size
+    erases = inputs.beta is not None
     decayed = None
     if has_channel_gates(inputs):
         dims = padded(inputs.k.max_shape[3])
         queries, reading_keys, writing_keys = (tk.Output((*slots, size, dims), dtype) for _ in range(3))
-        decayed = Decayed(queries, reading_keys, writing_keys, whole=tk.Output((*slots, 1, dims), dtypes.float32))
+        whole = tk.Output((*slots, 1, dims), dtypes.float32)
+        decayed = Decayed(queries, reading_keys if erases else None, writing_keys, whole)
+    inverse = parts_output(squares, dtype, two_parts=is_rounded(dtype))  # its errors add up along each diagonal
     outputs = Prepared(
-        inverse=parts_output(squares, dtype, two_parts=is_rounded(dtype)),  # its errors add up along each diagonal
+        inverse=inverse if erases else None,
         scores=parts_output(squares, dtype, two_parts=recurrence.two_parts),
         table=tk.Output((*slots, table.ROWS, size), dtypes.float32),
         decayed=decayed,
@@ -50,10 +53,10 @@ def prepared_for(inputs: Inputs[Tensor], cu_seqlens: Tensor | None, recurrence: 
     return prepared
 
 
-def slots_shape(v: Tensor, cu_seqlens: Tensor | None, recurrence: Recurrence) -> tuple[int, int, int]:
-    batches, heads, length, _ = v.max_shape
+def slots_shape(inputs: Inputs[Tensor], cu_seqlens: Tensor | None, recurrence: Recurrence) -> tuple[int, int, int]:
+    batches, _, length, _ = inputs.v.max_shape
     slots = slot_count(length, recurrence.chunk, cu_seqlens)
-    return batches, heads, max(slots, 2)  # a size of 1 would be a kernel of its own
+    return batches, heads_of(inputs), max(slots, 2)  # a size of 1 would be a kernel of its own
 
 
 @chunk_kernel()
@@ -80,8 +83,8 @@ def delta_prepare(
     decay = None if inputs.g is None or per_channel else Decay(ker, size)
     own = table.rows_of(ker.shared(table.ROWS, size))
 
-    for chunk in chunks_of(ker, inputs.v, timeline, size):
-        beta = ker.load(chunk.of(inputs.beta).T, wide=2)
+    for chunk in chunks_of(ker, inputs.v, heads_of(inputs), timeline, size):
+        beta = 1.0 if inputs.beta is None else ker.load(chunk.of(inputs.beta).T, wide=2)
         if inputs.g is not None and decay is not None:
             gates = ker.load(chunk.of(inputs.g).T, wide=2)
         if prepared.decayed is None:
@@ -99,50 +102,56 @@ def delta_prepare(
         ker.sync()
         _store_table(ker, prepared.table[chunk.here], own, decay)
 
-        scores = products.queries_keys * query_scales * own.key_scales * own.beta
-        overlaps = products.keys_keys * -key_scales * own.key_scales * own.beta
-        if decay is not None:
-            scores, overlaps = decay.between(scores), decay.between(overlaps)
-        store_parts(windows_at(prepared.scores, chunk.here), tril(scores))
-        inverse = invert(ker, below(overlaps), bounded_dtype(ker.target))
-        store_parts(windows_at(prepared.inverse, chunk.here), inverse)
+        def weighted(pairs: tk.RegisterTile, reader_scales: tk.RegisterTile) -> tk.RegisterTile:
+            scaled = pairs * reader_scales * own.key_scales * own.beta
+            return scaled if decay is None else decay.between(scaled)
+
+        store_parts(windows_at(prepared.scores, chunk.here), tril(weighted(products.queries_keys, query_scales)))
+        if prepared.inverse is not None and products.keys_keys is not None:
+            inverse = invert(ker, below(weighted(products.keys_keys, -key_scales)), bounded_dtype(ker.target))
+            store_parts(windows_at(prepared.inverse, chunk.here), inverse)
 
 
 class _Products(NamedTuple):
     """Sums over the key dim. The squares are each token's with itself."""
 
     queries_keys: tk.RegisterTile
-    keys_keys: tk.RegisterTile
+    keys_keys: tk.RegisterTile | None
     query_squares: tk.RegisterTile
     key_squares: tk.RegisterTile
     unrounded_key_squares: tk.RegisterTile | None = None
 
 
 def _products(ker: tk.Block, chunk: Chunk, inputs: Inputs[tk.Global], recurrence: Recurrence, tile: Tiles) -> _Products:
-    key_head = key_head_of(chunk.head, inputs)
-    q, k = chunk.of(inputs.q, key_head), chunk.of(inputs.k, key_head)
-    rounds_keys = k.dtype != recurrence.dtype and is_rounded(recurrence.dtype) and not recurrence.normalize
+    q, k = chunk.of(inputs.q), chunk.of(inputs.k)
+    erases = inputs.beta is not None
+    rounds_keys = k.dtype != recurrence.dtype and is_rounded(recurrence.dtype)
+    restores_lengths = erases and rounds_keys and not recurrence.normalize
     query_squares, key_squares, unrounded_squares = (ker.zeros(recurrence.chunk, 1) for _ in range(3))
 
     def operands(dims: tk.Span) -> tuple[tk.Global, ...]:
         return q[:, dims].cast(recurrence.dtype), k[:, dims].cast(recurrence.dtype)
 
-    def add_slice(queries_keys: tk.RegisterTile | None, keys_keys: tk.RegisterTile | None) -> list[tk.RegisterTile]:
+    def add_slice(
+        queries_keys: tk.RegisterTile | None, keys_keys: tk.RegisterTile | None
+    ) -> tuple[tk.RegisterTile, tk.RegisterTile | None]:
         queries, keys = stream.take()
-        sums = [ker.mma(queries, keys.T, into=queries_keys), ker.mma(keys, keys.T, into=keys_keys)]
+        queries_keys = ker.mma(queries, keys.T, into=queries_keys)
+        if erases:
+            keys_keys = ker.mma(keys, keys.T, into=keys_keys)
         if recurrence.normalize:
             _add_squares(query_squares, ker.load(queries))
-        if recurrence.normalize or rounds_keys:
+        if recurrence.normalize or restores_lengths:
             _add_squares(key_squares, ker.load(keys))
         stream.release()
-        return sums
+        return queries_keys, keys_keys
 
     all_dims = tk.blocks(k.shape[1], tile.width)
     stream = ker.stream(all_dims, operands, stages=tile.stages)
     queries_keys, keys_keys = add_slice(None, None)  # from zeros, ptxas would make the second wait for the first
     for _ in ker.range(all_dims.skip(1)):
         add_slice(queries_keys, keys_keys)
-    if not rounds_keys:
+    if not restores_lengths:
         return _Products(queries_keys, keys_keys, query_squares, key_squares)
     for dims in ker.range(all_dims):
         _add_squares(unrounded_squares, ker.load(k[:, dims]))
@@ -160,9 +169,9 @@ def _decayed_products(
     """With each channel's decay between the two tokens. It also stores the sweeps' operands."""
     assert inputs.g is not None
     size, dtype = recurrence.chunk, recurrence.dtype
-    key_head = key_head_of(chunk.head, inputs)
-    q, k, g = chunk.of(inputs.q, key_head), chunk.of(inputs.k, key_head), chunk.of(inputs.g)
-    totals = _Products(ker.zeros(size, size), ker.zeros(size, size), ker.zeros(size, 1), ker.zeros(size, 1))
+    q, k, g = chunk.of(inputs.q), chunk.of(inputs.k), chunk.of(inputs.g)
+    keys_keys = None if inputs.beta is None else ker.zeros(size, size)
+    totals = _Products(ker.zeros(size, size), keys_keys, ker.zeros(size, 1), ker.zeros(size, 1))
     row, col = square_indices(size)
 
     all_dims = tk.blocks(padded(k.shape[1]), tile.width)
@@ -174,7 +183,8 @@ def _decayed_products(
             _add_squares(totals.key_squares, ker.load(keys))
         from_start = gates.decay_over(from_start_intervals(size))
         decayed.queries[chunk.here][:, dims] = from_start * queries
-        decayed.reading_keys[chunk.here][:, dims] = from_start * keys
+        if decayed.reading_keys is not None:
+            decayed.reading_keys[chunk.here][:, dims] = from_start * keys
         decayed.whole[chunk.here][tk.Span(1 - size, size), dims] = from_start  # only the last row lies inside
         decayed.writing_keys[chunk.here][:, dims] = gates.decay_over(to_end_intervals(size)) * keys
 
@@ -184,7 +194,8 @@ def _decayed_products(
             level_queries = (to_middle * queries).cast(dtype)
             level_keys = ker.share((to_middle * keys).cast(dtype))
             _add_where(totals.queries_keys, level.pairs, ker.mma(level_queries, level_keys.T))
-            _add_where(totals.keys_keys, level.pairs, ker.mma(level_keys, level_keys.T))
+            if keys_keys is not None:
+                _add_where(keys_keys, level.pairs, ker.mma(level_keys, level_keys.T))
     return totals
 
 

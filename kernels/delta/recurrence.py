@@ -31,10 +31,12 @@ def advance(job: Job, state: tk.RegisterTile, tiles: Operands[tk.SharedTile], *,
     ker = job.ker
     factors = table.rows_of(tiles.table)
     entering = job.rounded(state)
-    held = entering.times(ker, Parts(tiles.reading_keys.T))
+    held = None if tiles.inverse is None else entering.times(ker, Parts(tiles.reading_keys.T))
     out = None if tiles.queries is None else entering.times(ker, Parts(tiles.queries.T))
-    residuals = ker.load(tiles.values.T) - held * factors.key_reads
-    errors = job.precise(residuals).times(ker, transposed(tiles.inverse))
+    errors = ker.load(tiles.values.T)
+    if held is not None and tiles.inverse is not None:
+        residuals = errors - held * factors.key_reads
+        errors = job.precise(residuals).times(ker, transposed(tiles.inverse))
     if is_gated:
         _decay(state, tiles)
     if out is not None and tiles.scores is not None:
@@ -63,6 +65,8 @@ def retreat(
     if is_gated:
         _decay(state_grad, tiles)
     job.rounded(out_grads * factors.query_reads).add_times(ker, Parts(tiles.queries), into=state_grad)
+    if tiles.inverse is None:
+        return error_grads
     residual_grads = job.precise(error_grads).times(ker, tiles.inverse)
     job.precise(-residual_grads * factors.key_reads).add_times(ker, Parts(tiles.reading_keys), into=state_grad)
     return residual_grads

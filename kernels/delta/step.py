@@ -5,8 +5,9 @@ from __future__ import annotations
 import tinytk as tk
 
 from ..sizes import power_of_two_from
-from .arguments import EPSILON, Inputs, Recurrence, has_channel_gates, key_head_of
+from .arguments import EPSILON, Inputs, Recurrence, group_size, has_channel_gates, head_in, heads_of
 from .passes import Swept
+from .sharing import store_once
 
 _WIDTH = 32  # value dims in a job
 
@@ -26,30 +27,34 @@ def delta_step(
     """
     assert results.tokens is not None
     q, k, v, beta, g = inputs
-    batches, heads, _, value_dim = v.shape
+    batches, _, _, value_dim = v.shape
+    heads = heads_of(inputs)
     key_dims = tk.Span(0, max(power_of_two_from(k.shape[3]), 16))
 
     for batch, head, value_dims in ker.work(batches, heads, tk.blocks(value_dim, _WIDTH), persistent=False):
-        key_head = key_head_of(head, inputs)
-        state = ker.zeros(key_dims.size, value_dims.size, wide=4)
-        query = q[batch, key_head, 0, key_dims]
-        key = k[batch, key_head, 0, key_dims]
-        query_scale, key_scale = recurrence.scale, 1.0
-        if recurrence.normalize:
-            query_scale = _inverse_length(ker, query) * recurrence.scale
-            key_scale = _inverse_length(ker, key)
-        if initial is not None:
-            state.assign(initial[batch, head, key_dims, value_dims])
-            if g is not None:
-                gates = g[batch, head, 0, key_dims] if has_channel_gates(inputs) else g[batch, head, 0]
-                state.assign(tk.apply(lambda s, gate: s * tk.exp(gate), state, gates))
 
-        error = v[batch, head, :, value_dims] - (state * key).sum(0) * key_scale
-        written = error * beta[batch, head, 0] * key_scale
+        def own(x: tk.Global) -> tk.Global:
+            return x[batch, head_in(x, head, heads)]
+
+        state = ker.zeros(key_dims.size, value_dims.size, wide=4)
+        if initial is not None:
+            state.assign(own(initial)[key_dims, value_dims])
+            if g is not None:
+                gates = own(g)[0, key_dims] if has_channel_gates(inputs) else own(g)[0]
+                state.assign(tk.apply(lambda s, gate: s * tk.exp(gate), state, gates))
+        query, key = own(q)[0, key_dims], own(k)[0, key_dims]
+        query_scale = _inverse_length(ker, query) if recurrence.normalize else 1.0
+        key_scale = _inverse_length(ker, key) if recurrence.normalize else 1.0
+
+        written: tk.Tile = own(v)[:, value_dims]
+        if beta is not None:
+            error = written - (state * key).sum(0) * key_scale
+            written = error * own(beta)[0] * key_scale
         state.assign(tk.apply(lambda s, key, value: s + key * value, state, key, written))
         if results.state is not None:
-            results.state[batch, head, key_dims, value_dims] = state
-        results.tokens[batch, head, :, value_dims] = (state * query).sum(0) * query_scale
+            group = group_size(results.state, heads)
+            store_once(ker, own(results.state)[key_dims, value_dims], state, head, group, recurrence)
+        own(results.tokens)[:, value_dims] = (state * query).sum(0) * query_scale * recurrence.scale
 
 
 def _inverse_length(ker: tk.Block, column: tk.Global) -> tk.RegisterTile:

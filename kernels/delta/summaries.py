@@ -11,9 +11,10 @@ from tinygrad import Tensor, dtypes
 import tinytk as tk
 
 from ..segments import Segments, Timeline, most_slots
-from .arguments import Entry, Inputs, Parts, Prepared, Recurrence, chunk_kernel
+from .arguments import Entry, Inputs, Parts, Prepared, Recurrence, chunk_kernel, head_in, heads_of
 from .products import multiply, shared_parts
 from .recurrence import advance, retreat
+from .sharing import take_own_share
 from .sweep import jobs
 from .tiles import Schedule, carry_tiles, padded
 
@@ -32,15 +33,17 @@ def entry_states(
     """What each job of a sweep begins with. With `do` it is the reverse sweep, from the final state's gradient."""
     if schedule.parts == 1:
         return Entry(outermost)
-    batches, heads, length, _ = inputs.v.shape
+    batches, _, length, _ = inputs.v.shape
     key_dims, value_dims = padded(inputs.k.max_shape[3]), padded(inputs.v.max_shape[3])
-    slots = batches, heads, most_slots(timeline.cu_seqlens, schedule.parts)
+    slots = batches, heads_of(inputs), most_slots(timeline.cu_seqlens, schedule.parts)
     output = tk.Output((*slots, value_dims + key_dims, key_dims), dtypes.float32)
     (summaries,) = delta_summarise(
         output, inputs, do, prepared, timeline, recurrence=recurrence, widest=schedule.widest
     )
     output = tk.Output((*slots, value_dims, key_dims), dtypes.float32)
-    (starts,) = delta_carry(output, summaries, outermost, timeline, length, reverse=do is not None)
+    (starts,) = delta_carry(
+        output, summaries, outermost, timeline, length, recurrence=recurrence, reverse=do is not None
+    )
     return Entry(outermost, starts)
 
 
@@ -77,6 +80,7 @@ def delta_carry(
     timeline: Timeline[tk.Global],
     length: tk.Scalar,
     *,
+    recurrence: Recurrence,
     reverse: bool,
 ) -> None:
     """starts[n + 1] = starts[n] M[n] + A[n], over a sequence's segments. It is serial, and parallel over the rows."""
@@ -93,7 +97,9 @@ def delta_carry(
         steps = ker.let(tk.maximum((sequence.length - 1) // size, 0))
         state = ker.zeros(rows.size, key_dims)
         if outermost is not None:
-            state.assign(outermost[number, head, tk.Span(0, key_dims), rows].T)
+            state.assign(outermost[number, head_in(outermost, head, heads), tk.Span(0, key_dims), rows].T)
+            if reverse:
+                take_own_share(state, recurrence)
         for step in ker.range(steps):
             slot = first + (steps - step if reverse else step)
             summary = summaries[sequence.batch, head, slot]

@@ -13,9 +13,10 @@ from typing import Generic, NamedTuple
 import tinytk as tk
 
 from ..segments import Segment, Segments, Timeline
-from .arguments import Entry, History, Inputs, Parts, Prepared, Recurrence, T, key_head_of
+from .arguments import Entry, History, Inputs, Parts, Prepared, Recurrence, T, group_size, head_in, heads_of
 from .loading import grouped_pipeline
 from .products import Left, left_operand, store_parts, windows_at
+from .sharing import store_once, take_own_share
 from .tiles import Tiles, padded, sweep_tiles
 
 
@@ -23,17 +24,17 @@ class Operands(NamedTuple, Generic[T]):
     """One chunk's."""
 
     values: T  # or the output's gradient
-    reading_keys: T
-    own_writing_keys: T | None
+    writing_keys: T
+    decayed_reading_keys: T | None
     channel_decays: T | None
-    inverse: Parts[T]
+    inverse: Parts[T] | None
     table: T
     queries: T | None
     scores: Parts[T] | None
 
     @property
-    def writing_keys(self) -> T:
-        return self.reading_keys if self.own_writing_keys is None else self.own_writing_keys
+    def reading_keys(self) -> T:
+        return self.writing_keys if self.decayed_reading_keys is None else self.decayed_reading_keys
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Job:
     segment: Segment
     stop: tk.Int  # of the tokens that it visits
     head: tk.Int
+    heads: int
     key_dims: tk.Span
     value_dims: tk.Span
     reverse: bool
@@ -54,22 +56,22 @@ class Job:
         self, inputs: Inputs[tk.Global], values: tk.Global, prepared: Prepared[tk.Global], *, with_queries: bool
     ) -> Iterator[tuple[tk.Span, Operands[tk.SharedTile]]]:
         """Each chunk, in the order of the sweep."""
-        key_head = key_head_of(self.head, inputs)
 
         def windows_of(chunk: tk.Span) -> Operands[tk.Global]:
-            here = self.entry_of(chunk)
-            writing_keys = channel_decays = None
-            if prepared.decayed is None:
-                queries = self.tokens_of(inputs.q, key_head)[chunk, self.key_dims].cast(self.recurrence.dtype)
-                keys = self.tokens_of(inputs.k, key_head)[chunk, self.key_dims].cast(self.recurrence.dtype)
+            here, decayed = self.entry_of(chunk), prepared.decayed
+            reading_keys = channel_decays = None
+            if decayed is None:
+                queries = self.tokens_of(inputs.q)[chunk, self.key_dims].cast(self.recurrence.dtype)
+                keys = self.tokens_of(inputs.k)[chunk, self.key_dims].cast(self.recurrence.dtype)
             else:
-                queries, keys, writing_keys, channel_decays = (x[here] for x in prepared.decayed)
+                queries, keys, channel_decays = decayed.queries[here], decayed.writing_keys[here], decayed.whole[here]
+                reading_keys = None if decayed.reading_keys is None else decayed.reading_keys[here]
             return Operands(
-                values=self.tokens_of(values, self.head)[chunk, self.value_dims],
-                reading_keys=keys,
-                own_writing_keys=writing_keys,
+                values=self.tokens_of(values)[chunk, self.value_dims],
+                writing_keys=keys,
+                decayed_reading_keys=reading_keys,
                 channel_decays=channel_decays,
-                inverse=windows_at(prepared.inverse, here),
+                inverse=None if prepared.inverse is None else windows_at(prepared.inverse, here),
                 table=prepared.table[here],
                 queries=queries if with_queries else None,
                 scores=windows_at(prepared.scores, here) if with_queries else None,
@@ -85,10 +87,10 @@ class Job:
         """For the sums that may cancel."""
         return left_operand(tile, self.recurrence.dtype, two_parts=self.recurrence.two_parts)
 
-    def tokens_of(self, x: tk.Global, head: tk.Int) -> tk.Global:
+    def tokens_of(self, x: tk.Global) -> tk.Global:
         """The whole sequence's part of x, which is [batch, heads, time, dim]."""
         sequence = self.segment.sequence
-        return x[sequence.batch, head, sequence.tokens]
+        return x[sequence.batch, head_in(x, self.head, self.heads), sequence.tokens]
 
     def entry_of(self, chunk: tk.Span) -> tuple[tk.Int, tk.Int, tk.Int]:
         """In a tensor with an entry for each chunk."""
@@ -105,6 +107,8 @@ class Job:
         if entry.per_sequence is not None:
             with self.ker.when(begins_sweep):
                 state.assign(self._sequence_of(entry.per_sequence))
+                if self.reverse:
+                    take_own_share(state, self.recurrence)
         if entry.per_segment is not None:
             with self.ker.when(self.segment.exists ^ begins_sweep):
                 state.assign(self.segment_of(entry.per_segment))
@@ -114,14 +118,18 @@ class Job:
         """Into its sequence's entry of `states`, if the sweep over that sequence ends with this job."""
         if states is not None:
             with self.ker.when(self.segment.is_first if self.reverse else self.segment.is_last):
-                self._sequence_of(states).store(state)
+                if self.reverse:  # each head has its own part of the gradient
+                    self._sequence_of(states).store(state)
+                else:
+                    group = group_size(states, self.heads)
+                    store_once(self.ker, self._sequence_of(states), state, self.head, group, self.recurrence)
 
     def remember_state(self, history: History[tk.Global] | None, chunk: tk.Span, state: tk.RegisterTile) -> None:
         if history is not None:
             history.states[self.entry_of(chunk)][self.value_dims] = state
 
     def remember_tokens(self, history: History[tk.Global] | None, chunk: tk.Span, columns: tk.RegisterTile) -> None:
-        if history is not None:
+        if history is not None and history.tokens is not None:
             store_parts(windows_at(history.tokens, (*self.entry_of(chunk), self.value_dims)), columns)
 
     def store_tokens(self, x: tk.Global, chunk: tk.Span, columns: tk.RegisterTile) -> None:
@@ -132,10 +140,11 @@ class Job:
         ker.sync()  # every warp has read the last chunk's
         rows.T.store(narrowed)
         ker.sync()
-        self.tokens_of(x, self.head)[chunk, self.value_dims] = ker.load(rows, wide=True)
+        self.tokens_of(x)[chunk, self.value_dims] = ker.load(rows, wide=True)
 
     def _sequence_of(self, states: tk.Global) -> tk.Global:
-        return states[self.segment.sequence.number, self.head, self.key_dims, self.value_dims].T
+        head = head_in(states, self.head, self.heads)
+        return states[self.segment.sequence.number, head, self.key_dims, self.value_dims].T
 
 
 def jobs(
@@ -149,7 +158,8 @@ def jobs(
     summary_rows: int | None = None,
 ) -> Iterator[Job]:
     """Chooses the tiles, and visits this block's jobs. A summary's state has more rows than there are value dims."""
-    batches, heads, length, value_dim = inputs.v.shape
+    batches, _, length, value_dim = inputs.v.shape
+    heads = heads_of(inputs)
     key_dim = inputs.k.shape[3]
     state_rows = value_dim if summary_rows is None else summary_rows
     tile = ker.choose(*sweep_tiles(ker.target, key_dim, state_rows, widest))
@@ -165,4 +175,4 @@ def jobs(
         stop = tk.minimum(segment.end, segment.sequence.length)
         if summary_rows is not None:  # the segment that ends the sweep has none after it to use its summary
             stop = tk.where(segment.is_first if reverse else segment.is_last, 0, stop)
-        yield Job(ker, recurrence, tile, segment, ker.let(stop), head, key_dims, value_dims, reverse)
+        yield Job(ker, recurrence, tile, segment, ker.let(stop), head, heads, key_dims, value_dims, reverse)

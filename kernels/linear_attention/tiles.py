@@ -16,6 +16,7 @@ PERIOD = 64
 SHORTEST_SEGMENT = 256
 SHORTEST_SPLIT = 1024  # below this length, two more launches cost more than they save
 MOST_STAGES = 2
+WIDEST_FUSED = 256  # values; a backward sweep holds whole rows of the state
 _ROOMY = 160 * 1024  # bytes of shared memory
 _STATE_PER_WARP = 2048  # elements: 64 registers of 32 lanes
 
