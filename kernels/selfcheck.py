@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tinygrad import Tensor
 
-from . import flash_attention, hgrn, linear_attention, matmul, path_attention, swiglu
+from . import causal_conv1d, delta_rule, flash_attention, hgrn, linear_attention, matmul, path_attention, swiglu
 from .attention import reference as attention_reference
+from .conv import reference as conv_reference
+from .delta import reference as delta_reference
 from .hgrn import reference as hgrn_reference
 from .linear_attention import reference as linear_reference
 from .matmul import reference as matmul_reference
@@ -31,6 +33,8 @@ def errors() -> Iterator[tuple[str, float]]:
     yield _compared(swiglu, swiglu_reference.swiglu, q, k)
     yield _compared(matmul, matmul_reference.matmul, q[0], k[0, 0].T.copy())
     yield _compared(path_attention, path_reference.path_attention, q, k, v, unit_w, beta)
+    yield _compared(delta_rule, delta_reference.delta_rule, q, unit_w, v, beta)
+    yield _compared(causal_conv1d, conv_reference.causal_conv1d, q[0], k[0, 0, :64, :4].copy())
 
 
 def _compared(

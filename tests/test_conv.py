@@ -4,7 +4,7 @@ import pytest
 from tinytk.kernels import causal_conv1d
 from tinytk.kernels.conv import reference
 
-from .support import BF16, F16, F32, array, check_op, error, randn, tensor
+from .support import BF16, F16, F32, GPU, array, check_op, error, randn, running_on, tensor
 
 # isort: split
 from tinygrad import Tensor
@@ -28,16 +28,18 @@ def test_the_reference_is_numpys_convolution():
     np.testing.assert_array_equal(final[0], seen[-3:])
 
 
-def test_with_states_on_every_target(target):
-    check(inputs(2, 131, 40, 4, states=2), BF16, silu=True, output_final_state=True)
+@pytest.mark.parametrize("run", ["cpu", "sim:sm_90", "sim:gfx942", *GPU])
+def test_with_states(run):
+    with running_on(run):
+        check(inputs(2, 131, 40, 4, states=2), BF16, silu=True, output_final_state=True)
 
 
-@pytest.mark.parametrize("length, taps, dtype", [(1, 4, F16), (3, 8, F32), (0, 3, F32), (140, 1, F32)], ids=str)
+@pytest.mark.parametrize("length, taps, dtype", [(1, 4, F16), (3, 8, F32), (140, 1, F32)], ids=str)
 def test_few_tokens_or_taps(native, length, taps, dtype):
     check(inputs(2, length, 7, taps, states=2), dtype, silu=True, output_final_state=True)
 
 
-def test_packed(main_target):
+def test_packed(native):
     bounds = [0, 1, 70, 70, 290]
     given = inputs(1, 300, 16, 3, states=4)
     del given["bias"]

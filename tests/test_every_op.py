@@ -16,7 +16,7 @@ from tinygrad import Tensor, function
 
 DEVICES = ("CPU:0", "CPU:1")
 FOLDERS = {"flash_attention": "attention", "hgrn": "hgrn", "linear_attention": "linear_attention", "path_attention": "path",
-           "swiglu": "swiglu", "matmul": "matmul"}
+           "swiglu": "swiglu", "matmul": "matmul", "delta_rule": "delta", "causal_conv1d": "conv"}
 
 
 def gate(*shape):
@@ -26,6 +26,12 @@ def gate(*shape):
 def inputs_of(op, batch, heads, length, dim, value_dim):
     """All of an op's float inputs. The optional ones are those that OPTIONAL names."""
     q, k, v, w = (randn(batch, heads, length, size) for size in (dim, dim, value_dim, dim))
+    keys = k / np.linalg.norm(k, axis=-1, keepdims=True)
+    if op == "delta_rule":
+        return {"q": q, "k": keys, "v": v, "beta": 1 + np.tanh(w[..., 0]), "g": gate(batch, heads, length),
+                "initial_state": randn(batch, heads, dim, value_dim)}
+    if op == "causal_conv1d":
+        return {"x": q[:, 0], "weight": randn(dim, 2), "bias": randn(dim), "initial_state": randn(batch, 1, dim)}
     return {
         "flash_attention": {"q": q, "k": k, "v": v, "attn_mask": randn(1, heads, length, length), "sinks": randn(heads)},
         "hgrn": {"x": q[:, 0], "g": gate(batch, length, dim), "initial_state": randn(batch, dim)},
@@ -36,12 +42,15 @@ def inputs_of(op, batch, heads, length, dim, value_dim):
     }[op]
 
 
-OPTIONAL = {"flash_attention": ["attn_mask", "sinks"], "hgrn": ["initial_state"], "linear_attention": ["initial_state", "g"], "path_attention": ["g"]}
+OPTIONAL = {"flash_attention": ["attn_mask", "sinks"], "hgrn": ["initial_state"], "linear_attention": ["initial_state", "g"], "path_attention": ["g"],
+            "delta_rule": ["initial_state", "g"], "causal_conv1d": ["initial_state", "bias"]}
 OPTIONS = {
     "flash_attention": {"is_causal": st.booleans(), "window": st.tuples(st.none() | st.integers(0, 90), st.none() | st.integers(0, 9)),
                         "softcap": st.just(5.0), "q_offset": st.integers(-3, 70), "return_lse": st.booleans(), "deterministic": st.booleans()},
     "hgrn": {"output_final_state": st.booleans()}, "linear_attention": {"output_final_state": st.booleans(), "scale": st.just(0.3)},
     "path_attention": {"deterministic": st.booleans()},
+    "delta_rule": {"output_final_state": st.booleans(), "normalize_qk": st.booleans()},
+    "causal_conv1d": {"output_final_state": st.booleans(), "silu": st.booleans()},
 }
 
 
@@ -59,6 +68,10 @@ def at_an_odd_offset(x):
 def test_any_call_matches_the_reference(run, op):
     reference = getattr(importlib.import_module(f"tinytk.kernels.{FOLDERS[op]}.reference"), op)
     examples = 1 if (op, run) == ("path_attention", "cpu") else 3 if op == "path_attention" else 5
+    if (op, run) == ("delta_rule", "cpu"):
+        pytest.skip("its five kernels are slow to compile, and the simulator runs the same source")
+    if op in ("delta_rule", "causal_conv1d") and run not in GPU:
+        examples = 1
 
     @settings(max_examples=examples, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck), phases=["generate"])
     @given(st.integers(0, 2**30), st.fixed_dictionaries({}, optional=OPTIONS.get(op, {})))
@@ -126,7 +139,7 @@ def test_reading_the_loss_first_leaves_the_gradients_unchanged(cpu, op):
 
 
 SECOND_RESULT = {"flash_attention": "return_lse", "hgrn": "output_final_state", "linear_attention": "output_final_state",
-                 "path_attention": "use_cache"}
+                 "path_attention": "use_cache", "delta_rule": "output_final_state", "causal_conv1d": "output_final_state"}
 
 
 def two_results(op, tensors):
@@ -176,7 +189,7 @@ def test_python_positions_inside_a_function(cpu, op, options):
     assert error(function(lambda **given: run(**given))(**tensors), array(run(**tensors))) < 1e-6
 
 
-@pytest.mark.parametrize("op", ["hgrn", "linear_attention"])
+@pytest.mark.parametrize("op", ["hgrn", "linear_attention", "delta_rule", "causal_conv1d"])
 def test_states_sharded_by_packed_sequence_are_refused(cpu, op):
     tensors = {name: tensor(x).shard(DEVICES) for name, x in inputs_of(op, 1, 2, 20, 16, 16).items()}
     state = tensor(inputs_of(op, 2, 2, 20, 16, 16)["initial_state"]).shard(DEVICES, 0)
@@ -184,11 +197,11 @@ def test_states_sharded_by_packed_sequence_are_refused(cpu, op):
         first_output(op)(**tensors | {"initial_state": state}, cu_seqlens=[0, 7, 20])
 
 
-@pytest.mark.parametrize("op, axis", [(op, axis) for op in FOLDERS for axis in (0, 1) if (op, axis) != ("hgrn", 1)])
+@pytest.mark.parametrize("op, axis", [(op, axis) for op in FOLDERS for axis in (0, 1) if axis == 0 or op not in ("hgrn", "causal_conv1d")])
 @pytest.mark.sweep
 def test_sharded_by_batch_or_head(cpu, op, axis):
     tensors = {name: tensor(x) for name, x in inputs_of(op, 2, 2, 20, 16, 16).items()}
-    whole = ("sinks", "b", *["attn_mask"] * (axis == 0))
+    whole = ("sinks", "b", "weight", "bias", *["attn_mask"] * (axis == 0))
     sharded = {name: x.shard(DEVICES, None if name in whole else axis).realize() for name, x in tensors.items()}
     assert first_output(op)(**sharded).uop.axis == axis
     assert_same(outputs_and_gradients(first_output(op), sharded), outputs_and_gradients(first_output(op), tensors))

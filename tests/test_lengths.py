@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tinytk.bridge import program
-from tinytk.kernels import flash_attention, hgrn, linear_attention, matmul, path_attention, swiglu
+from tinytk.kernels import causal_conv1d, delta_rule, flash_attention, hgrn, linear_attention, matmul, path_attention, swiglu
 
 from .support import BF16, F32, array, error, launched, randn, tensor, traced
 
@@ -20,6 +20,8 @@ OPS = {
     "hgrn": (lambda x, g: hgrn(x, g)[0], [(1, T, 32)] * 2),
     "linear": (lambda q, k, v, g: linear_attention(q, k, v, g=g)[0], [(1, 1, T, 32)] * 3 + [(1, 1, T)]),
     "path": (lambda q, k, v, w, beta, g: path_attention(q, k, v, w, beta, g)[0], [(1, 1, T, 32)] * 4 + [(1, 1, T)] * 2),
+    "delta": (lambda q, k, v, beta, g: delta_rule(q, k, v, beta, g)[0], [(1, 1, T, 16)] * 3 + [(1, 1, T)] * 2),
+    "conv": (lambda x, weight: causal_conv1d(x, weight)[0], [(1, T, 32), (32, 2)]),
     "swiglu": (swiglu, [(2, T, 3, 16)] * 2),
     "matmul": (matmul, [(2, T, 96), (96, 80)]),
 }
@@ -42,12 +44,16 @@ def launches(name, length, shapes=None, target="sm_90"):
 
 @pytest.mark.parametrize("name", OPS)
 def test_a_symbolic_length_gives_what_a_plain_one_does(main_target, name):
+    if name == "delta" and not main_target.is_gpu:
+        pytest.skip("its five kernels are slow to compile, and the simulator runs the same source")
     op, shapes = OPS[name]
     longest = 1102 if name in ("linear", "hgrn") else 302
     values = [-abs(randn(*sized(shape, longest))) * 0.2 for shape in shapes]
 
     if name == "path":
         values[4] *= -1  # beta
+    if name == "delta":
+        values[3] *= -1
 
     @TinyJit
     def step(length, *whole):

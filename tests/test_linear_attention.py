@@ -234,14 +234,56 @@ def test_a_tensor_past_2_to_the_31_elements():
         assert error(linear_attention(x, x, x)[0][-1:].float(), reference.linear_attention(np, *[array(row)] * 3)[0]) < 1e-2
 
 
+def grouped(length, dim, value_dim=None, *, key_heads=1, normalize=False):
+    """Two query heads for each key head, with a gate per channel."""
+    inputs = make(1, key_heads, length, dim, value_dim, states=1, normalize=normalize)
+    queries = make(1, 2 * key_heads, length, dim, normalize=normalize)["q"]
+    return inputs | {"q": queries, "g": -np.logaddexp(0, -randn(1, key_heads, length, dim) - 3)}
+
+
+def test_the_reference_with_grouped_heads_and_a_gate_per_channel_is_the_recurrence():
+    inputs = grouped(20, 3, key_heads=2)
+    o, final = reference.linear_attention(np, **inputs, scale=1.0, output_final_state=True)
+    q, k, v, state, g = (x[0] for x in inputs.values())
+    for t in range(20):
+        state = np.exp(g[:, t, :, None]) * state + k[:, t, :, None] * v[:, t, None]
+        np.testing.assert_allclose(o[0, :, t], np.einsum("hk,hkv->hv", q[:, t], state[[0, 0, 1, 1]]))
+    np.testing.assert_allclose(final[0], state)
+
+
+@pytest.mark.parametrize("run", ["sim:sm_90", *GPU])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_grouped_heads_with_a_gate_per_channel(run, normalize):
+    inputs = grouped(70, 20, normalize=normalize)
+    inputs["g"][..., ::3] = -30
+    inputs["g"][:, :, 9] = -np.inf
+    with running_on(run):
+        check(inputs, normalize=normalize, output_final_state=True)
+
+
+@pytest.mark.parametrize("run", ["sim:sm_90", *GPU])
+def test_the_widest_values(run):
+    with running_on(run):
+        check(make(1, 1, 70, 16, 512, gate=True))
+
+
+def test_one_state_for_query_heads_on_two_devices(cpu):
+    inputs = grouped(1, 16)
+    tensors = {name: tensor(x).shard(("CPU:0", "CPU:1"), 1 if name == "q" else None) for name, x in inputs.items()}
+    got = linear_attention(**tensors, output_final_state=True)
+    for found, wanted in zip(got, reference.linear_attention(np, **inputs, output_final_state=True), strict=True):
+        assert error(found, wanted) < 1e-5
+
+
 @pytest.mark.parametrize("change, problem, words", [
     ({"q": np.zeros((1, 2, 8, 16))}, TypeError, "q must be a tinygrad Tensor, got ndarray"),
     ({"g": 0.5}, TypeError, "g must be a tinygrad Tensor, got float"),
     ({"q": (2, 8, 16)}, ValueError, "q must have 4 axes"),
     ({"k": (1, 2, 8, 32)}, ValueError, "k must have q's shape"),
     ({"v": (1, 2, 9, 16)}, ValueError, r"v must be .* got \(1, 2, 9, 16\)"),
-    ({"v": (1, 2, 8, 257)}, ValueError, "v must have a head dim from 1 to 256, got 257"),
-    ({"g": (1, 2, 8, 16)}, ValueError, r"g must be \[batch, heads, time\]"),
+    ({"v": (1, 2, 8, 513)}, ValueError, "v must have a head dim from 1 to 512, got 513"),
+    ({"q": (1, 3, 8, 16)}, ValueError, "k's heads must divide q's 3, got 2"),
+    ({"g": (1, 2, 8, 15)}, ValueError, r"g must be \[batch, heads, time\]"),
     ({"initial_state": (1, 2, 16, 16), "normalize": True}, ValueError, r"initial_state must be .* \+ 1\] = \(1, 2, 16, 17\)"),
     ({"initial_state": (1, 2, 16, 16), "cu_seqlens": [0, 3, 8]}, ValueError, r"initial_state must be \[sequences"),
     ({"cu_seqlens": [0, 9]}, ValueError, "cu_seqlens must start at 0"),

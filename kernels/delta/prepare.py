@@ -81,7 +81,7 @@ def delta_prepare(
     tile = ker.choose(*prepare_tiles(ker.target, size, inputs.k.shape[3], per_channel))
     ker.launch(tile.warps, occupancy=tile.occupancy)
     decay = None if inputs.g is None or per_channel else Decay(ker, size)
-    own = table.rows_of(ker.shared(table.ROWS, size))
+    own = _Weights(ker.shared(1, size), ker.shared(1, size), ker.shared(1, size))
 
     for chunk in chunks_of(ker, inputs.v, heads_of(inputs), timeline, size):
         beta = 1.0 if inputs.beta is None else ker.load(chunk.of(inputs.beta).T, wide=2)
@@ -102,14 +102,22 @@ def delta_prepare(
         ker.sync()
         _store_table(ker, prepared.table[chunk.here], own, decay)
 
-        def weighted(pairs: tk.RegisterTile, reader_scales: tk.RegisterTile) -> tk.RegisterTile:
-            scaled = pairs * reader_scales * own.key_scales * own.beta
-            return scaled if decay is None else decay.between(scaled)
+        weights = products.queries_keys.like(own.key_scales) * own.beta
+        if decay is not None:
+            weights = decay.between(weights)
+        scores = tril(products.queries_keys * query_scales * weights)
+        lower = None if products.keys_keys is None else below(products.keys_keys * -key_scales * weights)
+        store_parts(windows_at(prepared.scores, chunk.here), scores)
+        if prepared.inverse is not None and lower is not None:
+            store_parts(windows_at(prepared.inverse, chunk.here), invert(ker, lower, bounded_dtype(ker.target)))
 
-        store_parts(windows_at(prepared.scores, chunk.here), tril(weighted(products.queries_keys, query_scales)))
-        if prepared.inverse is not None and products.keys_keys is not None:
-            inverse = invert(ker, below(weighted(products.keys_keys, -key_scales)), bounded_dtype(ker.target))
-            store_parts(windows_at(prepared.inverse, chunk.here), inverse)
+
+class _Weights(NamedTuple):
+    """Rows in shared memory, from where they broadcast along either axis."""
+
+    query_scales: tk.SharedTile
+    key_scales: tk.SharedTile
+    beta: tk.SharedTile
 
 
 class _Products(NamedTuple):
@@ -220,8 +228,8 @@ def _scales(products: _Products, recurrence: Recurrence) -> tuple[tk.RegisterTil
     return query_scales, tk.where(products.key_squares > 0, tk.sqrt(ratios), 1.0)
 
 
-def _store_table(ker: tk.Block, target: tk.Global, own: Table[tk.SharedTile], decay: Decay | None) -> None:
-    query_scales, key_scales, beta = (ker.load(row, wide=2) for row in (own.query_scales, own.key_scales, own.beta))
+def _store_table(ker: tk.Block, target: tk.Global, own: _Weights, decay: Decay | None) -> None:
+    query_scales, key_scales, beta = (ker.load(row, wide=2) for row in own)
     from_start, to_end = (None, None) if decay is None else (decay.from_start, decay.to_end)
     rows = Table(
         query_scales,
