@@ -72,6 +72,12 @@ def test_one_key_reflected_again_and_again(rounding, gate, dtype):
     check(inputs, dtype, normalize_qk=True)
 
 
+def test_rows_of_zeros_are_normalized_to_zeros(rounding):
+    inputs = make(1, 1, 40, 16)
+    inputs["q"][:, :, 5:9] = inputs["k"][:, :, 7:20] = inputs["beta"][:, :, 15:30] = 0
+    check(inputs, F16, normalize_qk=True)
+
+
 def test_grouped_heads_normalized_with_time_first(rounding):
     inputs = make(2, 4, 40, 24, key_heads=2, gate="head")
     inputs["k"] *= 3

@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 
 from tinytk.bridge import program
-from tinytk.kernels import causal_conv1d, delta_rule, flash_attention, hgrn, linear_attention, matmul, path_attention, swiglu
+from tinytk.kernels import (
+    causal_conv1d,
+    delta_rule,
+    flash_attention,
+    hgrn,
+    linear_attention,
+    matmul,
+    path_attention,
+    swiglu,
+)
 
 from .support import BF16, F32, array, error, launched, randn, tensor, traced
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
-
 from tinygrad import dtypes
 
 import tinytk as tk
 
+from ..factors import times
 from ..matrices import square_indices
-from ..operands import unit_for
 from ..segments import Timeline
 from . import table
 from .arguments import Inputs, Recurrence, chunk_kernel, heads_of
-from .channel_gates import ChannelGates, GateGradient, from_start_intervals, levels, to_end_intervals
+from .channel_gates import ChannelGates, GateGradient, Level, from_start_intervals, levels, to_end_intervals
 from .chunks import chunks_of
 from .key_backward import Given, KeyGrads, value_sums
+from .products import in_units, unit_of
 from .tiles import key_gradient_tiles
 
 
@@ -49,9 +48,10 @@ def delta_channel_backward(
         for dims in ker.range(tk.blocks(key_dim, tile.key_width)):
             sums = value_sums(ker, chunk, given, dims, tile, is_gated=True)
             with ker.fetch(q[:, dims], k[:, dims], g[:, dims], tables[chunk.here]) as tiles:
-                queries, keys = ker.load(tiles[0]), ker.load(tiles[1])
-                gates = ChannelGates(ker, tiles[2])
-                factors = table.rows_of(tiles[3])
+                query_tile, key_tile, log_gates, numbers = tiles
+                queries, keys = ker.load(query_tile), ker.load(key_tile)
+                gates = ChannelGates(ker, log_gates)
+                factors = table.rows_of(numbers)
                 beta = ker.load(factors.beta.T)
                 dg = GateGradient(ker, size, dims.size, two_parts=given.forward.states.dtype == dtypes.float16)
 
@@ -59,37 +59,25 @@ def delta_channel_backward(
                 from_start = gates.decay_over(from_start_intervals(size))
                 dq = sums.queries * from_start * factors.query_scales.T
                 dk = sums.reading_grads(factors.key_scales.T) * from_start
-                reads = dq * queries + dk * keys + tk.where(row == size - 1, from_start * sums.whole, 0.0)
-                dg.add(from_start_intervals(size), reads)
+                own_decay = tk.where(row == size - 1, from_start * sums.whole, 0.0)
+                dg.add(from_start_intervals(size), dq * queries + dk * keys + own_decay)
                 writing = sums.writing * gates.decay_over(to_end_intervals(size)) * factors.key_scales.T
                 dg.add(to_end_intervals(size), writing * keys * beta)
 
                 # A token reads its own write, undecayed.
-                score_grads, overlap_grads = sums.pair_grads(factors)
-                diagonal = tk.where(row == col, score_grads, 0.0).sum(1)
+                pair_grads = sums.pair_grads(factors)
+                diagonal = tk.where(row == col, pair_grads[0], 0.0).sum(1)
                 dq += keys * (diagonal * beta)
                 writing += queries * diagonal
 
                 # Through the other tokens.
-                pair_grads = [score_grads] if overlap_grads is None else [score_grads, overlap_grads]
-                unit = unit_for(functools.reduce(tk.maximum, map(tk.abs, pair_grads)).max(1).max(0))
-                narrowed = [(each / unit).cast(dtype) for each in pair_grads]
+                unit = unit_of(pair_grads, dtype)
+                narrowed = [in_units(each, unit).cast(dtype) for each in pair_grads]
                 for level in levels(ker, size):
                     to_middle = gates.decay_over(level.intervals)
-                    masked = [tk.where(level.pairs, each, 0.0).cast(dtype) for each in narrowed]
-                    level_pairs = [ker.share(each) for each in masked]
                     level_queries = to_middle * queries
                     level_keys = to_middle * keys * tk.where(level.reads, 1.0, beta)
-                    shared_queries = ker.share(level_queries.cast(dtype))
-                    shared_keys = ker.share(level_keys.cast(dtype))
-
-                    level_dq = ker.mma(level_pairs[0], shared_keys)
-                    level_dk = ker.mma(level_pairs[0].T, shared_queries)
-                    if overlap_grads is not None:
-                        ker.mma(level_pairs[1], shared_keys, into=level_dk)
-                        ker.mma(level_pairs[1].T, shared_keys, into=level_dk)
-                    level_dq *= unit
-                    level_dk *= unit
+                    level_dq, level_dk = _level_grads(ker, level, narrowed, unit, level_queries, level_keys)
                     dq += to_middle * level_dq
                     dk += tk.where(level.reads, to_middle * level_dk, 0.0)
                     writing += tk.where(level.reads, 0.0, to_middle * level_dk)
@@ -101,3 +89,24 @@ def delta_channel_backward(
                 beta_grads += (writing * keys).sum(1)
         if grads.beta is not None:
             chunk.of(grads.beta).store(beta_grads)
+
+
+def _level_grads(
+    ker: tk.Block,
+    level: Level,
+    pair_grads: list[tk.RegisterTile],
+    unit: tk.RegisterTile | None,
+    level_queries: tk.RegisterTile,
+    level_keys: tk.RegisterTile,
+) -> tuple[tk.RegisterTile, tk.RegisterTile]:
+    """dQ' and dK'. `pair_grads` are operands already, in this unit."""
+    dtype = pair_grads[0].dtype
+    score_grads, *if_erasing = (ker.share(tk.where(level.pairs, each, 0.0).cast(dtype)) for each in pair_grads)
+    queries = ker.share(level_queries.cast(dtype))
+    keys = ker.share(level_keys.cast(dtype))
+    dq = ker.mma(score_grads, keys)
+    dk = ker.mma(score_grads.T, queries)
+    for overlap_grads in if_erasing:
+        ker.mma(overlap_grads, keys, into=dk)
+        ker.mma(overlap_grads.T, keys, into=dk)
+    return times(dq, unit), times(dk, unit)

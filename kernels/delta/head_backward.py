@@ -10,7 +10,7 @@ from . import table
 from .arguments import Inputs, Parts, Recurrence, chunk_kernel, heads_of
 from .chunks import chunks_of
 from .key_backward import Given, KeyGrads, value_sums
-from .products import multiply, shared_parts, transposed
+from .products import counted_in, in_units, multiply, shared_parts, transposed, unit_of
 from .tiles import key_gradient_tiles
 
 
@@ -43,46 +43,48 @@ def delta_key_backward(
         beta_grads, gate_grads = ker.zeros(1, size, wide=2), ker.zeros(1, size, wide=2)
         for dims in ker.range(tk.blocks(key_dim, tile.key_width)):
             sums = value_sums(ker, chunk, given, dims, tile, is_gated=grads.g is not None)
+            whole_grad = None if sums.whole is None else sums.whole.sum(1)
             with ker.fetch(q[:, dims], k[:, dims], tables[chunk.here]) as (queries, keys, numbers):
                 factors = table.rows_of(numbers)
                 log2_decays = factors.log2_decays
-                to_end = tk.exp2(log2_decays[:, size - 1] - log2_decays.T)
+
+                # The pairs of tokens come first, since sharing them frees their registers.
+                pair_grads = sums.pair_grads(factors)
+                if grads.g is not None:
+                    pair_grads = [decayed_pairs(each, log2_decays) for each in pair_grads]
+                written = [each * factors.beta for each in pair_grads]
+                unit = unit_of(written, dtype)
+                score_grads, *if_erasing = (shared_parts(ker, in_units(each, unit), dtype) for each in written)
+                pairs = pair_grads[0] * ker.mma(queries, keys.T)
+                if if_erasing:
+                    pairs += pair_grads[1] * ker.mma(keys, keys.T)
+                as_writer = beta_grads.like(pairs.sum(0))
+                if grads.g is not None:
+                    as_reader = (pairs * factors.beta).sum(1)
 
                 # Through the state.
+                to_end = tk.exp2(log2_decays[:, size - 1] - log2_decays.T)
                 dq = sums.queries * factors.query_reads.T
                 dk = sums.reading_grads(factors.key_reads.T)
                 writing = sums.writing * (to_end * factors.key_scales.T)
-                writes = (writing * keys).sum(1)
-                if sums.whole is not None:
+                writes = beta_grads.like((writing * keys).sum(1).T)
+                beta_grads += writes + as_writer
+                if whole_grad is not None:
                     reads = (dq * queries + dk * keys).sum(1)
-                    reads += tk.where(is_last, sums.whole.sum(1) * factors.whole[:, 0], 0.0)
+                    reads += tk.where(is_last, whole_grad * factors.whole[:, 0], 0.0)
+                    spanning = beta_grads.like((reads + as_reader).T) - as_writer * factors.beta
+                    gate_grads += spanning.cumsum(1, reverse=True) + _sums_before(writes * factors.beta)
                 dk += writing * factors.beta.T
 
                 # Through the other tokens.
-                score_grads, overlap_grads = sums.pair_grads(factors)
-                if grads.g is not None:
-                    score_grads = decayed_pairs(score_grads, log2_decays)
-                    overlap_grads = None if overlap_grads is None else decayed_pairs(overlap_grads, log2_decays)
-                pairs = score_grads * ker.mma(queries, keys.T)
-                written_scores = shared_parts(ker, score_grads * factors.beta, dtype)
-                if overlap_grads is not None:
-                    pairs += overlap_grads * ker.mma(keys, keys.T)
-                    written_overlaps = shared_parts(ker, overlap_grads * factors.beta, dtype)
-                multiply(ker, written_scores, Parts(keys), into=dq)
-                ker.mma(written_scores.high.T, queries, into=dk)
-                if overlap_grads is not None:
-                    multiply(ker, written_overlaps, Parts(keys), into=dk)
-                    multiply(ker, transposed(written_overlaps), Parts(keys), into=dk)
+                with counted_in(unit, dq, dk):
+                    multiply(ker, score_grads, Parts(keys), into=dq)
+                    ker.mma(score_grads.high.T, queries, into=dk)
+                    for overlap_grads in if_erasing:
+                        multiply(ker, overlap_grads, Parts(keys), into=dk)
+                        multiply(ker, transposed(overlap_grads), Parts(keys), into=dk)
                 chunk.of(grads.q)[:, dims] = dq
                 chunk.of(grads.k)[:, dims] = dk
-
-                own_writes = beta_grads.like(writes.T)
-                as_writer = beta_grads.like(pairs.sum(0))
-                beta_grads += own_writes + as_writer
-                if grads.g is not None:
-                    as_reader = beta_grads.like((reads + (pairs * factors.beta).sum(1)).T)
-                    gate_grads += (as_reader - as_writer * factors.beta).cumsum(1, reverse=True)
-                    gate_grads += _sums_before(own_writes * factors.beta)
         if grads.beta is not None:
             chunk.of(grads.beta).T.store(beta_grads)
         if grads.g is not None:

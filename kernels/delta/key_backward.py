@@ -57,12 +57,12 @@ class ValueSums(NamedTuple):
         """-dR S^T, times a column."""
         return self.queries.like(0.0) if self.reading is None else -self.reading * scales
 
-    def pair_grads(self, factors: table.Table[tk.SharedTile]) -> tuple[tk.RegisterTile, tk.RegisterTile | None]:
-        """dP and dA, without their decay."""
+    def pair_grads(self, factors: table.Table[tk.SharedTile]) -> list[tk.RegisterTile]:
+        """dP and, where there is erasing, dA. Neither has its decay yet."""
         score_grads = tril(self.scores * factors.query_scales.T * factors.key_scales)
         if self.overlaps is None:
-            return score_grads, None
-        return score_grads, below(-self.overlaps * factors.key_scales.T * factors.key_scales)
+            return [score_grads]
+        return [score_grads, below(-self.overlaps * factors.key_scales.T * factors.key_scales)]
 
 
 def value_sums(

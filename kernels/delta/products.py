@@ -6,6 +6,9 @@ errors do not. So the operands of those sums keep what rounding took from them, 
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tinygrad import dtypes
@@ -78,16 +81,33 @@ class Left(NamedTuple):
         return product if self.unit is None else product * self.unit
 
     def add_times(self, ker: tk.Block, right: Parts[tk.SharedTile], *, into: tk.RegisterTile) -> None:
-        """The total changes to the operand's unit for a while, which saves a second tile."""
-        if self.unit is not None:
-            into /= self.unit
-        multiply(ker, self.parts, right, into=into)
-        multiply_in_place(into, self.unit)
+        with counted_in(self.unit, into):
+            multiply(ker, self.parts, right, into=into)
+
+
+def unit_of(tiles: Sequence[tk.RegisterTile], dtype: DType, *, by_row: bool = False) -> tk.RegisterTile | None:
+    """One for all these tiles, which brings them into the range of `dtype`. Only float16 needs it."""
+    if dtype != dtypes.float16:
+        return None
+    row_peaks = functools.reduce(tk.maximum, map(tk.abs, tiles)).max(1)
+    return unit_for(tk.maximum(row_peaks if by_row else row_peaks.max(0), _SMALLEST_PEAK))
+
+
+def in_units(tile: tk.RegisterTile, unit: tk.RegisterTile | None) -> tk.RegisterTile:
+    return tile if unit is None else tile / unit
+
+
+@contextlib.contextmanager
+def counted_in(unit: tk.RegisterTile | None, *totals: tk.RegisterTile) -> Iterator[None]:
+    """Inside, products in this unit can be added straight into the totals. That saves a tile for each."""
+    for total in totals if unit is not None else ():
+        total /= unit
+    yield
+    for total in totals:
+        multiply_in_place(total, unit)
 
 
 def left_operand(tile: tk.RegisterTile, dtype: DType, *, two_parts: bool = False) -> Left:
-    unit = None
-    if dtype == dtypes.float16:
-        unit = unit_for(tk.maximum(tk.abs(tile).max(1), _SMALLEST_PEAK))
-        tile = tile / unit
+    unit = unit_of([tile], dtype, by_row=True)
+    tile = in_units(tile, unit)
     return Left(Parts(*split(tile, dtype)) if two_parts else Parts(tile.cast(dtype)), unit)

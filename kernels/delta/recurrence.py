@@ -30,12 +30,12 @@ def advance(job: Job, state: tk.RegisterTile, tiles: Operands[tk.SharedTile], *,
     """
     ker = job.ker
     factors = table.rows_of(tiles.table)
+    errors = values = ker.load(tiles.values.T)
     entering = job.rounded(state)
     held = None if tiles.inverse is None else entering.times(ker, Parts(tiles.reading_keys.T))
     out = None if tiles.queries is None else entering.times(ker, Parts(tiles.queries.T))
-    errors = ker.load(tiles.values.T)
     if held is not None and tiles.inverse is not None:
-        residuals = errors - held * factors.key_reads
+        residuals = values - held * factors.key_reads
         errors = job.precise(residuals).times(ker, transposed(tiles.inverse))
     if is_gated:
         _decay(state, tiles)
