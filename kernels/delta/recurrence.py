@@ -30,15 +30,17 @@ def advance(job: Job, state: tk.RegisterTile, tiles: Operands[tk.SharedTile], *,
     """
     ker = job.ker
     factors = table.rows_of(tiles.table)
-    errors = values = ker.load(tiles.values.T)
     entering = job.rounded(state)
+    if is_gated and tiles.inverse is None:  # there is no solve for it to overlap
+        _decay(state, tiles)
     held = None if tiles.inverse is None else entering.times(ker, Parts(tiles.reading_keys.T))
     out = None if tiles.queries is None else entering.times(ker, Parts(tiles.queries.T))
+    errors = values = ker.load(tiles.values.T)
     if held is not None and tiles.inverse is not None:
         residuals = values - held * factors.key_reads
         errors = job.precise(residuals).times(ker, transposed(tiles.inverse))
-    if is_gated:
-        _decay(state, tiles)
+        if is_gated:
+            _decay(state, tiles)
     if out is not None and tiles.scores is not None:
         out *= factors.query_reads
         job.precise(errors).add_times(ker, transposed(tiles.scores), into=out)
