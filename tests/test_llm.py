@@ -1,4 +1,5 @@
 """python -m tinytk.llm, on a small random llama, and products with GGUF's packed weights."""
+import contextlib
 import os
 import socket
 import subprocess
@@ -9,8 +10,14 @@ import numpy as np
 import openai
 import pytest
 from gguf import GGMLQuantizationType as Type
+from tinygrad import Tensor, Variable, nn
 
+import tinytk as tk
+from tinytk.adapter.llm import supply_missing_kernels
 from tinytk.llm.__main__ import main
+from tinytk.llm.hybrid import delta_layers
+
+from .support import array, error, randn, tensor
 
 WIDTH = 32
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -106,3 +113,33 @@ def test_the_server_listens_only_where_it_is_told(cpu, tmp_path, monkeypatch, fl
     monkeypatch.setattr("tinytk.llm.__main__._wrap_generate", lambda model: setattr(model, "warmup", list))
     with pytest.raises(SystemExit, match=rf"cannot listen on .*asked for \('{host}', 8123\)"):
         main()
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_hybrid_model_gives_the_logits_of_tinygrads_own_loop(cpu, per_channel):
+    supply_missing_kernels()
+    from tinygrad.llm.model import SSMConfig, Transformer, TransformerConfig
+
+    def logits(chunks, hooks):
+        randn.calls = 0
+        layers = SSMConfig(4, 32, 2, 4, 64, kda=per_channel)
+        model = Transformer(TransformerConfig(2, 32, 32, 2, 1, 1e-5, 20, 16, 1e4, 8, 16, max_context=24, ssm=layers, ssm_layers=(True, False), attn_output_gate=True))
+        for name, weight in nn.state.get_state_dict(model).items():
+            values = randn(*weight.shape) / 4
+            weight.replace(tensor(-abs(values) if name.endswith("ssm_a") else values + (weight.ndim == 1)))
+        tokens, found = Tensor([list(range(20))]).realize(), []
+        with hooks(model):
+            from tinygrad.llm.model import amd_custom_kernels_supported
+            for start, count in chunks if amd_custom_kernels_supported("CPU") else [(i, 1) for start, count in chunks for i in range(start, start + count)]:
+                at = Variable("start_pos", 0, 19).bind(start)
+                x = model.token_embd(tokens[:, at : at + (Variable("toks", 1, 8).bind(count) if count > 1 else 1)].contiguous()).float()
+                for block in model.blk:
+                    x = block(x, at)
+                found.append((start + count, array(model.output(x[:, -1:]))))
+        return found
+    chunks = [(0, 3), (0, 6), (6, 2), (8, 1)]  # the second starts again
+    want = dict(logits(chunks[1:], lambda _: contextlib.nullcontext()))
+    with tk.accelerate():
+        got = logits(chunks[1:] if per_channel else chunks, delta_layers)
+    assert len(got) == (9 if per_channel else 4) and max(error(x, want[end]) for end, x in got) < 2e-3

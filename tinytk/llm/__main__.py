@@ -14,6 +14,7 @@ import tinytk as tk
 
 from ..adapter.llm import realize_tables, supply_missing_kernels
 from .files import BadInput, explaining, located
+from .hybrid import delta_layers
 
 _CHUNK = 512  # tokens of a prompt. More would be little faster, and their activations take memory
 
@@ -50,6 +51,7 @@ def _run(host: str) -> None:
             model, metadata = from_gguf(path, max_context)
             cli.SimpleTokenizer({}, {}, metadata["tokenizer.ggml.pre"])  # refuses a preset that it does not know
         realize_tables(model)
+        patches.enter_context(delta_layers(model))
         _wrap_generate(model)
         return model, metadata
 
@@ -63,6 +65,7 @@ def _run(host: str) -> None:
         return started
 
     with (
+        contextlib.ExitStack() as patches,
         mock.patch.multiple(cli, fetch=located, LLMServer=listening),
         mock.patch.object(cli.Transformer, "from_gguf", loaded),
     ):
