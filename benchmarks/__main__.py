@@ -20,7 +20,13 @@ from .cases import EXAMPLES, FIRST_CALLS, all_cases, chosen
 OTHERS = "training", "curves", "first call"
 # Each mixer's rate and steps. Further on, the linear mixer's loss spikes, with any kernels, at steps that rounding
 # decides.
-MIXERS = {"attention": (1e-3, 300), "hgrn": (1e-3, 300), "linear": (2e-4, 200), "path": (1e-3, 300)}
+MIXERS = {
+    "attention": (1e-3, 300),
+    "delta": (1e-3, 300),
+    "hgrn": (1e-3, 300),
+    "linear": (2e-4, 200),
+    "path": (1e-3, 300),
+}
 CURVE_FLAGS = "--batch 32 --length 256 --layers 2 --width 128 --heads 2 --generate 0"
 
 

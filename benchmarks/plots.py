@@ -60,7 +60,7 @@ def curves(run: dict[str, Any], path: Path) -> None:
     axes.set(
         xlabel="step",
         ylabel=f"training loss, mean of {SMOOTHING} steps",
-        title=f"The four mixers on {run['machine']['gpu']}",
+        title=f"The mixers on {run['machine']['gpu']}",
     )
     axes.legend()
     figure.savefig(path, dpi=110)

@@ -27,8 +27,8 @@ class Memory(NamedTuple):
             self.kept[name] = Tensor.zeros(shape, dtype=dtype).contiguous().realize()
         return self.kept[name]
 
-    def state(self, shape: tuple[int, ...]) -> Tensor:
-        return (self.position.reshape(()) > 0).where(self.get("state", shape), 0)
+    def state(self, shape: tuple[int, ...], name: str = "state") -> Tensor:
+        return (self.position.reshape(()) > 0).where(self.get(name, shape), 0)
 
     def appended(self, name: str, token: Tensor) -> Tensor:
         """A cache of [batch, heads, capacity, dim], with this token's entry in it."""
@@ -95,6 +95,38 @@ class Linear(_Heads):
         return self.out(self.norm(self.joined(o)))
 
 
+class Delta(_Heads):
+    """Gated DeltaNet, with a short convolution in front."""
+
+    TAPS = 4
+
+    def __init__(self, maker: Maker, width: int):
+        super().__init__(maker, width)
+        self.taps, self.norm = maker.weight(width, self.TAPS), Norm(maker)
+        self.forget, self.strength = (Projection(maker, width, self.heads) for _ in range(2))
+
+    def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
+        g = (self.forget(x).float() + 1).logsigmoid().transpose(1, 2)
+        beta = self.strength(x).float().sigmoid().transpose(1, 2)
+        taps = self.taps + (Tensor.arange(self.TAPS) == self.TAPS - 1)  # so that it starts as the identity
+        if memory is None:
+            q, k, v = self.projected(self.ops.causal_conv1d(x, taps, silu=True)[0])
+            o, _ = self.ops.delta_rule(q, k, v, beta, g, normalize_qk=True)
+            return self.out(self.norm(self.joined(o)))
+        batch, _, width = map(int, x.shape)
+        recent = memory.state((batch, self.TAPS - 1, width), "recent").cast(x.dtype)
+        x, latest = kernels.causal_conv1d(x, taps, initial_state=recent, output_final_state=True, silu=True)
+        before = memory.state((batch, self.heads, width // self.heads, width // self.heads))
+        q, k, v = self.projected(x)
+        o, state = kernels.delta_rule(
+            q, k, v, beta, g, initial_state=before, output_final_state=True, normalize_qk=True
+        )
+        assert latest is not None and state is not None
+        memory.kept["recent"].assign(latest.float())
+        memory.kept["state"].assign(state)
+        return self.out(self.norm(self.joined(o)))
+
+
 class Path(_Heads):
     def __init__(self, maker: Maker, width: int):
         super().__init__(maker, width)
@@ -132,4 +164,4 @@ class Hgrn(_Mixer):
         return self.out(gated(self.gate(x), self.norm(h)))
 
 
-MIXERS = {"attention": Attention, "hgrn": Hgrn, "linear": Linear, "path": Path}
+MIXERS = {"attention": Attention, "delta": Delta, "hgrn": Hgrn, "linear": Linear, "path": Path}

@@ -34,7 +34,7 @@ from trainer import Trainer
 OPTIONS = {"batch": 8, "seed": 0, "rate": 3e-3}  # kept in a checkpoint
 SHAPE = "layers", "width", "heads", "length"
 HELD_OUT_SHARE, HELD_OUT_BATCHES = 0.05, 4
-LARGEST_HEAD = {"attention": 256, "linear": 256, "path": 128}
+LARGEST_HEAD = {"attention": 256, "delta": 256, "linear": 256, "path": 128}
 
 
 def at_least(lowest: int) -> Callable[[str], int]:
