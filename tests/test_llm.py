@@ -131,7 +131,8 @@ def test_a_hybrid_model_gives_the_logits_of_tinygrads_own_loop(cpu, per_channel)
         tokens, found = Tensor([list(range(20))]).realize(), []
         with hooks(model):
             from tinygrad.llm.model import amd_custom_kernels_supported
-            for start, count in chunks if amd_custom_kernels_supported("CPU") else [(i, 1) for start, count in chunks for i in range(start, start + count)]:
+            singly = [(i, 1) for start, count in chunks for i in range(start, start + count)]
+            for start, count in chunks if amd_custom_kernels_supported("CPU") else singly:
                 at = Variable("start_pos", 0, 19).bind(start)
                 x = model.token_embd(tokens[:, at : at + (Variable("toks", 1, 8).bind(count) if count > 1 else 1)].contiguous()).float()
                 for block in model.blk:

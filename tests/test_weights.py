@@ -150,7 +150,22 @@ def test_a_symbolic_length_spares_the_rows_beyond_it(main_target, monkeypatch):
     x, w = tensor(randn(300, 32))[: Variable("length", 1, 300).bind(5)], tensor(randn(32, 48))
     with tk.accelerate():
         (x.softmax() @ w).transpose().contiguous().realize()
-    assert len(launches) == 2 and all(len(launch.call.numbers) == 1 for launch in launches)
+    assert len(launches) == 3 and all(len(launch.call.numbers) == 1 for launch in launches)
+
+
+@pytest.mark.parametrize("in_function", [False, True])
+def test_a_symbolic_store_writes_nothing_beyond_its_length(main_target, in_function):
+    def program():
+        cache, found = tensor(randn(2, 3, 60, 24), F16), []
+        for start, length in (5, 7), (0, 40), (57, 3):
+            at, count = Variable("at", 0, 59).bind(start), Variable("count", 1, 40).bind(length)
+            x = tensor(randn(2, 40, 3, 24))[:, :count]
+            x = function(precompile=True)(lambda x: (x * 2).contiguous())(x) if in_function else x * 2
+            cache[:, :, at : at + count].assign((x.transpose(1, 2) + Tensor(at)).half()).realize()
+            found.append(array(cache))
+        return found
+    switch = same_with_it_on(program, 1e-3)
+    assert len(rows(switch)) == 1 + 2 * in_function and not left(switch)
 
 
 @pytest.mark.parametrize("check", [False, sweep(True)])

@@ -1,17 +1,23 @@
-"""Shortens what the host does before a TinyJit's replay starts, which the GPU waits through at every token."""
+"""Shortens what the host does before a TinyJit's replay starts, since the GPU idles meanwhile."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import struct
 from collections.abc import Hashable
 from typing import Any
 
-from tinygrad import Tensor, UOp
+from tinygrad import Tensor, UOp, dtypes
+from tinygrad.dtype import DType
 from tinygrad.engine import jit, realize
 from tinygrad.uop.ops import Ops
 
 from .scheduling import is_rewriting
 
 _tinygrads_inputs, _tinygrads_copy = jit._prepare_jit_inputs, jit._copy_input
+_tinygrads_simplify, _tinygrads_from_list = UOp.simplify, UOp._frompy
+_simplified = functools.lru_cache(maxsize=256)(_tinygrads_simplify)
 _MOST_FORMS = 256
 _descriptions: dict[Hashable, tuple[Any, Any]] = {}  # tinygrad's names for a call's Tensors, and their views
 
@@ -50,4 +56,19 @@ def _copy(u: UOp) -> UOp:
     return copy
 
 
+def _simplify(u: UOp, tracked: bool = False) -> UOp:
+    """Slicing a prompt at Variables simplifies the same few sizes dozens of times."""
+    is_size = is_rewriting() and not tracked and u.dtype in (dtypes.weakint, dtypes.bool) and u.device is None
+    return _simplified(u) if is_size else _tinygrads_simplify(u, tracked)
+
+
+def _from_list(values: Any, dtype: DType, device: Any = None) -> UOp:
+    """tinygrad converts a list one number at a time, and a prompt's list is as long as the whole context."""
+    if is_rewriting() and dtype == dtypes.int32 and type(values) is list and set(map(type, values)) == {int}:
+        with contextlib.suppress(struct.error):  # a number that must wrap
+            values = struct.pack(f"{len(values)}i", *values)
+    return _tinygrads_from_list(values, dtype, device)
+
+
 jit._prepare_jit_inputs, jit._copy_input = _inputs, _copy
+UOp.simplify, UOp._frompy = _simplify, staticmethod(_from_list)  # type: ignore[method-assign, assignment]

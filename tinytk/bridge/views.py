@@ -160,7 +160,11 @@ def _locate(u: UOp, device: Devices) -> Place:
             (n, id(size)) for n, size in _symbolic_axes(u.shape, u.max_shape)
         ]:
             base, view = _locate(source, device)
-            if (reshaped := view.reshaped(local_shape(u))) is not None:
+            # A symbolic slice's largest size may exceed its tensor's, and the view then has the tensor's.
+            held = (size for size, real in zip(view.shape, source.shape, strict=True) if isinstance(real, UOp))
+            sizes = zip(local_shape(u), u.shape, strict=True)
+            shape = tuple(next(held) if isinstance(real, UOp) else size for size, real in sizes)
+            if (reshaped := view.reshaped(shape)) is not None:
                 return base, reshaped
         return _computed(u, device)
     if u.op in (Ops.PERMUTE, Ops.EXPAND, Ops.DETACH, Ops.CONTIGUOUS_BACKWARD) or (u.op is Ops.SHRINK and _is_window(u)):

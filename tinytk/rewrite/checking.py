@@ -13,7 +13,7 @@ from ..adapter.probes import probe
 from ..errors import Disagreement
 from .launches import Launch
 from .report import attention, describe
-from .roots import stored_part, stored_value
+from .stores import stored_part, stored_value
 from .traversal import inputs_first, sources, with_sources
 from .views import HALVES
 
@@ -34,7 +34,9 @@ def comparisons(launch: Launch, values: Mapping[UOp, UOp]) -> Iterator[UOp]:
         for u in piece.members:
             if u in values and stored_part(u):
                 written = u.src[1].src[0].substitute({u.src[0]: values[u]}, walk=True)
-                yield _comparison(written, plain[u], f"{piece.kind}: {describe(piece)}", tolerance)
+                yield _comparison(
+                    written, plain[u].shrink_to(written.shape), f"{piece.kind}: {describe(piece)}", tolerance
+                )
             elif u in values:
                 ours, tinygrads = (
                     x if (extent := launch.extents.get(u)) is None else extent.masked(x) for x in (values[u], plain[u])

@@ -11,7 +11,7 @@ from tinygrad.uop.ops import GroupOp, Ops
 from ..adapter.graphs import arange_step, is_reinterpreted_input
 from .algebra import COMPARISONS, Steps
 from .indices import Index, ravel, unravel
-from .offsets import is_offset_slice, through_view
+from .offsets import as_index, is_offset_slice, is_variable, through_view
 from .plans import Gather, Plan
 from .templates.elements import ELEMENTWISE
 from .views import FLOATS, HALVES, Element, is_static, moved, operand, shape_of
@@ -31,7 +31,7 @@ class Misfit(Exception):
 
 
 def is_stored(u: UOp) -> bool:
-    return u.op in _STORED_BY_TINYGRAD or is_reinterpreted_input(u)
+    return (u.op in _STORED_BY_TINYGRAD and not is_variable(u)) or is_reinterpreted_input(u)
 
 
 def check_storable(u: UOp) -> None:
@@ -78,6 +78,8 @@ class Expressions(Steps):
             sources = self.value(key), self.unpacked(entry) if gather.packed else self.value(entry)
             return self.add(Ops.INDEX, u.dtype, *sources, argument=gather.picked)
         check_inlined(u)
+        if is_variable(u):
+            return self.cast(self._position(as_index(u)), u.dtype)
         if u.op is Ops.CONST:
             return self.constant(u.val, u.dtype)
         if u.op is Ops.PAD:
@@ -140,6 +142,7 @@ def check_inlined(u: UOp) -> None:
         (u.op is Ops.CONST and u.val is not Invalid)
         or u.op in (*GroupOp.Movement, Ops.STACK)
         or arange_step(u) is not None
+        or is_variable(u)
     ):
         return
     if u.op is Ops.THREEFRY:

@@ -15,6 +15,7 @@ from .indices import Axis, Digit, Index
 from .pieces import Piece
 from .plans import Product, Scatter
 from .roots import Roots
+from .stores import stored_part
 from .templates.elements import ELEMENTWISE
 from .templates.limit import Limit
 from .traversal import inputs_first
@@ -43,7 +44,7 @@ class Extents:
     def __init__(self, roots: Roots, pieces: Sequence[Piece]):
         self.read: dict[UOp, Extent | None] = {}
         self.limits: dict[Piece, Limit[UOp]] = {}
-        if not any(map(_cut_by, roots.live)):
+        if not any(_cut_by(u) or stored_part(u) for u in roots.live):
             return
         piece_of = {member: piece for piece in pieces for member in piece.members}
 
@@ -68,6 +69,10 @@ class Extents:
             yield from _extents_of(taken, extent.digit_of(at), extent).items()
 
     def _by_piece(self, piece: Piece) -> Mapping[UOp, Extent | None]:
+        if (part := stored_part(piece.members[0])) is not None and (limit := part.limit) is not None:
+            self.limits[piece] = limit
+            position = Index(((limit.digit, 1),))
+            return _extents_of(piece.loads, position, Extent(limit.digit.step, limit.digit.size, limit.length))
         stored = [u for u in piece.members if u in self.read]
         extents = [extent for u in stored if (extent := self.read[u]) is not None]
         updates = isinstance(piece.anchor, Scatter) or any(u.op is Ops.AFTER for u in piece.members)

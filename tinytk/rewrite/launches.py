@@ -18,7 +18,7 @@ from .indices import Index
 from .merging import Merged, placed
 from .pieces import Piece
 from .plans import Matvec, PackedProduct, Product, Scatter, TiledProduct
-from .roots import stored_part
+from .stores import stored_part
 from .templates.epilogue import Epilogue
 from .templates.limit import Limit
 from .templates.matvec import Part, Prologue, matvec
@@ -130,7 +130,8 @@ def _sweep(piece: Piece, stored: Sequence[UOp], overwrites: dict[UOp, UOp], limi
     loads = [Access(tensors.index(u), load.at) for u, load in zip(read, piece.loads, strict=True)]
     recipe = _recipe(piece, loads, {u: tensors.index(u) for u in stored})
     is_scatter = isinstance(piece.anchor, Scatter)
-    space = piece.space if is_scatter else with_lanes(piece.space, recipe, list(map(size_of, tensors)))
+    unit = limit.digit.step if limit and limit.is_exact else 0  # a run must not straddle the limit
+    space = piece.space if is_scatter else with_lanes(piece.space, recipe, list(map(size_of, tensors)), unit)
 
     def view(u: UOp) -> View:
         runs = in_runs(u, space.lanes if size_of(u) % space.lanes == 0 else 1)

@@ -14,14 +14,14 @@ from tinygrad.uop.ops import Ops, sint
 
 from ..adapter.graphs import has_shape, written_in
 from .templates.elements import ELEMENTWISE
-from .traversal import inputs_first, sources, with_sources
+from .traversal import inputs_first, readers_in, sources, with_sources
 from .views import size_of
 
 _LEAST_TERMS = 2**12  # with fewer, tinygrad's one kernel is faster than ours and a copy
 
 
 class Padding:
-    """`sink` computes each reduction of `reductions` by its twin, and so the element-wise work that follows one."""
+    """In `sink`, twins compute `reductions`, the element-wise work around those, and what is stored."""
 
     def __init__(self, sink: UOp, without: Collection[UOp] = ()):
         self.reductions: dict[UOp, UOp] = {}  # each with its twin
@@ -30,7 +30,7 @@ class Padding:
         self._free: set[UOp] = set()  # whose twins need no padded copy that a reduction does not need anyway
         self._replaced: set[UOp] = set()
         order = inputs_first([sink], sources)
-        self._written = written_in(order)
+        self._sink, self._readers, self._written = sink, readers_in(order), written_in(order)
         for u in order:
             self._values[u] = with_sources(u, self._values.__getitem__)
             if u not in without and any(map(_is_symbolic, (u, *sources(u)))):
@@ -38,6 +38,12 @@ class Padding:
         self.sink = self._values[sink]
 
     def _visit(self, u: UOp) -> None:
+        if u.op is Ops.STORE:
+            self._store(u)
+            return
+        if u.op is Ops.AFTER:
+            self._result(u)
+            return
         if (twin := self._twin(u)) is None or twin.shape != u.max_shape:
             return
         self._twins[u] = twin
@@ -51,11 +57,33 @@ class Padding:
             self._replaced.add(u)
             self._values[u] = twin.shrink_to(u.shape)
 
+    def _store(self, u: UOp) -> None:
+        target, value = u.src[:2]
+        is_alike = value.max_shape == target.max_shape and value.device == target.device
+        if value in self._twins and is_alike and size_of(value) >= _LEAST_TERMS:
+            store = self._values[u]
+            self._values[u] = store.replace(
+                src=(store.src[0], self._twins[value].shrink_to(value.shape), *store.src[2:])
+            )
+
+    def _result(self, u: UOp) -> None:
+        """A function's result is a parameter of a symbolic shape, whose memory has the largest."""
+        param, (store, *others) = u.src[0], self._values[u].src[1:]
+        if param.op is not Ops.PARAM or others or store.op is not Ops.STORE or self._readers[u] != [self._sink]:
+            return
+        target = store.src[0]
+        is_start = target.op is Ops.SHRINK and target.src[0] is param and target.max_shape == param.max_shape
+        if is_start and set(self._readers[param]) == {u, target} and self._readers[target] == [u.src[1]]:
+            whole = _at_largest(param)
+            self._values[u] = whole.after(
+                store.replace(src=(target.replace(src=(whole, *target.src[1:])), *store.src[1:]))
+            )
+
     def _twin(self, u: UOp) -> UOp | None:
         if not has_shape(u) or 0 in u.max_shape:
             return None
         if u.op is Ops.PARAM:  # its memory has that shape already
-            return None if u in self._written else UOp.param(u.arg.slot, u.dtype, u.max_shape, u.device)
+            return None if u in self._written else _at_largest(u)
         if u.op in (*ELEMENTWISE, Ops.STACK, Ops.PERMUTE, Ops.CONTIGUOUS):
             return with_sources(u, self._padded) if _broadcasts_alike(u) else None
         if not sources(u) or not has_shape(source := u.src[0]):
@@ -90,6 +118,10 @@ class Padding:
         if not _is_symbolic(u):
             return self._values[u]
         return self._twins[u] if u in self._twins else self._values[u].pad_to(u.max_shape)
+
+
+def _at_largest(param: UOp) -> UOp:
+    return UOp.param(param.arg.slot, param.dtype, param.max_shape, param.device)
 
 
 def _is_symbolic(u: UOp) -> bool:

@@ -11,8 +11,9 @@ from .expressions import Expressions, Misfit
 from .indices import Axis, Index
 from .offsets import offsets_in
 from .plans import Gather, PackedProduct, Product, Reduction, Scatter
-from .roots import Roots, stored_part, stored_value
+from .roots import Roots
 from .settings import Kind
+from .stores import Part, stored_part, stored_value
 from .templates.sweep import Sweep
 from .views import Element, size_of
 
@@ -60,8 +61,8 @@ class Piece:
     @property
     def offsets(self) -> dict[Axis, UOp]:
         steps = self.expressions.steps
-        places = (*self.loads, *filter(None, map(stored_part, self.members)))
-        return offsets_in([*(at for _, at in places), *(step.argument for step in steps if step.op is Ops.RANGE)])
+        places: list[Element | Part] = [*self.loads, *filter(None, map(stored_part, self.members))]
+        return offsets_in([*(place.at for place in places), *(step.argument for step in steps if step.op is Ops.RANGE)])
 
     @property
     def read(self) -> list[UOp]:

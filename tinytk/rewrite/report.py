@@ -21,7 +21,8 @@ from .launches import Launch
 from .pieces import Piece
 from .plans import Matvec, PackedProduct, Product, Reduction, Scatter
 from .products import is_product
-from .roots import COPY, FOLLOWS, Roots, stored_value
+from .roots import COPY, FOLLOWS, Roots
+from .stores import stored_value
 from .traversal import inputs_first, sources
 from .views import size_of
 

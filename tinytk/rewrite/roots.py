@@ -11,11 +11,10 @@ from tinygrad.uop.ops import GroupOp, Ops
 
 from .expressions import INLINED, Unsupported, check_inlined, check_storable, is_stored
 from .graph import Graph, target_of
-from .indices import Axis
-from .offsets import is_offset_slice, through_view
 from .plans import Product
+from .stores import stored_part, stored_value
 from .traversal import inputs_first, sources
-from .views import FLOATS, Element, is_static, size_of, widens
+from .views import FLOATS, is_static, size_of, widens
 
 COPY = "it only fills or copies memory"
 FOLLOWS = "tinygrad computes it in the kernel of a reduction that was left"
@@ -25,7 +24,6 @@ _MOST_OPS, _MOST_READS = 160, 16  # of a value that is inlined
 _MOST_BROADCAST_OPS = 8  # that are computed again for each element to which they are broadcast
 _MOST_REREAD = 1.25  # bytes that each reader of a value takes in to compute it again, over the value's own
 _LARGEST_GROWTH = 4  # of a root over what it is computed from
-_PARTS = (Ops.RESHAPE, Ops.PERMUTE, Ops.SHRINK)
 _COSTLY = (Ops.SIN, Ops.POW, Ops.EXP2, Ops.LOG2)
 
 
@@ -34,37 +32,6 @@ class Inlining(NamedTuple):
 
     reads: frozenset[UOp]
     ops: frozenset[int]  # one for each op, and for each view through which it is reached
-
-
-def stored_value(u: UOp) -> UOp | None:
-    """What a CONTIGUOUS stores, or an AFTER that overwrites its buffer or a part of it."""
-    if u.op is Ops.CONTIGUOUS:
-        return u.src[0]
-    if u.op is not Ops.AFTER or len(u.src) != 2 or (store := u.src[1]).op is not Ops.STORE:
-        return None
-    target, value = store.src[:2]
-    is_whole = target.base is u.src[0] and target.has_buffer_identity(after_ok=True)
-    is_alike = target.shape == value.shape and value.device in (None, u.device) and value.dtype == u.dtype
-    return value if is_alike and (is_whole or stored_part(u)) else None
-
-
-def stored_part(u: UOp) -> Element | None:
-    """Of an AFTER that stores into a part of its buffer: where each element goes, along the axis "kept"."""
-    if u.op is not Ops.AFTER or len(u.src) != 2 or u.src[1].op is not Ops.STORE:
-        return None
-    view, buffer = u.src[1].src[0], u.src[0]
-    if (
-        not (is_static(view) or is_offset_slice(view))
-        or not buffer.has_buffer_identity(after_ok=True)
-        or size_of(view) == size_of(u)
-    ):
-        return None
-    element = Element(view, Axis("kept", size_of(view)).value)
-    while element.tensor is not buffer:
-        if (view := element.tensor).op not in _PARTS or not (is_static(view) or is_offset_slice(view)):
-            return None
-        element = through_view(*element)
-    return element
 
 
 class Roots:
@@ -218,7 +185,11 @@ class Roots:
         value = stored_value(u)
         while value is not None and value.op is Ops.RESHAPE:
             value = value.src[0]
-        if not reads or (value is not None and is_stored(value) and value not in self.reads):
+        is_copy = value is not None and is_stored(value) and value not in self.reads
+        is_symbolic = (
+            part := stored_part(u)
+        ) is not None and part.limit is not None  # tinygrad copies those very slowly
+        if not reads or (is_copy and not is_symbolic):
             raise Unsupported(COPY)
         for x in (x for x in reads if x in self.left and not is_stored(x)):
             if self._owners[x].bit_count() == 1 and _LARGEST_GROWTH * size_of(x) >= size_of(u):

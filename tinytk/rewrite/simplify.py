@@ -64,7 +64,7 @@ def _after_itself(buffer: UOp, view: UOp) -> UOp | None:
 
 def _plus_zero(total: UOp, other: UOp, zero: UOp) -> UOp | None:
     """A loss without label smoothing still has its term, times zero, and `cat` pads even an empty part."""
-    is_like_total = (other.dtype, other.device) == (total.dtype, total.device) and is_static(total)
+    is_like_total = (other.dtype, other.device) == (total.dtype, total.device) and 0 not in total.max_shape
     return other.expand(total.shape) if is_like_total and _is_zero(zero, _DEEPEST_FACTOR) else None
 
 

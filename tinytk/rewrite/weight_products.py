@@ -106,13 +106,8 @@ class _Planner:
         dtype = operand_dtype(self._a, self._b, self._target, precision)
         operands = self._operands([], self._batches, dtype)
         rows, _, depth = operands.merged_axes
-        a, weight = operands.merged(self._a), operands.merged(self._weight)
+        a, form = operands.merged(self._a), self._dense(operands) or self._unpacking(operands)
         start = a.substituted({depth: Index()})
-        form = (
-            weights.unpacking(weight, depth, self._plans)
-            if self._dense(operands) or self._unpacking(operands)
-            else None
-        )
         if form is None or not isinstance(self._key.tensor.device, str) or a.at != start.at + depth.value:
             return None
         groups = grouped(operands.merged(self._key), rows, self._experts, self._target)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from tinygrad import UOp, dtypes
+from tinygrad.helpers import ceildiv
 from tinygrad.uop.ops import Ops
 
 from ..adapter.graphs import arange_step
@@ -146,7 +148,11 @@ class _Chunks:
         size = (max(offset.bounds[1] for offset in offsets) + 1) * itemsize - first
         if size > max(4 * self._lane.size, _MOST_CHUNK_BYTES):
             return None
-        return Run(in_runs(u, unit // _WORD_BYTES, dtypes.uint32), at * itemsize + first, size, alignment), first
+        units, begin = in_runs(u, unit // _WORD_BYTES, dtypes.uint32), at * itemsize + first
+        count, lanes = ceildiv(size, unit), units.shape[1]
+        is_inside = begin.bounds[0] >= 0 and begin.bounds[1] + size <= _bytes(u)  # padding reads beyond its source
+        whole = replace(units, shape=(units.shape[0] - count + 1, count * lanes)) if is_inside and count > 2 else None
+        return Run(units, whole, begin, size, alignment), first
 
     def _count(self, access: Access) -> int:
         """Of the elements that a chunk reads. A lookup table stays in the cache, and does not count."""

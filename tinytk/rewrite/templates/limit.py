@@ -13,10 +13,11 @@ Length = TypeVar("Length")
 
 
 class Limit(NamedTuple, Generic[Length]):
-    """Nothing reads the results whose `digit` is `length` or more."""
+    """Nothing reads the results whose `digit` is `length` or more. If it `is_exact`, they must not be stored."""
 
     digit: Digit
     length: Length
+    is_exact: bool = False
 
 
 def skip_beyond(ker: tk.Block, limit: Limit[tk.Scalar] | None, job: Mapping[Axis, Any]) -> None:

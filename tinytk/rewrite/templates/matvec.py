@@ -26,7 +26,7 @@ _PACKED_WARPS, _PACKED_BLOCKS = (8, 16), 8
 _LANES_AT_ONCE = 32  # of a chunk
 _LONGEST_PROLOGUE = 2**14
 _SPARE_SHARED_BYTES = 8192
-_PREFETCH = True
+_PREFETCH, _STAGED = True, True
 
 
 class Prologue(NamedTuple, Generic[Tensor]):
@@ -72,6 +72,8 @@ def matvec(
     shape = _shape_of(ker.target, parts, depth.size)
     ker.launch(shape.warps, occupancy=shape.occupancy, early=True)
     width = shape.cols * shape.groups
+    held = 4 * rows.size * _padded(depth.size) * isinstance(vectors, Prologue)
+    room = (ker.target.shared_bytes // shape.occupancy - held - _SPARE_SHARED_BYTES) // len(parts)
     starts = [0, *itertools.accumulate(ceildiv(part.epilogue.axes[-1].size, width) for part in parts)]
     for _, *batch, job in ker.work(1, *(axis.size for axis in batches), starts[-1], persistent=False):
         axes = dict(zip(batches, batch, strict=True))
@@ -93,6 +95,7 @@ def matvec(
                     x,
                     axes,
                     tk.blocks(tk.minimum(first + width, part.epilogue.axes[-1].size), shape.cols, first),
+                    room,
                 )
 
 
@@ -162,17 +165,20 @@ def _computed(
 
 
 def _columns(
-    ker: tk.Block, part: Part[tk.Global], x: tk.Global | tk.SharedTile, axes: Mapping[Axis, Any], groups: tk.Blocks
+    ker: tk.Block,
+    part: Part[tk.Global],
+    x: tk.Global | tk.SharedTile,
+    axes: Mapping[Axis, Any],
+    groups: tk.Blocks,
+    room: int,
 ) -> None:
     (form, key), epilogue = part.weights, part.epilogue
     batch, along = list(axes.values()), epilogue.axes[-1]
     axes, exists = with_expert(key, axes)
     for group in ker.range(groups.count):
         cols = groups[group]
-        with ker.when(group + 1 < groups.count):
-            _prefetch(ker, part, axes, groups[group + 1])
         here = {**axes, along: cols.indices}
-        totals = _dense(ker, form, x, here) if isinstance(form, Dense) else _packed(ker, form, x, here, along)
+        totals = _dense(ker, form, x, here) if isinstance(form, Dense) else _packed(ker, form, x, here, along, room)
         for row, total in enumerate(totals):
             finish(ker, epilogue, total if key is None else tk.where(exists, total, 0), (*batch, tk.Span(row, 1), cols))
 
@@ -181,7 +187,7 @@ def _dense(
     ker: tk.Block, weights: Dense[tk.Global], x: tk.Global | tk.SharedTile, axes: Mapping[Axis, Any]
 ) -> list[tk.RegisterTile]:
     """Threads spread along the depth, so that loads are coalesced and each holds a part of x for many columns."""
-    window = functools.reduce(tk.Global.cast, weights.casts, weights.rows.window(axes))
+    window = weights.window(axes)
     steps = tk.blocks(window.shape[1], _step(window.shape[1]))
 
     def sums(step: tk.Span) -> list[tk.RegisterTile]:
@@ -196,13 +202,20 @@ def _dense(
 
 
 def _packed(
-    ker: tk.Block, weights: Unpacking[tk.Global], x: tk.Global | tk.SharedTile, axes: Mapping[Axis, Any], along: Axis
+    ker: tk.Block,
+    weights: Unpacking[tk.Global],
+    x: tk.Global | tk.SharedTile,
+    axes: Mapping[Axis, Any],
+    along: Axis,
+    room: int,
 ) -> list[tk.RegisterTile]:
     """A warp takes the same chunk of its threads' columns, so they all read the same part of x."""
     warp, cols = ker.warp, axes[along].shape[0]
+    staged_bytes = warp.count * cols * sum(run.size + 16 for run in weights.runs)
+    is_staged = _STAGED and ker.target.loads_ahead and staged_bytes <= room
     totals = [warp.zeros(cols, 1, wide=1) for _ in range(x.shape[0])]
     for index in ker.range(warp.index, weights.chunk.size, warp.count):
-        chunk = Chunk(warp, weights, {**axes, weights.chunk: index}, along)
+        chunk = Chunk(warp, weights, {**axes, weights.chunk: index}, along, staged=is_staged)
         for start in range(0, weights.lane.size, _LANES_AT_ONCE):
             tile = chunk.weights(range(start, start + _LANES_AT_ONCE))
             lanes = tk.Span(index * weights.lane.size + start, _LANES_AT_ONCE)

@@ -1,4 +1,4 @@
-"""The templates for a product with many rows, whose weights are unpacked on their way to the tensor cores."""
+"""The templates for a product with many rows, whose weights are packed or are chosen for each row."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..indices import Axis
 from .epilogue import Epilogue, finish
 from .limit import Limit, skip_beyond
 from .unpacking import Chunk, Rows, Tensor, Unpacking
-from .weights import Key, with_expert
+from .weights import Dense, Key, with_expert
 
 
 class Groups(NamedTuple, Generic[Tensor]):
@@ -40,12 +40,11 @@ def packed_product(
     """a @ weights, in `dtype`."""
     ker.launch(tile.warps, occupancy=_occupancy(ker.target, tile))
     *batches, m, n = epilogue.axes
-    multiplier = _Multiplier(ker, weights, n, dtype, tile)
     tiles = tk.blocks(m.size, tile.rows), tk.blocks(n.size, tile.cols)
     for *batch, rows, cols in ker.work(*(axis.size for axis in batches), *tiles):
         skip_beyond(ker, limit, dict(zip(epilogue.axes, (*batch, rows, cols), strict=True)))
         axes, exists = with_expert(key, dict(zip(batches, batch, strict=True)))
-        total = multiplier.product(a[*batch, rows], axes, cols)
+        total = _product(ker, a[*batch, rows], weights, {**axes, n: cols.indices}, n, dtype, tile)
         finish(ker, epilogue, total if key is None else tk.where(exists, total, 0), (*batch, rows, cols))
 
 
@@ -53,7 +52,7 @@ def grouped_product(
     ker: tk.Block,
     a: Rows[tk.Global],
     groups: Groups[tk.Global],
-    weights: Unpacking[tk.Global],
+    weights: Dense[tk.Global] | Unpacking[tk.Global],
     epilogue: Epilogue[tk.Global],
     limit: Limit[tk.Scalar] | None,
     *,
@@ -63,14 +62,14 @@ def grouped_product(
     """Each row of a @ its own expert's weights. A job gathers all the rows of one expert, and scatters the results."""
     ker.launch(tile.warps, occupancy=_occupancy(ker.target, tile))
     m, n = epilogue.axes
-    multiplier = _Multiplier(ker, weights, n, dtype, tile)
     for group, cols in ker.work(groups.experts.size + 1, tk.blocks(n.size, tile.cols)):
         count = groups.counts[group].item()
         for part in ker.range(tk.blocks(count, tile.rows)):
             members = groups.members[group, :count][part]
             if limit is not None and limit.digit.is_leading:  # the members are in order, so the first is the least
                 skip_beyond(ker, limit, {m: members[0].item()})
-            total = multiplier.product(a.window({m: ker.load(members)}), {groups.experts: group}, cols)
+            axes = {groups.experts: group, n: cols.indices}
+            total = _product(ker, a.window({m: ker.load(members)}), weights, axes, n, dtype, tile)
             finish(ker, epilogue, tk.where(group < groups.experts.size, total, 0), (members, cols))
 
 
@@ -78,30 +77,47 @@ def _occupancy(target: tk.Target, tile: Tiles) -> int:
     return 2 if target.overlaps_products and tile.warps <= 4 else 1
 
 
-class _Multiplier:
-    """Threads unpack the next tile into one half of shared memory, while the tensor cores read the other."""
-
-    def __init__(self, ker: tk.Block, weights: Unpacking[tk.Global], cols: Axis, dtype: DType, tile: Tiles):
-        self._ker, self._weights, self._cols, self._dtype, self._tile = ker, weights, cols, dtype, tile
-        self._depth = math.gcd(weights.lane.size, max(tile.depth * 2 // dtype.itemsize, 32))
-
-    def product(self, a: tk.Global, axes: Mapping[Axis, Any], cols: tk.Span) -> tk.RegisterTile:
-        ker, weights, tile, depth = self._ker, self._weights, self._tile, self._depth
-        axes = {**axes, self._cols: cols.indices}
-        if weights.rows is not None:
-            ker.prefetch(weights.rows.window(axes))
-        halves = [ker.shared(tile.cols, depth, self._dtype) for _ in range(2)]
-        stream = ker.stream(tk.blocks(a.shape[1], depth), lambda step: a[:, step].cast(self._dtype), stages=tile.stages)
-        total = ker.zeros(tile.rows, tile.cols)
-        for index in ker.range(weights.chunk.size):
-            chunk = Chunk(ker, weights, {**axes, weights.chunk: index}, self._cols)
-            for step, start in enumerate(range(0, weights.lane.size, depth)):
-                halves[step % 2].store(chunk.weights(range(start, start + depth)))
-                ker.sync()
-                if step:
-                    stream.release()
-                ker.mma(stream.take(), halves[step % 2].T, into=total)
-            stream.release()
-            if weights.lane.size // depth % 2:  # the next chunk starts with the half that is still being read
-                ker.sync()
+def _product(
+    ker: tk.Block,
+    a: tk.Global,
+    weights: Dense[tk.Global] | Unpacking[tk.Global],
+    axes: Mapping[Axis, Any],
+    cols: Axis,
+    dtype: DType,
+    tile: Tiles,
+) -> tk.RegisterTile:
+    """In `axes`, the columns' value is a column of indices."""
+    depth, total = max(tile.depth * 2 // dtype.itemsize, 32), ker.zeros(tile.rows, tile.cols)
+    if isinstance(weights, Unpacking):
+        _add_unpacked(ker, total, a.cast(dtype), weights, axes, cols, math.gcd(weights.lane.size, depth), tile.stages)
         return total
+    sources = a.cast(dtype).T, weights.window(axes).cast(dtype).T
+    for _, (left, right) in ker.pipeline(tk.blocks(a.shape[1], depth), *sources, stages=tile.stages):
+        ker.mma(left.T, right, into=total)
+    return total
+
+
+def _add_unpacked(
+    ker: tk.Block,
+    total: tk.RegisterTile,
+    a: tk.Global,
+    weights: Unpacking[tk.Global],
+    axes: Mapping[Axis, Any],
+    cols: Axis,
+    depth: int,
+    stages: int,
+) -> None:
+    """Threads unpack the next tile into one half of shared memory, while the tensor cores read the other."""
+    halves = [ker.shared(total.shape[1], depth, a.dtype) for _ in range(2)]
+    stream = ker.stream(tk.blocks(a.shape[1], depth), lambda step: a[:, step], stages=stages)
+    for index in ker.range(weights.chunk.size):
+        chunk = Chunk(ker, weights, {**axes, weights.chunk: index}, cols)
+        for step, start in enumerate(range(0, weights.lane.size, depth)):
+            halves[step % 2].store(chunk.weights(range(start, start + depth)))
+            ker.sync()
+            if step:
+                stream.release()
+            ker.mma(stream.take(), halves[step % 2].T, into=total)
+        stream.release()
+        if weights.lane.size // depth % 2:  # the next chunk starts with the half that is still being read
+            ker.sync()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -57,8 +58,8 @@ class Sweep(NamedTuple):
         return run if lane == self.lane.value and self.lane not in run.axes and not picked_in(at) else None
 
 
-def with_lanes(space: Sweep, recipe: Recipe, sizes: Sequence[int]) -> Sweep:
-    """The most lanes at which every store, and some load, moves whole runs. `sizes` are those of the tensors."""
+def with_lanes(space: Sweep, recipe: Recipe, sizes: Sequence[int], unit: int) -> Sweep:
+    """The most lanes that divide `unit`, at which every store and some load moves whole runs. `sizes` are tensors'."""
 
     def suits(candidate: Sweep) -> bool:
         def is_whole(access: Access) -> bool:
@@ -69,7 +70,7 @@ def with_lanes(space: Sweep, recipe: Recipe, sizes: Sequence[int]) -> Sweep:
 
     is_narrow = not space.along_rows and space.summed.size > 1
     most = max(space.wide.size // _BUSY_THREADS, 2) if is_narrow else space.wide.size // 32
-    candidates = (space._replace(lanes=n) for n in _LANES if n <= most and space.wide.size % n == 0)
+    candidates = (space._replace(lanes=n) for n in _LANES if n <= most and math.gcd(space.wide.size, unit) % n == 0)
     return next(filter(suits, candidates), space)
 
 
@@ -90,7 +91,16 @@ def sweep(
         skip_beyond(ker, limit, {space.kept: tk.Span(job * each, each)})
         for number, tensors in enumerate(sets):
             with ker.when(copy == number):
-                worker = Worker(ker, scope, recipe, space, tensors, height, dict(offsets))
+                worker = Worker(
+                    ker,
+                    scope,
+                    recipe,
+                    space,
+                    tensors,
+                    height,
+                    dict(offsets),
+                    limit if limit and limit.is_exact else None,
+                )
                 if space.along_rows:
                     worker.row(job if scope is ker else job * scope.count + scope.index)
                 else:
@@ -121,9 +131,10 @@ class Worker:
         tensors: Sequence[tk.Global],
         height: int,
         offsets: Mapping[Axis, tk.Scalar],
+        limit: Limit[tk.Scalar] | None,
     ):
         self.ker, self.scope, self.recipe, self.space, self.tensors = ker, scope, recipe, space, tensors
-        self.height, self.offsets = height, offsets
+        self.height, self.offsets, self.limit = height, offsets, limit
         self._depths = depths(recipe.steps)
         self.totals: dict[int, tk.RegisterTile] = {}  # of the reductions, and of what else a whole row shares
 
@@ -211,6 +222,9 @@ class Strip:
             self._space.lane: tk.Span(0, lanes).indices.T,
         }
         self._exists = (runs.indices < self._space.run.size) & is_real
+        if worker.limit is not None:
+            place = self._space.by_lanes(Index(((worker.limit.digit, 1),)))
+            self._exists &= place.at(self._axes) < worker.limit.length
         self._loaded: dict[int, tk.Tile] = {}
         layout = worker.scope.zeros(runs.size, lanes, wide=lanes)
         steps = tuple(self._by_lanes(step) for step in self._recipe.steps)

@@ -7,6 +7,7 @@ written out for each *lane* of the chunk, so that where a lane's bits and its sc
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -43,9 +44,13 @@ class Rows(NamedTuple, Generic[Tensor]):
 
 
 class Run(NamedTuple, Generic[Tensor]):
-    """`size` bytes from `start`, which is a multiple of `alignment`. A row of `units` is the words of one load."""
+    """`size` bytes from `start`, which is a multiple of `alignment`.
+
+    A row of `units` is the words of one load. The same row of `whole` also has as many of the next as every run needs.
+    """
 
     units: Tensor
+    whole: Tensor | None
     start: Index
     size: int
     alignment: int
@@ -71,16 +76,28 @@ class Unpacking(NamedTuple, Generic[Tensor]):
 class Chunk:
     """One chunk of each of several columns, still packed. In `axes` the columns' value is a column of indices."""
 
-    def __init__(self, scope: tk.Scope, unpacking: Unpacking[tk.Global], axes: Mapping[Axis, Any], cols: Axis):
+    def __init__(
+        self,
+        scope: tk.Scope,
+        unpacking: Unpacking[tk.Global],
+        axes: Mapping[Axis, Any],
+        cols: Axis,
+        *,
+        staged: bool = False,
+    ):
+        """If `staged`, the bytes pass through shared memory, so that neighbouring threads load neighbouring ones."""
         self._unpacking, self._axes, self._cols = unpacking, axes, cols
-        self._tiles: dict[Hashable, tk.Tile] = {}
-        for which, (units, start, size, alignment) in enumerate(unpacking.runs):
+        self._tiles: dict[Hashable, tk.Tile] = {cols: axes[cols]}
+        for which, (units, whole, start, size, alignment) in enumerate(unpacking.runs):
             unit = 4 * units.shape[1]
             first = axes[cols] * 0 + start.at(axes)
-            for i in range(ceildiv(unit - alignment + size, unit)):
-                self._tiles[which, i] = scope.load(units[first // unit + i], wide=units.shape[1])
-            self._tiles[which] = (first % unit).cast(dtypes.int32)
-        self._tiles[cols] = axes[cols]
+            windows: list[tk.Tile] = []
+            if whole is not None:
+                windows.append(_staged(scope, whole[first // unit]) if staged else whole[first // unit])
+            covered = 0 if whole is None else 4 * whole.shape[1] // unit
+            windows += [units[first // unit + i] for i in range(covered, ceildiv(unit - alignment + size, unit))]
+            self._tiles[which, "excess"] = (first % unit).cast(dtypes.int32)
+            self._tiles |= {(which, i): scope.load(x, wide=x.shape[1]) for i, x in enumerate(windows)}
 
     def weights(self, lanes: range) -> tk.RegisterTile:
         """As [columns, lanes]."""
@@ -91,6 +108,14 @@ class Chunk:
             return [column.weight(lane) for lane in lanes]
 
         return tk.apply_rows(row, *self._tiles.values())
+
+
+def _staged(scope: tk.Scope, words: tk.Global) -> tk.SharedTile:
+    tile = scope.shared(words.shape[0], words.shape[1], words.dtype)
+    scope.sync()  # the last chunk may still be being read
+    tile.store(words)
+    scope.sync()
+    return tile
 
 
 class _Column:
@@ -167,12 +192,14 @@ class _Column:
         """Counted from the run's start, which may lie some way into the first load."""
         which, index = name
         run = self._unpacking.runs[which]
-        lanes, (excess,) = run.units.shape[1], self._held[which]
+        lanes, (excess,) = run.units.shape[1], self._held[which, "excess"]
+        parts = itertools.takewhile(self._held.__contains__, ((which, i) for i in itertools.count()))
+        words = [word for part in parts for word in self._held[part]]
 
         def word(index: int, step: int) -> tk.Scalar:
             """After the skips of `step` words or more."""
             if step >= lanes:
-                return self._held.get((which, index // lanes), self._held[which, 0])[index % lanes]
+                return words[min(index, len(words) - 1)]  # one beyond them is shifted out
             if run.alignment > 4 * step:
                 return word(index, 2 * step)
             return tk.where(excess & 4 * step != 0, word(index + step, 2 * step), word(index, 2 * step))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple
 
@@ -19,6 +20,9 @@ EXPERT = "expert"  # the name of the axis along which a key chooses
 class Dense(NamedTuple, Generic[Tensor]):
     rows: Rows[Tensor]
     casts: tuple[DType, ...]
+
+    def window(self, axes: Mapping[Axis, Any]) -> tk.Global:
+        return functools.reduce(tk.Global.cast, self.casts, self.rows.window(axes))
 
 
 class Key(NamedTuple, Generic[Tensor]):

@@ -16,7 +16,7 @@ from ...ir.arithmetic import minimum, where
 from ...ir.layout import Axis, Digit, Layout
 from ...ir.record import Record
 from ...ir.scalar import Scalar, uop
-from ...ir.statements import Open, Product, Release, Statement, Store, Take, walk
+from ...ir.statements import Copy, Open, Product, Release, Statement, Store, Take, walk
 from ...ir.target import Target
 from ...ir.tensors import GlobalWindow
 from ...ir.tiles import Queue
@@ -28,7 +28,7 @@ from ...passes.rewriter import Rewriter
 from ...passes.shared_memory import Plan
 from ..family import Family
 from . import ptx
-from .lowering import FRAGMENT_LAYOUT, LANES, NvidiaEmitter, holds_whole_fragments, reserve_mbarriers
+from .lowering import FRAGMENT_LAYOUT, LANES, NvidiaEmitter, copy, holds_whole_fragments, reserve_mbarriers
 from .nvrtc import NVRTC
 from .render import STATIC_SHARED_BYTES, CUDARenderer
 
@@ -140,7 +140,15 @@ FAMILY = Family(
     targets=(*_TARGETS, *map(under_nv_runtime, _TARGETS)),
     hardware=Hardware(FRAGMENT_LAYOUT),
     emitter=AmpereEmitter,
-    rules={**COMMON, Product: fragments.multiply, Store: _store, Open: _open, Take: _take, Release: _release},
+    rules={
+        **COMMON,
+        Product: fragments.multiply,
+        Copy: copy,
+        Store: _store,
+        Open: _open,
+        Take: _take,
+        Release: _release,
+    },
     renderer=CUDARenderer,
     compiler=NVRTC(),
     reserve=_reserve,

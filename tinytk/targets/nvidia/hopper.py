@@ -24,7 +24,7 @@ from ...passes.shared_memory import Plan
 from ..family import Family
 from . import early, loader, ptx, staging, wgmma
 from .hopper_emitter import HopperEmitter
-from .lowering import FRAGMENT_LAYOUT, LANES, reserve_mbarriers
+from .lowering import FRAGMENT_LAYOUT, LANES, copy, reserve_mbarriers
 from .nvrtc import NVRTC
 from .render import CUDARenderer
 from .tensor_maps import MAP_BYTES
@@ -111,6 +111,7 @@ FAMILY = Family(
         planned.StartProduct: wgmma.start,
         planned.WaitForProducts: wgmma.wait,
         planned.ProxyFence: _proxy_fence,
+        statements.Copy: copy,
         statements.Prefetch: early.prefetch,
         early.AwaitEarlier: early.await_earlier,
         statements.TakeTurn: HopperEmitter.take_turn,

@@ -129,21 +129,28 @@ def fill(code: HopperEmitter, statement: Fill) -> None:
 
 
 def _fill_either_way(code: HopperEmitter, queue: Queue, stage: Scalar, found: list[Boxes], thread: Scalar) -> None:
-    usable = _usable(found)
-    if found:
-        with code.only_if(usable & (thread == 0)):
-            _start_engine(code, queue, stage, found)
+    """Starting a box takes a thread a while, so the warps share those of a tile that has many parts, such as pages."""
+    usable = code.let(_usable(found), "usable")
+    warps = GROUP // code.target.lanes if len(found) > len(queue.slots) else 1
+    starters = range(0, min(warps, len(found)) * code.target.lanes, code.target.lanes)
+    for warp, starter in enumerate(starters):
+        with code.only_if(usable & (thread == starter)):
+            _start_engine(code, queue, stage, found, slice(warp, None, warps))
     with code.only_if(~usable):
         for target, source in streams.copies(code, queue, stage):
             code.copy_async(target, source, thread, GROUP, AxisType.LOOP)
         code.add(ptx.COPY_ASYNC_WAIT(), ptx.PROXY_FENCE())
-    code.add(ptx.MBARRIER_ARRIVE_IF(code.mbarrier((queue, "full"), stage), uop(~usable | (thread != 0))))
+    is_starter = (thread % code.target.lanes == 0) & (thread < starters.stop)
+    code.add(ptx.MBARRIER_ARRIVE_IF(code.mbarrier((queue, "full"), stage), uop(~usable | ~is_starter)))
 
 
-def _start_engine(code: HopperEmitter, queue: Queue, stage: Scalar, found: list[Boxes]) -> None:
+def _start_engine(
+    code: HopperEmitter, queue: Queue, stage: Scalar, found: list[Boxes], share: slice = slice(None)
+) -> None:
     full = code.mbarrier((queue, "full"), stage)
-    code.add(ptx.MBARRIER_EXPECT(full, uop(sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in queue.slots))))
-    for (target, _), each in zip(streams.copies(code, queue, stage), found, strict=True):
+    copies = list(zip(streams.copies(code, queue, stage), found, strict=True))[share]
+    code.add(ptx.MBARRIER_EXPECT(full, uop(sum(math.prod(x.shape) * x.dtype.itemsize for (x, _), _ in copies))))
+    for (target, _), each in copies:
         load, tensor_map = ptx.tensor_load(len(each.axes)), code.tensor_map(each.map)
         for row, col in each.corners(target.shape):
             code.add(load(code.pointer(target, row, col), full, tensor_map, *each.coordinates(row, col)))
