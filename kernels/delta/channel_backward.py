@@ -6,15 +6,23 @@ from tinygrad import dtypes
 
 import tinytk as tk
 
-from ..factors import times
 from ..matrices import square_indices
 from ..segments import Timeline
 from . import table
 from .arguments import Inputs, Recurrence, chunk_kernel, heads_of
-from .channel_gates import ChannelGates, GateGradient, Level, from_start_intervals, levels, to_end_intervals
+from .channel_gates import (
+    GateGradient,
+    Level,
+    decay_over,
+    from_start_intervals,
+    gate_operand,
+    levels,
+    ones_at,
+    to_end_intervals,
+)
 from .chunks import chunks_of
 from .key_backward import Given, KeyGrads, value_sums
-from .products import in_units, unit_of
+from .products import counted_in, in_units, unit_of
 from .tiles import key_gradient_tiles
 
 
@@ -38,7 +46,7 @@ def delta_channel_backward(
     assert inputs.g is not None and grads.g is not None
     size, dtype = recurrence.chunk, recurrence.dtype
     key_dim = inputs.k.shape[3]
-    tile = ker.choose(*key_gradient_tiles(ker.target, size, key_dim, per_channel=True))
+    tile = ker.choose(*key_gradient_tiles(ker.target, size, key_dim))
     ker.launch(tile.warps)
     row, col = square_indices(size)
 
@@ -46,47 +54,57 @@ def delta_channel_backward(
         q, k, g = chunk.of(inputs.q), chunk.of(inputs.k), chunk.of(inputs.g)
         beta_grads = ker.zeros(size, 1)
         for dims in ker.range(tk.blocks(key_dim, tile.key_width)):
+            own_gates = gate_operand(ker, g[:, dims])
             sums = value_sums(ker, chunk, given, dims, tile, is_gated=True)
-            with ker.fetch(q[:, dims], k[:, dims], g[:, dims], tables[chunk.here]) as tiles:
-                query_tile, key_tile, log_gates, numbers = tiles
-                queries, keys = ker.load(query_tile), ker.load(key_tile)
-                gates = ChannelGates(ker, log_gates)
+            with ker.fetch(q[:, dims], k[:, dims], tables[chunk.here]) as (queries, keys, numbers):
+                gates = ker.share(own_gates)
                 factors = table.rows_of(numbers)
                 beta = ker.load(factors.beta.T)
+                pair_grads = sums.pair_grads(factors)
+                diagonal = tk.where(row == col, pair_grads[0], 0.0).sum(1)
+                unit = unit_of(pair_grads, dtype)
+                narrowed = [in_units(each, unit).cast(dtype) for each in pair_grads]
                 dg = GateGradient(ker, size, dims.size, two_parts=given.forward.states.dtype == dtypes.float16)
 
                 # Through the state.
-                from_start = gates.decay_over(from_start_intervals(size))
+                ones = ones_at(ker, from_start_intervals(size))
+                from_start = decay_over(ker, ones, gates)
                 dq = sums.queries * from_start * factors.query_scales.T
                 dk = sums.reading_grads(factors.key_scales.T) * from_start
                 own_decay = tk.where(row == size - 1, from_start * sums.whole, 0.0)
-                dg.add(from_start_intervals(size), dq * queries + dk * keys + own_decay)
-                writing = sums.writing * gates.decay_over(to_end_intervals(size)) * factors.key_scales.T
-                dg.add(to_end_intervals(size), writing * keys * beta)
+                dg.add(dg.shared(ones), dq * queries + dk * keys + own_decay)
+                ones = ones_at(ker, to_end_intervals(size))
+                writing = sums.writing * decay_over(ker, ones, gates) * factors.key_scales.T
+                dg.add(dg.shared(ones), writing * keys * beta)
 
                 # A token reads its own write, undecayed.
-                pair_grads = sums.pair_grads(factors)
-                diagonal = tk.where(row == col, pair_grads[0], 0.0).sum(1)
                 dq += keys * (diagonal * beta)
                 writing += queries * diagonal
+                dk += writing * beta
+                writes = (writing * keys).sum(1, partial=True)
 
                 # Through the other tokens.
-                unit = unit_of(pair_grads, dtype)
-                narrowed = [in_units(each, unit).cast(dtype) for each in pair_grads]
-                for level in levels(ker, size):
-                    to_middle = gates.decay_over(level.intervals)
-                    level_queries = to_middle * queries
-                    level_keys = to_middle * keys * tk.where(level.reads, 1.0, beta)
-                    level_dq, level_dk = _level_grads(ker, level, narrowed, unit, level_queries, level_keys)
-                    dq += to_middle * level_dq
-                    dk += tk.where(level.reads, to_middle * level_dk, 0.0)
-                    writing += tk.where(level.reads, 0.0, to_middle * level_dk)
-                    dg.add(level.intervals, level_queries * level_dq + level_keys * level_dk)
+                with counted_in(unit, dq, dk, writes, dg.total):
+                    for level in levels(ker, size):
+                        ones = ones_at(ker, level.intervals)
+                        to_middle = decay_over(ker, ones, gates)
+                        shared_ones = dg.shared(ones)
+                        weights = tk.where(level.reads, 1.0, beta)
+                        level_dq, level_dk = _level_grads(
+                            ker, level, narrowed, to_middle * queries, to_middle * keys * weights
+                        )
+                        level_dq *= to_middle
+                        level_dk *= to_middle
+                        dq += level_dq
+                        dk += level_dk * weights
+                        key_terms = level_dk * keys
+                        writes += tk.where(level.reads, 0.0, key_terms.sum(1, partial=True))
+                        dg.add(shared_ones, level_dq * queries + key_terms * weights)
 
                 chunk.of(grads.q)[:, dims] = dq
-                chunk.of(grads.k)[:, dims] = dk + writing * beta
+                chunk.of(grads.k)[:, dims] = dk
                 chunk.of(grads.g)[:, dims] = dg.total
-                beta_grads += (writing * keys).sum(1)
+                beta_grads += writes.sum(1)
         if grads.beta is not None:
             chunk.of(grads.beta).store(beta_grads)
 
@@ -95,18 +113,17 @@ def _level_grads(
     ker: tk.Block,
     level: Level,
     pair_grads: list[tk.RegisterTile],
-    unit: tk.RegisterTile | None,
     level_queries: tk.RegisterTile,
     level_keys: tk.RegisterTile,
 ) -> tuple[tk.RegisterTile, tk.RegisterTile]:
-    """dQ' and dK'. `pair_grads` are operands already, in this unit."""
+    """dQ' and dK'. `pair_grads` have the operands' dtype already."""
     dtype = pair_grads[0].dtype
-    score_grads, *if_erasing = (ker.share(tk.where(level.pairs, each, 0.0).cast(dtype)) for each in pair_grads)
     queries = ker.share(level_queries.cast(dtype))
     keys = ker.share(level_keys.cast(dtype))
+    score_grads, *if_erasing = (ker.share(tk.where(level.pairs, each, 0.0).cast(dtype)) for each in pair_grads)
     dq = ker.mma(score_grads, keys)
     dk = ker.mma(score_grads.T, queries)
     for overlap_grads in if_erasing:
         ker.mma(overlap_grads, keys, into=dk)
         ker.mma(overlap_grads.T, keys, into=dk)
-    return times(dq, unit), times(dk, unit)
+    return dq, dk

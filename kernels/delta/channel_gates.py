@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tinygrad import dtypes
-from tinygrad.dtype import DType
 
 import tinytk as tk
 
@@ -64,17 +63,19 @@ def to_end_intervals(size: int) -> tk.Tile:
     return gate > token
 
 
-class ChannelGates:
-    """Some channels of a chunk's gates."""
+def gate_operand(ker: tk.Block, gates: tk.Global) -> tk.RegisterTile:
+    """Some channels of a chunk's gates. They do not pass through a stream, whose room they would double."""
+    return in_base_two(ker.load(gates, wide=True)).cast(bounded_dtype(ker.target))
 
-    def __init__(self, ker: tk.Block, gates: tk.SharedTile) -> None:
-        self._ker = ker
-        self._gates = ker.share(in_base_two(ker.load(gates, wide=True)).cast(bounded_dtype(ker.target)))
 
-    def decay_over(self, intervals: tk.Tile) -> tk.RegisterTile:
-        ones = _as_operand(self._ker, intervals, self._gates.dtype)
-        decay: tk.RegisterTile = tk.exp2(self._ker.mma(ones, self._gates))
-        return decay
+def ones_at(ker: tk.Block, intervals: tk.Tile) -> tk.RegisterTile:
+    """The matrix I."""
+    return ker.load(tk.where(intervals, 1.0, 0.0))
+
+
+def decay_over(ker: tk.Block, ones: tk.RegisterTile, gates: tk.SharedTile) -> tk.RegisterTile:
+    decay: tk.RegisterTile = tk.exp2(ker.mma(ones.cast(gates.dtype), gates))
+    return decay
 
 
 class GateGradient:
@@ -82,14 +83,12 @@ class GateGradient:
 
     def __init__(self, ker: tk.Block, size: int, channels: int, *, two_parts: bool) -> None:
         self._ker, self._two_parts = ker, two_parts
+        self._dtype = ker.target.operand_dtype(dtypes.bfloat16)
         self.total = ker.zeros(size, channels)
 
-    def add(self, intervals: tk.Tile, exponent_grads: tk.RegisterTile) -> None:
-        dtype = self._ker.target.operand_dtype(dtypes.bfloat16)
-        ones = _as_operand(self._ker, intervals.T, dtype)
-        for part in split(exponent_grads, dtype) if self._two_parts else [exponent_grads.cast(dtype)]:
-            self._ker.mma(ones, part, into=self.total)
+    def shared(self, ones: tk.RegisterTile) -> tk.SharedTile:
+        return self._ker.share(ones.cast(self._dtype))
 
-
-def _as_operand(ker: tk.Block, mask: tk.Tile, dtype: DType) -> tk.RegisterTile:
-    return ker.load(tk.where(mask, 1.0, 0.0)).cast(dtype)
+    def add(self, ones: tk.SharedTile, exponent_grads: tk.RegisterTile) -> None:
+        for part in split(exponent_grads, self._dtype) if self._two_parts else [exponent_grads.cast(self._dtype)]:
+            self._ker.mma(ones.T, part, into=self.total)

@@ -34,7 +34,7 @@ def delta_key_backward(
     """
     size, dtype = recurrence.chunk, given.forward.states.dtype
     key_dim = inputs.k.shape[3]
-    tile = ker.choose(*key_gradient_tiles(ker.target, size, key_dim, per_channel=False))
+    tile = ker.choose(*key_gradient_tiles(ker.target, size, key_dim))
     ker.launch(tile.warps)
     is_last = tk.Span(0, size).indices == size - 1
 

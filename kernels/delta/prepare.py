@@ -24,7 +24,7 @@ from .arguments import (
     has_channel_gates,
     heads_of,
 )
-from .channel_gates import ChannelGates, from_start_intervals, levels, to_end_intervals
+from .channel_gates import decay_over, from_start_intervals, gate_operand, levels, ones_at, to_end_intervals
 from .chunks import Chunk, chunks_of
 from .products import is_rounded, parts_output, store_parts, windows_at
 from .table import Table
@@ -178,32 +178,35 @@ def _decayed_products(
     assert inputs.g is not None
     size, dtype = recurrence.chunk, recurrence.dtype
     q, k, g = chunk.of(inputs.q), chunk.of(inputs.k), chunk.of(inputs.g)
-    keys_keys = None if inputs.beta is None else ker.zeros(size, size)
-    totals = _Products(ker.zeros(size, size), keys_keys, ker.zeros(size, 1), ker.zeros(size, 1))
+    if_erasing = None if inputs.beta is None else ker.zeros(size, size)
+    totals = _Products(ker.zeros(size, size), if_erasing, ker.zeros(size, 1), ker.zeros(size, 1))
     row, col = square_indices(size)
 
     all_dims = tk.blocks(padded(k.shape[1]), tile.width)
-    pipeline = ker.pipeline(all_dims, lambda dims: (q[:, dims], k[:, dims], g[:, dims]), stages=tile.stages)
-    for dims, (queries, keys, log_gates) in pipeline:
-        gates = ChannelGates(ker, log_gates)
+    for dims, (queries, keys) in ker.pipeline(all_dims, lambda dims: (q[:, dims], k[:, dims]), stages=tile.stages):
+        gates = ker.share(gate_operand(ker, g[:, dims]))
         if recurrence.normalize:
             _add_squares(totals.query_squares, ker.load(queries))
             _add_squares(totals.key_squares, ker.load(keys))
-        from_start = gates.decay_over(from_start_intervals(size))
+        from_start = decay_over(ker, ones_at(ker, from_start_intervals(size)), gates)
         decayed.queries[chunk.here][:, dims] = from_start * queries
         if decayed.reading_keys is not None:
             decayed.reading_keys[chunk.here][:, dims] = from_start * keys
         decayed.whole[chunk.here][tk.Span(1 - size, size), dims] = from_start  # only the last row lies inside
-        decayed.writing_keys[chunk.here][:, dims] = gates.decay_over(to_end_intervals(size)) * keys
+        to_end = decay_over(ker, ones_at(ker, to_end_intervals(size)), gates)
+        decayed.writing_keys[chunk.here][:, dims] = to_end * keys
 
         _add_where(totals.queries_keys, row == col, (queries * keys).sum(1))
         for level in levels(ker, size):
-            to_middle = gates.decay_over(level.intervals)
+            to_middle = decay_over(ker, ones_at(ker, level.intervals), gates)
             level_queries = (to_middle * queries).cast(dtype)
             level_keys = ker.share((to_middle * keys).cast(dtype))
-            _add_where(totals.queries_keys, level.pairs, ker.mma(level_queries, level_keys.T))
-            if keys_keys is not None:
-                _add_where(keys_keys, level.pairs, ker.mma(level_keys, level_keys.T))
+            queries_keys = ker.mma(level_queries, level_keys.T)
+            if totals.keys_keys is not None:
+                keys_keys = ker.mma(level_keys, level_keys.T)
+            _add_where(totals.queries_keys, level.pairs, queries_keys)
+            if totals.keys_keys is not None:
+                _add_where(totals.keys_keys, level.pairs, keys_keys)
     return totals
 
 

@@ -70,7 +70,7 @@ def timeline_of(k: Tensor, cu_seqlens: Tensor | None, schedule: Schedule) -> Tim
 
 def prepare_tiles(target: tk.Target, chunk: int, key_dim: int, per_channel: bool) -> list[Tiles]:
     """It is a chain of small products, so its speed comes from several blocks on a multiprocessor."""
-    widths = _widths(key_dim, 64 if per_channel or not target.overlaps_products else 128)
+    widths = _widths(key_dim, 128 if target.overlaps_products else 64)
     most_blocks = 3 if target.overlaps_products and not per_channel else 2
     return [Tiles(width, chunk // 16, 1, blocks) for blocks in range(most_blocks, 0, -1) for width in widths[:2]]
 
@@ -89,8 +89,8 @@ def carry_tiles(key_dim: int) -> list[Tiles]:
     return [Tiles(depth, 8 if size >= 128 else 2) for depth in depths]
 
 
-def key_gradient_tiles(target: tk.Target, chunk: int, key_dim: int, per_channel: bool) -> list[KeyGradientTiles]:
-    widest = 128 if target.overlaps_products and not per_channel else 64
+def key_gradient_tiles(target: tk.Target, chunk: int, key_dim: int) -> list[KeyGradientTiles]:
+    widest = 128 if target.overlaps_products else 64
     depths = (3, 2, 1) if target.loads_ahead else (1,)
     return [
         KeyGradientTiles(key_width, value_width, chunk // 8, stages)
