@@ -63,7 +63,7 @@ def delta_channel_backward(
                 pair_grads = sums.pair_grads(factors)
                 diagonal = tk.where(row == col, pair_grads[0], 0.0).sum(1)
                 unit = unit_of(pair_grads, dtype)
-                narrowed = [in_units(each, unit).cast(dtype) for each in pair_grads]
+                narrowed = [ker.share(in_units(each, unit).cast(dtype)) for each in pair_grads]
                 dg = GateGradient(ker, size, dims.size, two_parts=given.forward.states.dtype == dtypes.float16)
 
                 # Through the state.
@@ -112,7 +112,7 @@ def delta_channel_backward(
 def _level_grads(
     ker: tk.Block,
     level: Level,
-    pair_grads: list[tk.RegisterTile],
+    pair_grads: list[tk.SharedTile],
     level_queries: tk.RegisterTile,
     level_keys: tk.RegisterTile,
 ) -> tuple[tk.RegisterTile, tk.RegisterTile]:

@@ -95,8 +95,8 @@ def key_gradient_tiles(target: tk.Target, chunk: int, key_dim: int) -> list[KeyG
     return [
         KeyGradientTiles(key_width, value_width, chunk // 8, stages)
         for key_width in _widths(key_dim, widest)
-        for stages in depths
         for value_width in (32, 16)
+        for stages in depths
     ]
 
 
