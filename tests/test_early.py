@@ -2,7 +2,6 @@
 import re
 
 import numpy as np
-import pytest
 from tinygrad import Tensor, TinyJit
 
 import tinytk as tk
@@ -11,13 +10,10 @@ from .support import array, running_on, tensor
 
 
 @tk.kernel
-def rolled(ker, out, x, *, prefetches=True, skips=False):
+def rolled(ker, out, x):
     """Each block reads what another block of the last launch wrote."""
     ker.launch(4, early=True)
     for row in ker.work(x.shape[0], persistent=False):
-        ker.continue_(skips & (row > 3))
-        if prefetches:
-            ker.prefetch(x[tk.Span(row, 2)])
         out[row, None] = x[(row + 1) % x.shape[0], None] + 1
 
 
@@ -33,11 +29,9 @@ def test_a_chain_of_early_kernels_runs_in_order(target):
         assert np.array_equal(array(steps(tensor(x))), np.roll(x, -6, 0) + 6)
 
 
-@pytest.mark.parametrize("prefetches, skips", [(False, False), (True, False), (True, True)])
-def test_only_prefetches_come_before_the_wait(prefetches, skips):
+def test_every_block_waits_before_it_loads():
     with running_on("sim:sm_90"):
         x = Tensor.empty(8, 256)
-        source = rolled.source(tk.Output.like(x), x, prefetches=prefetches, skips=skips).partition("tk_rolled")[2]
-    events = re.findall(r"prefetch\.L2|griddepcontrol\.wait|\(\*\(float", source)
-    assert events[: 1 + prefetches] == ["prefetch.L2"] * prefetches + ["griddepcontrol.wait"] and "(*(float" in events
-    assert re.search(r'^  asm volatile\("griddepcontrol', source, re.MULTILINE) and "__restrict__" not in source  # outside any branch
+        source = rolled.source(tk.Output.like(x), x).partition("tk_rolled")[2]
+    wait = re.search(r'^  asm volatile\("griddepcontrol.wait', source, re.MULTILINE)  # outside any branch
+    assert wait.start() < source.index("(*(float") and "__restrict__" not in source

@@ -29,6 +29,9 @@ _FOR_WARPGROUPS = [
     Tiles(128, 128, 64, 8, 6),
     Tiles(64, 64, 64, 4, 8),
 ]
+# For up to 16 rows. Narrow tiles fill the GPU without split-K, and deep ones keep enough bytes in flight.
+_FOR_FEW_ROWS = [Tiles(16, 64, 128, 4, 8), Tiles(16, 32, 256, 2, 6), Tiles(16, 32, 128, 2, 3)]
+_LEAST_THIN_COLS, _WIDE = 1024, 8192
 _MOST_PARTS = 16
 _KERNELS = 3  # for one weight, since each takes time to compile
 _SAMPLED_TOKENS = [2**power for power in range(6, 15)]
@@ -56,13 +59,15 @@ class Schedule(NamedTuple):
 
 def fallbacks(target: tk.Target, tile: Tiles) -> list[Tiles]:
     """For `ker.choose`: `tile`, and then the smaller ones."""
-    candidates = _candidates(target)
+    candidates = [*_FOR_FEW_ROWS, _candidates(target)[-1]] if tile in _FOR_FEW_ROWS else _candidates(target)
     return candidates[candidates.index(tile) :]
 
 
 @functools.lru_cache(maxsize=1024)
 def schedule_for(target: tk.Target, problem: Problem, tokens: Axis) -> Schedule:
     """`tokens` is the axis whose size differs from call to call."""
+    if (thin := _for_few_rows(target, problem)) is not None:
+        return thin
     kernels = _shortlist(target, problem._replace(**{tokens: 0}), tokens)
     return min(
         (_best_for(target, problem, *kernel) for kernel in kernels), key=lambda each: cost(target, problem, each)
@@ -71,6 +76,8 @@ def schedule_for(target: tk.Target, problem: Problem, tokens: Axis) -> Schedule:
 
 def best_schedule(target: tk.Target, problem: Problem, counts: Sequence[int]) -> Schedule:
     """For a product whose sizes are all compiled in. `counts` are the numbers of parts that it may have."""
+    if (thin := _for_few_rows(target, problem)) is not None:
+        return thin
     schedules = itertools.starmap(Schedule, itertools.product(_candidates(target), counts))
     return min(schedules, key=lambda each: cost(target, problem, each))
 
@@ -80,6 +87,13 @@ def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> int:
     share = round_up(max(ceildiv(depth, parts), 1), tile.depth)
     adding = _LAUNCH_COST + _PARTIAL_COST * parts * batches * rows * cols if parts > 1 else 0
     return int(share * _cost_per_depth(target, tile, batches * parts, rows, cols) + adding)
+
+
+def _for_few_rows(target: tk.Target, problem: Problem) -> Schedule | None:
+    cols = problem.batches * problem.cols
+    if not target.loads_ahead or problem.rows > 16 or cols < _LEAST_THIN_COLS or problem.depth < 256:
+        return None
+    return Schedule(_FOR_FEW_ROWS[cols < _WIDE], 1)
 
 
 def _best_for(target: tk.Target, problem: Problem, tile: Tiles, is_split: bool) -> Schedule:

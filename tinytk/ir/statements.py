@@ -217,13 +217,6 @@ class Load(Statement, reads="source", writes="result"):
     source: Window
 
 
-class Prefetch(Statement):
-    """A hint, which reads nothing that the kernel can see."""
-
-    source: GlobalWindow
-    warps: int
-
-
 class Store(Statement, reads="tile", writes="target"):
     target: Window
     tile: Registers

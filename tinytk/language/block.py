@@ -56,7 +56,7 @@ class Block(Scope):
     def launch(self, warps: int = 4, *, occupancy: int = 1, early: bool = False) -> None:
         """Sets the block's computing warps, and how many blocks should share a multiprocessor. It comes first.
 
-        An `early` kernel may start while the one before it still runs. It can prefetch then, and waits for all else.
+        An `early` kernel is started while the one before it still runs, and then waits for that one to end.
         """
         recorder = current()
         warps, occupancy = static_size(warps, "warps"), static_size(occupancy, "occupancy")

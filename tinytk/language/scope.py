@@ -10,9 +10,10 @@ from tinygrad.dtype import DType
 from ..errors import KernelError
 from ..ir.record import group_index
 from ..ir.scalar import Scalar
-from ..ir.statements import Allocate, Load, Prefetch, Print, Share, Sync
+from ..ir.statements import Allocate, Load, Print, Share, Sync
 from ..ir.tiles import Shape
 from ..ir.variables import index_below, variable
+from . import boards
 from .global_memory import Global
 from .memory import MemoryTile
 from .recorder import ScopeSize, current
@@ -77,12 +78,6 @@ class Scope:
         current().add(Load(tile._value, window))
         return tile
 
-    def prefetch(self, window: Global) -> None:
-        """Starts to bring a window into the cache, where the hardware can. It changes no result."""
-        if not isinstance(window, Global):
-            raise KernelError(f"prefetch() takes a window of global memory, not {type(window).__name__}")
-        current().add(Prefetch(window._operand, current().warps_of(self._scope)))
-
     def shared(self, rows: int, cols: int, dtype: DType = dtypes.float32) -> SharedTile:
         """Uninitialised shared memory, one tile for each scope. It stays allocated for the whole kernel."""
         buffer = shared_buffer(_static_shape(rows, cols), dtype, self._scope)
@@ -99,6 +94,15 @@ class Scope:
         window = shared_buffer(tile.shape, tile.dtype, self._scope).whole(index_below(variable("copy"), 2))
         current().add(Share(window, tile._value), [window], lasting=True)
         return SharedTile(window, self._scope, writable=False)
+
+    def table(self, tile: Tile) -> Global:
+        """A copy in shared memory, which scalars and tiles of indices can index as they do an input.
+
+        It includes the barriers that needs, and holds until this line runs again.
+        """
+        if not isinstance(tile, Tile):
+            raise KernelError(f"table() takes a tile, not {type(tile).__name__}")
+        return Global(boards.publish(self.load(tile, wide=True)._value))
 
     def sync(self) -> None:
         """Waits for the scope's other warps. What any of them wrote before, all may read after."""

@@ -91,7 +91,6 @@ COMMON: Rules = {
     planned.ScanCarry: scans.scan_carry,
     statements.Print: _print,
     statements.Load: _load,
-    statements.Prefetch: _nothing,
     statements.Store: store,
     statements.Copy: _copy,
     statements.Publish: _publish,

@@ -21,12 +21,12 @@ from .plans import Matvec, PackedProduct, Product, Scatter, TiledProduct
 from .stores import stored_part
 from .templates.epilogue import Epilogue
 from .templates.limit import Limit
-from .templates.matvec import Part, Prologue, matvec
+from .templates.matvec import Part, Prologue, matvec, vectors_fit
 from .templates.packed_product import grouped_product, packed_product
 from .templates.product import fused_product
-from .templates.recipe import Access, Recipe, Write
+from .templates.recipe import Access, Recipe, Step, Write
 from .templates.sweep import sweep, with_lanes
-from .templates.unpacking import Rows
+from .templates.unpacking import Rows, Unpacking
 from .terms import count
 from .views import Element, size_of
 
@@ -80,9 +80,17 @@ def launch_of_merged(merged: Merged, readers: Mapping[UOp, set[UOp]], extents: E
         operations += _operations(plan, parts[-1].epilogue)
         moved += _bytes_moved(piece, plan, piece.stored(readers))
     assert isinstance(plan, Matvec)
-    vectors = _left_operand(plan) if merged.prologue is None else _prologue(merged.prologue, plan)
+    target = target_of(pieces[0].members[0])
+    vectors: View | Prologue[View] = _left_operand(plan)
+    if merged.prologue is not None:
+        vectors = _prologue(merged.prologue, plan)
+    elif isinstance(plan.weights.form, Unpacking) and vectors_fit(target, plan.axes[-2].size, plan.depth.size):
+        load = Access(0, plan.a.at)  # they are faster to multiply by once a block has prepared them
+        vectors = Prologue(
+            Recipe((Step(Ops.LOAD, plan.a.tensor.dtype, (), load),), (Write(load, 0),)), (in_runs(plan.a.tensor),)
+        )
     limit = extents.limits.get(pieces[0]) if len(pieces) == 1 else None
-    call = Call(matvec, (vectors, tuple(parts), limit), target_of(pieces[0].members[0]), {"depth": plan.depth})
+    call = Call(matvec, (vectors, tuple(parts), limit), target, {"depth": plan.depth})
     return Launch((*pieces, *filter(None, [merged.prologue])), call, operations, moved, extents=extents.read)
 
 

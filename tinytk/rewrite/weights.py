@@ -25,7 +25,7 @@ from .views import FLOATS, Element, is_static, size_of
 _MOST_OPS = 300  # views included
 _MOST_ELEMENTS_PER_BYTE = 8  # more come from broadcasting, or from looking up an embedding
 _CHUNKS = range(256, 0, -32)  # elements that one thread unpacks
-_MOST_CHUNK_BYTES, _ELEMENTS_PER_LONE_LOAD = 288, 16
+_MOST_CHUNK_BYTES, _ELEMENTS_PER_LONE_LOAD = 224, 16
 _WORD_BYTES, _LOAD_BYTES = 4, 16
 
 
@@ -116,15 +116,7 @@ class _Chunks:
         if not runs or is_too_large or lone_loads * _ELEMENTS_PER_LONE_LOAD > self._lane.size:
             return None
         used = tuple(step._replace(argument=None) if isinstance(step.argument, Element) else step for step in steps)
-        return Unpacking(
-            used,
-            value,
-            self._chunk,
-            self._lane,
-            tuple(runs),
-            tuple(tensors),
-            self._rows(max(runs, key=lambda run: run.size)),
-        )
+        return Unpacking(used, value, self._chunk, self._lane, tuple(runs), tuple(tensors))
 
     def _in_chunks(self, step: Step) -> Step:
         return (
@@ -160,17 +152,6 @@ class _Chunks:
             return 0
         others = dict.fromkeys(access.at.axes, 0)
         return len({access.at.at(others | {self._lane: lane}) for lane in range(self._lane.size)})
-
-    def _rows(self, run: Run[View]) -> Rows[View] | None:
-        """Nearly the bytes of all of a row's chunks, from an aligned start, if they are adjacent."""
-        u, first = run.units.tensor, run.start.substituted({self._chunk: Index()})
-        (stride,) = (run.start + first * -1).strides([self._chunk]) or (0,)
-        width = (stride * (self._chunk.size - 1) + run.size) // _LOAD_BYTES * _LOAD_BYTES
-        are_adjacent = self._chunk.size == 1 or run.size // 2 < stride < 2 * run.size
-        if not are_adjacent or not 0 < width <= _bytes(u):
-            return None
-        view = View(u, dtypes.uint8, ((_bytes(u) - width) // _LOAD_BYTES + 1, width), (_LOAD_BYTES, 1))
-        return Rows(view, divmod(first, _LOAD_BYTES)[0])
 
 
 def _axes_of(of: Axis | Index) -> frozenset[Axis]:

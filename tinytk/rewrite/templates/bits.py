@@ -6,6 +6,7 @@ logical instruction and one addition: the bits go where they lie into the fracti
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeAlias
 
@@ -79,22 +80,36 @@ class Bits(NamedTuple):
         )
 
     def as_float(self, words: Words) -> tk.Scalar | None:
-        room = _FRACTION_BITS - self.mask.bit_length()
-        if room < 0 or not self.fields or abs(self.offset) >= 2**_HALF_WORD:
+        if (shift := self._shift_into_fraction()) is None:
             return None
-        distance = self.fields[0].first - self.fields[0].place
-        shift = next(shift for shift in (distance, distance - _HALF_WORD, 0) if 0 <= shift <= room)
         exponent = _FRACTION_BITS - shift
         power = self._gathered(words, shift, exponent + _EXPONENT_BIAS << _FRACTION_BITS).bitcast(dtypes.float32)
         return power - float(2**exponent - self.offset)
 
+    def as_subnormal(self, words: Words) -> tuple[tk.Scalar, float] | None:
+        """The fields as a tiny float, and the factor that brings it to their value."""
+        if (shift := self._shift_into_fraction()) is None:
+            return None
+        return self._gathered(words, shift, 0).bitcast(dtypes.float32), 2.0 ** (
+            _EXPONENT_BIAS + _FRACTION_BITS - 1 - shift
+        )
+
+    def _shift_into_fraction(self) -> int | None:
+        """It leaves the first field where it lies in its word, or in the word's upper half, if it can."""
+        room = _FRACTION_BITS - self.mask.bit_length()
+        if room < 0 or not self.fields or abs(self.offset) >= 2**_HALF_WORD:
+            return None
+        shift = (self.fields[0].first - self.fields[0].place) % _HALF_WORD
+        return shift if shift <= room else 0
+
     def _gathered(self, words: Words, shift: int, others: int) -> tk.Scalar:
         """The fields << shift | others. Neighbouring values shift their words alike, and so share that work."""
-        found = tk.apply(lambda x: x.cast(dtypes.uint32), others)
+        parts = [tk.apply(lambda x: x.cast(dtypes.uint32), others)] if others or not self.fields else []
         for field in self.fields:
             word, left = words(field.word), field.place + shift - field.first
             word = word ^ field.flipped if field.flipped else word
-            found = (word << left if left > 0 else word >> -left if left else word) & field.mask << shift | found
+            parts.append((word << left if left > 0 else word >> -left if left else word) & field.mask << shift)
+        found: tk.Scalar = functools.reduce(lambda earlier, masked: masked | earlier, parts)
         return found
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple
 
 from tinygrad.dtype import DType
+from tinygrad.helpers import ceildiv
 
 import tinytk as tk
 
@@ -14,8 +15,10 @@ from ...kernels.matmul.tiles import Tiles
 from ..indices import Axis
 from .epilogue import Epilogue, finish
 from .limit import Limit, skip_beyond
-from .unpacking import Chunk, Rows, Tensor, Unpacking
+from .unpacking import Chunk, Rows, Tensor, Unpacking, with_tables
 from .weights import Dense, Key, with_expert
+
+_SHARES = 8  # of an expert's rows, since a few experts may get most of them
 
 
 class Groups(NamedTuple, Generic[Tensor]):
@@ -59,13 +62,15 @@ def grouped_product(
     dtype: DType,
     tile: Tiles,
 ) -> None:
-    """Each row of a @ its own expert's weights. A job gathers all the rows of one expert, and scatters the results."""
+    """Each row of a @ its own expert's weights. A job gathers some rows of one expert, and scatters the results."""
     ker.launch(tile.warps, occupancy=_occupancy(ker.target, tile))
     m, n = epilogue.axes
-    for group, cols in ker.work(groups.experts.size + 1, tk.blocks(n.size, tile.cols)):
+    for share, group, cols in ker.work(
+        min(_SHARES, ceildiv(m.size, tile.rows)), groups.experts.size + 1, tk.blocks(n.size, tile.cols)
+    ):
         count = groups.counts[group].item()
-        for part in ker.range(tk.blocks(count, tile.rows)):
-            members = groups.members[group, :count][part]
+        for start in ker.range(share * tile.rows, count, _SHARES * tile.rows):
+            members = groups.members[group, :count][tk.Span(start, tile.rows)]
             if limit is not None and limit.digit.is_leading:  # the members are in order, so the first is the least
                 skip_beyond(ker, limit, {m: members[0].item()})
             axes = {groups.experts: group, n: cols.indices}
@@ -108,6 +113,7 @@ def _add_unpacked(
     stages: int,
 ) -> None:
     """Threads unpack the next tile into one half of shared memory, while the tensor cores read the other."""
+    weights = with_tables(ker, weights)
     halves = [ker.shared(total.shape[1], depth, a.dtype) for _ in range(2)]
     stream = ker.stream(tk.blocks(a.shape[1], depth), lambda step: a[:, step], stages=stages)
     for index in ker.range(weights.chunk.size):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from tinygrad import dtypes
@@ -22,10 +22,12 @@ from ..indices import Axis, Index
 from . import bits
 from .bits import Bits, Field
 from .elements import at_position, computed, number
-from .recipe import Step
+from .recipe import Access, Step
 
 Tensor = TypeVar("Tensor")
 Value: TypeAlias = int | Bits | tk.Scalar  # an int is the same in every thread
+Kind = TypeVar("Kind", bound="Column")
+_LONGEST_TABLE = 256
 _UNSIGNED = {1: dtypes.uint8, 2: dtypes.uint16, 4: dtypes.uint32}
 _FOLDED = (Ops.ADD, Ops.MUL, Ops.CMPLT, Ops.CMPNE, Ops.CMPEQ)
 _COMMUTING = (Ops.ADD, Ops.MUL, Ops.AND, Ops.OR)
@@ -70,7 +72,6 @@ class Unpacking(NamedTuple, Generic[Tensor]):
     lane: Axis
     runs: tuple[Run[Tensor], ...]
     tensors: tuple[Tensor, ...]
-    rows: Rows[Tensor] | None  # to prefetch
 
 
 class Chunk:
@@ -87,7 +88,7 @@ class Chunk:
     ):
         """If `staged`, the bytes pass through shared memory, so that neighbouring threads load neighbouring ones."""
         self._unpacking, self._axes, self._cols = unpacking, axes, cols
-        self._tiles: dict[Hashable, tk.Tile] = {cols: axes[cols]}
+        self._tiles: dict[Hashable, tk.Tile] = {}
         for which, (units, whole, start, size, alignment) in enumerate(unpacking.runs):
             unit = 4 * units.shape[1]
             first = axes[cols] * 0 + start.at(axes)
@@ -96,18 +97,30 @@ class Chunk:
                 windows.append(_staged(scope, whole[first // unit]) if staged else whole[first // unit])
             covered = 0 if whole is None else 4 * whole.shape[1] // unit
             windows += [units[first // unit + i] for i in range(covered, ceildiv(unit - alignment + size, unit))]
-            self._tiles[which, "excess"] = (first % unit).cast(dtypes.int32)
+            self._tiles[which, "excess"] = first % unit
             self._tiles |= {(which, i): scope.load(x, wide=x.shape[1]) for i, x in enumerate(windows)}
 
     def weights(self, lanes: range) -> tk.RegisterTile:
         """As [columns, lanes]."""
+        dtype = self._unpacking.steps[self._unpacking.value].dtype
+        return self.apply(Column, lambda column: [column.scalar(column.value(lane), dtype) for lane in lanes])
 
-        def row(*rows: list[tk.Scalar]) -> list[tk.Scalar]:
-            held = dict(zip(self._tiles, rows, strict=True))
-            column = _Column(self._unpacking, {**self._axes, self._cols: held[self._cols][0]}, held)
-            return [column.weight(lane) for lane in lanes]
+    def apply(self, kind: type[Kind], function: Callable[..., list[tk.Scalar]], *others: tk.Tile) -> tk.RegisterTile:
+        """`function` gets each column's chunk as a `kind`, and then its row of each of `others`."""
 
-        return tk.apply_rows(row, *self._tiles.values())
+        def row(col: list[tk.Scalar], *rows: list[tk.Scalar]) -> list[tk.Scalar]:
+            held = dict(zip(self._tiles, rows, strict=False))
+            return function(kind(self._unpacking, {**self._axes, self._cols: col[0]}, held), *rows[len(held) :])
+
+        return tk.apply_rows(row, self._axes[self._cols], *self._tiles.values(), *others)
+
+
+def with_tables(ker: tk.Block, unpacking: Unpacking[tk.Global]) -> Unpacking[tk.Global]:
+    """Small lookup tables go to shared memory, which takes a 32-bit index as it is."""
+    is_small = (ker.target.is_gpu and x.shape[0] <= _LONGEST_TABLE for x in unpacking.tensors)
+    return unpacking._replace(
+        tensors=tuple(ker.table(x) if small else x for x, small in zip(unpacking.tensors, is_small, strict=True))
+    )
 
 
 def _staged(scope: tk.Scope, words: tk.Global) -> tk.SharedTile:
@@ -118,21 +131,24 @@ def _staged(scope: tk.Scope, words: tk.Global) -> tk.SharedTile:
     return tile
 
 
-class _Column:
+class Column:
     """One thread's chunk. What several lanes have in common is computed once."""
 
     def __init__(
         self, unpacking: Unpacking[tk.Global], axes: Mapping[Axis, Any], held: Mapping[Hashable, list[tk.Scalar]]
     ):
-        self._unpacking, self._steps, self._axes, self._held = unpacking, unpacking.steps, axes, held
-        self._known: dict[Hashable, tuple[Value, list[Value]]] = {}  # with its sources, whose ids then stay theirs
-        self._word = functools.cache(self._aligned_word)
+        self._unpacking, self.steps, self._axes, self._held = unpacking, unpacking.steps, axes, held
+        self._known: dict[Hashable, tuple[Value, Sequence[Value]]] = {}  # with its sources, whose ids then stay theirs
+        self.word = functools.cache(self._aligned_word)
 
-    def weight(self, lane: int) -> tk.Scalar:
-        value = self._unpacking.value
-        return self._scalar(
-            self._value(value, {**self._axes, self._unpacking.lane: lane}, {}), self._steps[value].dtype
-        )
+    def value(self, lane: int) -> Value:
+        return self._value(self._unpacking.value, {**self._axes, self._unpacking.lane: lane}, {})
+
+    def remembered(self, what: Hashable, sources: Sequence[Value], make: Callable[[], Value]) -> Value:
+        name = (what, *(x if isinstance(x, int | Bits) else id(x) for x in sources))
+        if name not in self._known:
+            self._known[name] = make(), sources
+        return self._known[name][0]
 
     def _value(self, which: int, axes: Mapping[Axis, Any], found: dict[int, Value]) -> Value:
         if which not in found:
@@ -140,7 +156,7 @@ class _Column:
         return found[which]
 
     def _evaluated(self, which: int, axes: Mapping[Axis, Any], found: dict[int, Value]) -> Value:
-        step = self._steps[which]
+        step = self.steps[which]
         if step.op is Ops.CONST and not dtypes.is_float(step.dtype):
             return step.argument
         if step.op is Ops.RANGE:
@@ -148,17 +164,31 @@ class _Column:
         if step.op is Ops.LOAD:
             return self._loaded(step, axes)
         if step.op is Ops.INDEX:
-            key = self._scalar(self._value(step.sources[0], axes, found), self._steps[step.sources[0]].dtype)
-            is_inside = (key >= 0) & (key < step.argument.size)
-            entry = self._value(step.sources[1], {**axes, step.argument: tk.where(is_inside, key, 0)}, {})
-            return tk.where(is_inside, self._scalar(entry, step.dtype), number(0, step.dtype))
+            key = self._value(step.sources[0], axes, found)
+            lane = axes[self._unpacking.lane] if which in self._placed_by_lane else None
+            return self.remembered((which, lane), [key], lambda: self._looked_up(step, key, axes))
         if step.op is Ops.WHERE and isinstance(condition := self._value(step.sources[0], axes, found), int):
             return self._value(step.sources[1 if condition else 2], axes, found)
         sources = [self._value(source, axes, found) for source in step.sources]
-        name = (which, *(id(x) if isinstance(x, tk.Scalar) else x for x in sources))
-        if name not in self._known:
-            self._known[name] = self._applied(step, sources), sources
-        return self._known[name][0]
+        return self.remembered(which, sources, lambda: self.applied(which, sources))
+
+    def _looked_up(self, step: Step, key: Value, axes: Mapping[Axis, Any]) -> tk.Scalar:
+        index = self.scalar(key, self.steps[step.sources[0]].dtype)
+        is_inside = (index >= 0) & (index < step.argument.size)
+        entry = self._value(step.sources[1], {**axes, step.argument: tk.where(is_inside, index, 0)}, {})
+        found: tk.Scalar = tk.where(is_inside, self.scalar(entry, step.dtype), number(0, step.dtype))
+        return found
+
+    @functools.cached_property
+    def _placed_by_lane(self) -> set[int]:
+        """The lookups whose entry is more than a load at the key alone."""
+        entries = {which: self.steps[step.sources[1]] for which, step in enumerate(self.steps) if step.op is Ops.INDEX}
+        plain = {
+            which
+            for which, x in entries.items()
+            if isinstance(x.argument, Access) and self._unpacking.lane not in x.argument.at.axes
+        }
+        return entries.keys() - plain
 
     def _loaded(self, step: Step, axes: Mapping[Axis, Any]) -> Value:
         if not isinstance(step.argument, InRun):
@@ -167,25 +197,26 @@ class _Column:
         raw = Bits((Field((step.argument.run, word), 8 * byte, 8 * step.dtype.itemsize),))
         if step.dtype in dtypes.ints and (value := raw.wrapped(step.dtype)) is not None:
             return value
-        return self._scalar(raw, _UNSIGNED[step.dtype.itemsize]).bitcast(step.dtype)
+        return self.scalar(raw, _UNSIGNED[step.dtype.itemsize]).bitcast(step.dtype)
 
-    def _applied(self, step: Step, sources: Sequence[Value]) -> Value:
-        kinds = [self._steps[source].dtype for source in step.sources]
+    def applied(self, which: int, sources: Sequence[Value]) -> Value:
+        step = self.steps[which]
+        kinds = [self.steps[source].dtype for source in step.sources]
         if sources and all(isinstance(x, int) for x in sources) and step.op in _FOLDED and dtypes.bool not in kinds:
             folded = python_alu[step.op](*sources)
             return folded if step.dtype in dtypes.weaks else truncate[step.dtype](folded)
         x, *others = sources[::-1] if step.op in _COMMUTING and isinstance(sources[0], int) else sources or [0]
         other = others[0] if others else None
-        if isinstance(x, Bits) and len(others) < 2 and not isinstance(other, tk.Scalar):
+        if isinstance(x, Bits) and len(others) < 2 and isinstance(other, int | Bits | None):
             is_conversion = step.op is Ops.CAST and step.dtype == dtypes.float32
-            found = x.as_float(self._word) if is_conversion else bits.applied(step.op, step.dtype, x, other)
+            found = x.as_float(self.word) if is_conversion else bits.applied(step.op, step.dtype, x, other)
             if found is not None:
                 return found
-        return computed(step, list(map(self._scalar, sources, kinds)), kinds)
+        return computed(step, list(map(self.scalar, sources, kinds)), kinds)
 
-    def _scalar(self, value: Value, dtype: DType) -> tk.Scalar:
+    def scalar(self, value: Value, dtype: DType) -> tk.Scalar:
         if isinstance(value, Bits):
-            return value.as_integer(self._word, dtype)
+            return value.as_integer(self.word, dtype)
         return number(value, dtype) if isinstance(value, int) else value
 
     def _aligned_word(self, name: Any) -> tk.Scalar:

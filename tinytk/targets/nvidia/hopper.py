@@ -22,7 +22,7 @@ from ...passes.hardware import Hardware
 from ...passes.rewriter import Rewriter
 from ...passes.shared_memory import Plan
 from ..family import Family
-from . import early, loader, ptx, staging, wgmma
+from . import loader, ptx, staging, wgmma
 from .hopper_emitter import HopperEmitter
 from .lowering import FRAGMENT_LAYOUT, LANES, copy, reserve_mbarriers
 from .nvrtc import NVRTC
@@ -72,7 +72,7 @@ class _CopyEngine(Rewriter):
 
 
 def _reserve(record: Record, plan: Plan) -> Record:
-    return early.with_waits(replace(record, body=_CopyEngine(record, plan).rewrite(record.body)))
+    return replace(record, body=_CopyEngine(record, plan).rewrite(record.body))
 
 
 def _loop(code: HopperEmitter, loop: statements.Loop) -> None:
@@ -112,8 +112,6 @@ FAMILY = Family(
         planned.WaitForProducts: wgmma.wait,
         planned.ProxyFence: _proxy_fence,
         statements.Copy: copy,
-        statements.Prefetch: early.prefetch,
-        early.AwaitEarlier: early.await_earlier,
         statements.TakeTurn: HopperEmitter.take_turn,
         statements.PassTurn: HopperEmitter.pass_turn,
         planned.Loading: loader.loading,

@@ -75,8 +75,8 @@ class HopperEmitter(NvidiaEmitter):
 
     def finish(self) -> None:
         with self.at_start():
-            if self.record.is_early and (self._map_offsets or self._has_loader):
-                self.add(ptx.AWAIT_EARLIER())  # since the maps are stored, and the loading warps run ahead
+            if self.record.is_early:  # in every block, or the next kernel could overtake the one before
+                self.add(ptx.AWAIT_EARLIER())
             self._build_tensor_maps()
             if self._map_offsets or self._has_loader:
                 self.add(ptx.PROXY_FENCE(), UOp(Ops.BARRIER))

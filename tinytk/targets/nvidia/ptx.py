@@ -68,7 +68,6 @@ def integer_atomic(kind: str, dtype: DType) -> Instruction:
 
 EXIT = Instruction("hint", "return;")  # at the end of a role, so that the compiler keeps the roles' registers apart
 AWAIT_EARLIER = _asm("hint", "griddepcontrol.wait; griddepcontrol.launch_dependents;")
-PREFETCH = _asm("hint", "cp.async.bulk.prefetch.L2.global [%0], %1;", ['"l"($0)', '"r"($1)'])
 SYNC_WARP = Instruction("sync_warp", "__syncwarp();")
 BARRIER_SYNC = _asm("barrier_sync", "bar.sync %0, %1;", _ints(0, 2))
 BARRIER_ARRIVE = _asm("barrier_arrive", "bar.arrive %0, %1;", _ints(0, 2))
