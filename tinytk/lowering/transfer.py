@@ -77,7 +77,9 @@ class Runs:
     def __init__(self, code: Emitter, shape: Shape, width: int, thread: Scalar, threads: int):
         self._code, self._width, self._thread, self._threads = code, width, thread, threads
         self._rows, self._per_row = shape[0], shape[1] // width
-        self.steps = -(-self._rows * self._per_row // threads)
+        if threads == code.target.lanes and self._per_row <= threads // 2:  # idle lanes cost less than divisions do
+            self._threads -= threads % self._per_row
+        self.steps = -(-self._rows * self._per_row // self._threads)
 
     @contextlib.contextmanager
     def at(self, step: Scalar) -> Iterator[tuple[Scalar, Scalar]]:
@@ -87,7 +89,7 @@ class Runs:
             row, col = step * (threads // per_row) + thread // per_row, thread % per_row
         else:
             row, col = (step * threads + thread) // per_row, (step * threads + thread) % per_row
-        with self._code.only_if(row < self._rows):
+        with self._code.only_if((row < self._rows) & (thread < threads)):
             yield row, col * self._width
 
 

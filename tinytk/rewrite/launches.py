@@ -21,9 +21,10 @@ from .plans import Matvec, PackedProduct, Product, Scatter, TiledProduct
 from .stores import stored_part
 from .templates.epilogue import Epilogue
 from .templates.limit import Limit
-from .templates.matvec import Part, Prologue, matvec, vectors_fit
+from .templates.matvec import Part, matvec
 from .templates.packed_product import grouped_product, packed_product
 from .templates.product import fused_product
+from .templates.prologue import Prologue, vectors_fit
 from .templates.recipe import Access, Recipe, Step, Write
 from .templates.sweep import sweep, with_lanes
 from .templates.unpacking import Rows, Unpacking

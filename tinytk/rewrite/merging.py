@@ -17,7 +17,7 @@ from .graph import target_of
 from .indices import Axis, Index
 from .pieces import Piece
 from .plans import Matvec, Reduction
-from .templates.matvec import vectors_fit
+from .templates.prologue import vectors_fit
 
 _MOST_PRODUCTS = 4
 _MOST_STEPS, _MOST_LOADS = 48, 4  # of a prologue, which every block repeats

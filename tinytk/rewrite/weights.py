@@ -144,7 +144,7 @@ class _Chunks:
         count, lanes = ceildiv(size, unit), units.shape[1]
         is_inside = begin.bounds[0] >= 0 and begin.bounds[1] + size <= _bytes(u)  # padding reads beyond its source
         whole = replace(units, shape=(units.shape[0] - count + 1, count * lanes)) if is_inside and count > 2 else None
-        return Run(units, whole, begin, size, alignment), first
+        return Run(units, whole, begin, size, alignment, unit), first
 
     def _count(self, access: Access) -> int:
         """Of the elements that a chunk reads. A lookup table stays in the cache, and does not count."""

@@ -25,7 +25,7 @@ from ..indices import Index
 from .bits import Bits
 from .unpacking import Column, InRun, Value
 
-LANES = 32  # of x, that are scaled together
+LANES, FACTS = 32, 4  # of x, that are scaled together, and the numbers that follow them
 _HALF = LANES // 2
 _RAISED = 2.0**64  # what the largest of them is scaled to
 _EXPONENT_BITS, _UNITS = 0x7F800000, (2.0**-126, 2.0**126)

@@ -2,42 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, NamedTuple
 
 from tinygrad.helpers import ceildiv, round_up
-from tinygrad.uop.ops import Ops
 
 import tinytk as tk
 
 from ..indices import Axis
 from . import dots
-from .elements import Elements, at_position, identity, reduced
 from .epilogue import Epilogue, finish
 from .limit import Limit, skip_beyond
-from .recipe import Access, Recipe
-from .unpacking import Chunk, Tensor, Unpacking, with_tables
+from .prologue import Prologue, Vectors, in_shared, raised
+from .unpacking import Chunk, Stage, Tensor, Unpacking, with_tables
 from .weights import Dense, Weights, with_expert
 
-Totals: TypeAlias = Iterator[tuple[tk.Span, list[tk.RegisterTile]]]  # each group of columns, with a row for each vector
-Vectors: TypeAlias = Sequence[tk.Global | tk.SharedTile]  # each a row, unless it is `_raised`
 _RUN, _RUNS_IN_FLIGHT = 8, 4  # of dense weights: the elements of one load, and the loads of one thread
 _DENSE_THREADS, _DENSE_BLOCKS = 256, 4  # the blocks are a multiprocessor's
-_PACKED_THREADS, _PACKED_WARPS, _PACKED_WAVES = 1024, 8, 4
-_SMALL_CHUNK_BYTES = 176  # up to this, 64 registers are enough for a thread
-_LONGEST_PROLOGUE = 2**14
-_SPARE_SHARED_BYTES = 8192
-_STAGED, _COLS = False, 1
-
-
-class Prologue(NamedTuple, Generic[Tensor]):
-    """A recipe whose one write is the vectors. Its reductions are along the depth."""
-
-    recipe: Recipe
-    tensors: tuple[Tensor, ...]
+_PACKED_THREADS, _PACKED_WARPS, _PACKED_WAVES = 512, 8, 4  # the threads are a multiprocessor's
+_SMALL_CHUNK_BYTES = 176  # up to this, 64 registers are enough, so there can be twice the threads
+_FEW = 2
 
 
 class Part(NamedTuple, Generic[Tensor]):
@@ -50,15 +36,7 @@ class _Shape(NamedTuple):
     cols: int  # in a group, which a block multiplies at once
     groups: int  # in a job
     occupancy: int
-
-
-def vectors_fit(target: tk.Target, count: int, depth: int) -> bool:
-    """Whether a block can compute them for itself."""
-    return count * depth <= _LONGEST_PROLOGUE and _held_bytes(count, depth) <= target.shared_bytes
-
-
-def _held_bytes(count: int, depth: int) -> int:
-    return 5 * count * round_up(depth, _PACKED_THREADS) + _SPARE_SHARED_BYTES
+    is_staged: bool = False
 
 
 def matvec(
@@ -74,46 +52,55 @@ def matvec(
     A job takes some groups of columns of one part, and first computes the vectors into shared memory.
     """
     *batches, rows, first_cols = parts[0].epilogue.axes
-    shape = _shape_of(ker.target, parts, depth.size)
-    is_packed = isinstance(parts[0].weights.form, Unpacking)
-    held_bytes = _held_bytes(rows.size, depth.size) if isinstance(vectors, Prologue) else _SPARE_SHARED_BYTES
-    ker.launch(shape.warps, occupancy=max(min(shape.occupancy, ker.target.shared_bytes // held_bytes), 1), early=True)
+    shape = ker.choose(*_shapes(ker.target, parts, depth.size))
+    ker.launch(shape.warps, occupancy=shape.occupancy, early=True)
+    packed = [part.weights.form for part in parts if isinstance(part.weights.form, Unpacking)]
+    stage = Stage(ker.warp, shape.cols, packed) if shape.is_staged else None
     width = shape.cols * shape.groups
     starts = [0, *itertools.accumulate(ceildiv(part.epilogue.axes[-1].size, width) for part in parts)]
     for _, *batch, job in ker.work(1, *(axis.size for axis in batches), starts[-1], persistent=False):
         axes = dict(zip(batches, batch, strict=True))
         skip_beyond(ker, limit, {**axes, first_cols: tk.Span(job * width, width)})
+        ker.sync()  # an earlier job may still be reading the vectors
+        jobs = [
+            _Job(ker, part, axes, tk.Span((job - start) * width, width), shape.cols, stage)
+            for part, start in zip(parts, starts, strict=False)
+        ]
+        are_due = [(start <= job) & (job < stop) for start, stop in itertools.pairwise(starts)]
+        for each, is_due in zip(jobs, are_due, strict=True):
+            with ker.when(is_due):
+                each.fetch(0, ker.warp.index)
         x: Vectors
         if isinstance(vectors, Prologue):
-            x = (_raised if is_packed else _in_shared)(
-                ker, functools.partial(_computed, ker, vectors, axes, rows, depth), rows.size, depth.size
-            )
+            x = (raised if packed else in_shared)(ker, vectors, axes, rows, depth, _step(depth.size))
         else:
             x = [vectors[*batch, tk.Span(row, 1)] for row in range(rows.size)]
-        for part, (start, stop) in zip(parts, itertools.pairwise(starts), strict=True):
-            with ker.when((start <= job) & (job < stop)):
-                first = (job - start) * width
-                groups = tk.blocks(tk.minimum(first + width, part.epilogue.axes[-1].size), shape.cols, first)
-                _multiply(ker, part, x, axes, groups)
+        for each, is_due in zip(jobs, are_due, strict=True):
+            with ker.when(is_due):
+                each.multiply(x)
 
 
-def _shape_of(target: tk.Target, parts: Sequence[Part[tk.Global]], depth: int) -> _Shape:
+def _shapes(target: tk.Target, parts: Sequence[Part[tk.Global]], depth: int) -> list[_Shape]:
+    """From the fastest to the one that takes the least shared memory."""
     *batches, rows, _ = parts[0].epilogue.axes
     lines = math.prod(axis.size for axis in batches) * sum(part.epilogue.axes[-1].size for part in parts)
     form, lanes = parts[0].weights.form, max(target.lanes, 32)
     if isinstance(form, Dense):
         cols = 2 ** (_RUNS_IN_FLIGHT * _RUN * _DENSE_THREADS // _step(depth)).bit_length() // 2 if target.is_gpu else 4
         groups = ceildiv(lines, cols * target.multiprocessors * _DENSE_BLOCKS)
-        return _Shape(_DENSE_THREADS // lanes, cols, groups, _DENSE_BLOCKS if rows.size == 1 else 2)
-    count = ceildiv(lines, target.lanes * _COLS)
-    is_small = sum(run.size for run in form.runs) <= _SMALL_CHUNK_BYTES and rows.size == 1
-    threads = _PACKED_THREADS if is_small else _PACKED_THREADS // 2
-    most = (threads if count <= target.multiprocessors else _PACKED_WARPS * 32) // lanes
-    warps = min(2 ** (form.chunk.size - 1).bit_length(), most)  # threads divide the vectors only by powers of two
-    occupancy = max(threads // (warps * lanes), 1)
-    return _Shape(
-        warps, target.lanes * _COLS, max(count // (target.multiprocessors * occupancy * _PACKED_WAVES), 1), occupancy
-    )
+        return [
+            _Shape(_DENSE_THREADS // lanes, cols, groups, blocks)
+            for blocks in range(_DENSE_BLOCKS if rows.size == 1 else 2, 0, -1)
+        ]
+    each = ceildiv(lines, target.lanes * target.multiprocessors)  # groups of columns for a multiprocessor
+    sizes = (sum(run.size for run in x.runs) for part in parts if isinstance(x := part.weights.form, Unpacking))
+    threads = _PACKED_THREADS * (2 if each > _FEW and rows.size == 1 and max(sizes) <= _SMALL_CHUNK_BYTES else 1)
+    # Threads divide the vectors only by powers of two.
+    warps = min(2 ** (form.chunk.size - 1).bit_length(), (threads if each == 1 else _PACKED_WARPS * 32) // lanes)
+    most = threads // (warps * lanes)
+    best = _Shape(warps, target.lanes, max(each // (most * _PACKED_WAVES), 1), most)
+    staged = [best._replace(occupancy=blocks, is_staged=True) for blocks in range(most, most // 2, -1)]
+    return [*staged * target.loads_ahead, *(best._replace(occupancy=blocks) for blocks in range(most, 0, -1))]
 
 
 def _step(depth: int) -> int:
@@ -121,100 +108,78 @@ def _step(depth: int) -> int:
     return min(round_up(depth, 32 * _RUN), _DENSE_THREADS * _RUN)
 
 
-def _computed(
-    ker: tk.Block,
-    prologue: Prologue[tk.Global],
-    batch: Mapping[Axis, Any],
-    rows: Axis,
-    depth: Axis,
-    row: int,
-    shape: tuple[int, int],
-) -> tk.RegisterTile:
-    """One vector, in the rows of a tile. Beyond the depth it has zeros."""
-    recipe, along = prologue.recipe, tk.Span(0, shape[0]).indices * shape[1] + tk.Span(0, shape[1]).indices.T
+class _Job:
+    """Some columns of one part, in groups."""
 
-    def read(access: Access, axes: Mapping[Axis, Any]) -> tk.Scalar:
-        return at_position(prologue.tensors[access.slot], access.at.at(axes)).item()
+    def __init__(
+        self,
+        ker: tk.Block,
+        part: Part[tk.Global],
+        batch: Mapping[Axis, Any],
+        cols: tk.Span,
+        group: int,
+        stage: Stage | None,
+    ):
+        self._ker, self._part, self._batch, self._stage = ker, part, batch, stage
+        self._along = part.epilogue.axes[-1]
+        self._groups = tk.blocks(tk.minimum(cols.stop, self._along.size), group, cols.start)
+        self._axes, self._exists = with_expert(part.weights.key, batch)
 
-    totals: dict[int, tk.RegisterTile] = {}
-    elements = Elements(recipe, ker.zeros(*shape, wide=1), {**batch, rows: row, depth: along}, totals.get, read)
-    for number in (number for number in recipe.needed if recipe.steps[number].op is Ops.REDUCE):
-        step = recipe.steps[number]
-        terms = tk.where(along < depth.size, elements.tile(step.sources[0]), identity(step))
-        totals[number] = reduced(step, reduced(step, terms, 0), 1)
-    found: tk.RegisterTile = tk.where(along < depth.size, elements.tile(recipe.writes[0].value), 0)
-    return found
+    def fetch(self, group: tk.Int, chunk: tk.Int) -> None:
+        """Starts to load a warp's chunk, if there is a stage and such a chunk."""
+        if self._stage is not None and isinstance(weights := self._part.weights.form, Unpacking):
+            with self._ker.when((group < self._groups.count) & (chunk < weights.chunk.size)):
+                self._stage.fetch(
+                    weights, {**self._at(group), weights.chunk: _below(chunk, weights.chunk.size)}, self._along
+                )
 
+    def multiply(self, x: Vectors) -> None:
+        ker, (weights, key) = self._ker, self._part.weights
+        weights = weights if isinstance(weights, Dense) else with_tables(ker, weights)
+        for group in ker.range(self._groups.count):
+            totals = self._dense(weights, x, group) if isinstance(weights, Dense) else self._packed(weights, x, group)
+            for row, total in enumerate(totals):
+                place = (*self._batch.values(), tk.Span(row, 1), self._groups[group])
+                finish(ker, self._part.epilogue, total if key is None else tk.where(self._exists, total, 0), place)
 
-def _in_shared(ker: tk.Block, compute: Callable[..., tk.RegisterTile], count: int, depth: int) -> Vectors:
-    vectors = [ker.shared(1, round_up(depth, _step(depth))) for _ in range(count)]
-    ker.sync()  # an earlier job may still be reading them
-    for row, vector in enumerate(vectors):
-        vector.store(compute(row, vector.shape))
-    ker.sync()
-    return vectors
+    def _at(self, group: tk.Int) -> Mapping[Axis, Any]:
+        size = self._groups.size
+        start = self._ker.let(_below(self._groups[group].start // size, ceildiv(self._along.size, size)) * size)
+        return {**self._axes, self._along: tk.Span(start, size).indices}
 
+    def _dense(self, weights: Dense[tk.Global], x: Vectors, group: tk.Int) -> list[tk.RegisterTile]:
+        """Threads spread along the depth, so that loads are coalesced and each holds a part of x for many columns."""
+        ker, window = self._ker, weights.window(self._at(group))
+        steps = tk.blocks(window.shape[1], _step(window.shape[1]))
 
-def _raised(ker: tk.Block, compute: Callable[..., tk.RegisterTile], count: int, depth: int) -> Vectors:
-    """A row of each has what `dots.raised` makes of its lanes. On a CPU subnormals are slow, so it takes plain ones."""
-    if not ker.target.is_gpu:
-        return _in_shared(ker, compute, count, depth)
-    height = round_up(ceildiv(depth, dots.LANES), ker.target.lanes)
-    vectors = [ker.shared(height, dots.LANES + 4) for _ in range(count)]
-    ker.sync()  # an earlier job may still be reading them
-    for row, vector in enumerate(vectors):
-        vector[:, : dots.LANES] = compute(row, (height, dots.LANES))
-    ker.sync()
-    for vector in vectors:
-        for part in ker.range(ker.warp.index, ceildiv(height, ker.target.lanes), ker.warp.count):
-            lines = vector[tk.Span(part * ker.target.lanes, ker.target.lanes)]
-            lines.store(tk.apply_rows(dots.raised, ker.warp.load(lines[:, : dots.LANES], wide=dots.LANES)))
-    ker.sync()
-    return vectors
+        def sums(step: tk.Span) -> list[tk.RegisterTile]:
+            tile = ker.load(window[:, step], wide=_RUN)
+            return [(tile * vector[:, step]).sum(1, partial=True) for vector in x]
 
-
-def _multiply(ker: tk.Block, part: Part[tk.Global], x: Vectors, batch: Mapping[Axis, Any], groups: tk.Blocks) -> None:
-    (form, key), epilogue = part.weights, part.epilogue
-    axes, exists = with_expert(key, batch)
-    multiplied = _dense if isinstance(form, Dense) else _packed
-    for cols, totals in multiplied(ker, form, x, axes, epilogue.axes[-1], groups):  # type: ignore[arg-type]
-        for row, total in enumerate(totals):
-            place = (*batch.values(), tk.Span(row, 1), cols)
-            finish(ker, epilogue, total if key is None else tk.where(exists, total, 0), place)
-
-
-def _dense(
-    ker: tk.Block, weights: Dense[tk.Global], x: Vectors, axes: Mapping[Axis, Any], along: Axis, groups: tk.Blocks
-) -> Totals:
-    """Threads spread along the depth, so that loads are coalesced and each holds a part of x for many columns."""
-    depth = weights.rows.matrix.shape[1]
-    steps = tk.blocks(depth, _step(depth))
-
-    def sums(cols: tk.Span, step: tk.Span) -> list[tk.RegisterTile]:
-        tile = ker.load(weights.window({**axes, along: cols.indices})[:, step], wide=_RUN)
-        return [(tile * vector[:, step]).sum(1, partial=True) for vector in x]
-
-    for cols in ker.range(groups):
-        totals = sums(cols, steps[0])
+        totals = sums(steps[0])
         for step in ker.range(steps.skip(1)) if steps.count > 1 else ():
-            for total, more in zip(totals, sums(cols, step), strict=True):
+            for total, more in zip(totals, sums(step), strict=True):
                 total += more
-        yield cols, [total.sum(1).T for total in totals]
+        return [total.sum(1).T for total in totals]
 
-
-def _packed(
-    ker: tk.Block, weights: Unpacking[tk.Global], x: Vectors, axes: Mapping[Axis, Any], along: Axis, groups: tk.Blocks
-) -> Totals:
-    """A warp takes the same chunk of its threads' columns, so they all read the same part of x."""
-    warp, weights = ker.warp, with_tables(ker, weights)
-    for cols in ker.range(groups):
-        totals = [warp.zeros(cols.size, 1, wide=1) for _ in x]
+    def _packed(self, weights: Unpacking[tk.Global], x: Vectors, group: tk.Int) -> list[tk.RegisterTile]:
+        """A warp takes the same chunk of its threads' columns, so they all read the same part of x."""
+        ker, warp = self._ker, self._ker.warp
+        totals = [warp.zeros(self._groups.size, 1, wide=1) for _ in x]
         for index in ker.range(warp.index, weights.chunk.size, warp.count):
-            chunk = Chunk(warp, weights, {**axes, along: cols.indices, weights.chunk: index}, along, staged=_STAGED)
+            chunk = Chunk(warp, weights, {**self._at(group), weights.chunk: index}, self._along, self._stage)
+            is_last = index + warp.count >= weights.chunk.size
+            self.fetch(group + is_last, tk.where(is_last, warp.index, index + warp.count))
             for start in range(0, weights.lane.size, dots.LANES):
                 for vector, total in zip(x, totals, strict=True):
                     total += _dot(warp, chunk, start, vector, index * weights.lane.size + start)
-        yield cols, [_over_warps(ker, total) for total in totals]
+        return [_over_warps(ker, total) for total in totals]
+
+
+def _below(index: tk.Int, count: int) -> tk.Scalar:
+    """It is already, but knowing so spares each load a check."""
+    clamped: tk.Scalar = tk.minimum(tk.maximum(index, 0), count - 1)
+    return clamped
 
 
 def _dot(warp: tk.Scope, chunk: Chunk, start: int, vector: tk.Global | tk.SharedTile, place: tk.Int) -> tk.RegisterTile:

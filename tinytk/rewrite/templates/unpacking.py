@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from tinygrad import dtypes
@@ -56,6 +56,7 @@ class Run(NamedTuple, Generic[Tensor]):
     start: Index
     size: int
     alignment: int
+    unit: int  # the bytes of one load
 
 
 class InRun(NamedTuple):
@@ -74,6 +75,26 @@ class Unpacking(NamedTuple, Generic[Tensor]):
     tensors: tuple[Tensor, ...]
 
 
+class Stage:
+    """Shared memory through which chunks pass, so that neighbouring threads load neighbouring bytes, a turn ahead."""
+
+    def __init__(self, scope: tk.Scope, cols: int, unpackings: Iterable[Unpacking[tk.Global]]):
+        self._scope = scope
+        widths = (
+            (which, run.whole.shape[1])
+            for each in unpackings
+            for which, run in enumerate(each.runs)
+            if run.whole is not None
+        )
+        self.tiles = {key: scope.shared(cols, key[1], dtypes.uint32) for key in dict.fromkeys(widths)}
+
+    def fetch(self, unpacking: Unpacking[tk.Global], axes: Mapping[Axis, Any], cols: Axis) -> None:
+        self._scope.sync()  # the last chunk may still be being read
+        for which, run in enumerate(unpacking.runs):
+            if run.whole is not None:
+                self.tiles[which, run.whole.shape[1]].store(run.whole[_start_of(run, axes, cols) // run.unit])
+
+
 class Chunk:
     """One chunk of each of several columns, still packed. In `axes` the columns' value is a column of indices."""
 
@@ -83,21 +104,23 @@ class Chunk:
         unpacking: Unpacking[tk.Global],
         axes: Mapping[Axis, Any],
         cols: Axis,
-        *,
-        staged: bool = False,
+        stage: Stage | None = None,
     ):
-        """If `staged`, the bytes pass through shared memory, so that neighbouring threads load neighbouring ones."""
+        """A `stage` has been told to fetch this chunk."""
         self._unpacking, self._axes, self._cols = unpacking, axes, cols
         self._tiles: dict[Hashable, tk.Tile] = {}
-        for which, (units, whole, start, size, alignment) in enumerate(unpacking.runs):
-            unit = 4 * units.shape[1]
-            first = axes[cols] * 0 + start.at(axes)
+        if stage is not None:
+            scope.sync()
+        for which, run in enumerate(unpacking.runs):
+            start, unit = _start_of(run, axes, cols), run.unit
             windows: list[tk.Tile] = []
-            if whole is not None:
-                windows.append(_staged(scope, whole[first // unit]) if staged else whole[first // unit])
-            covered = 0 if whole is None else 4 * whole.shape[1] // unit
-            windows += [units[first // unit + i] for i in range(covered, ceildiv(unit - alignment + size, unit))]
-            self._tiles[which, "excess"] = first % unit
+            if run.whole is not None:
+                windows.append(run.whole[start // unit] if stage is None else stage.tiles[which, run.whole.shape[1]])
+            covered = 0 if run.whole is None else 4 * run.whole.shape[1] // unit
+            windows += [
+                run.units[start // unit + i] for i in range(covered, ceildiv(unit - run.alignment + run.size, unit))
+            ]
+            self._tiles[which, "excess"] = start % unit
             self._tiles |= {(which, i): scope.load(x, wide=x.shape[1]) for i, x in enumerate(windows)}
 
     def weights(self, lanes: range) -> tk.RegisterTile:
@@ -123,12 +146,10 @@ def with_tables(ker: tk.Block, unpacking: Unpacking[tk.Global]) -> Unpacking[tk.
     )
 
 
-def _staged(scope: tk.Scope, words: tk.Global) -> tk.SharedTile:
-    tile = scope.shared(words.shape[0], words.shape[1], words.dtype)
-    scope.sync()  # the last chunk may still be being read
-    tile.store(words)
-    scope.sync()
-    return tile
+def _start_of(run: Run[tk.Global], axes: Mapping[Axis, Any], cols: Axis) -> tk.Tile:
+    """A column, even if all the columns share their bytes."""
+    start: tk.Tile = axes[cols] * 0 + run.start.at(axes)
+    return start
 
 
 class Column:

@@ -16,7 +16,7 @@ from ...ir.arithmetic import minimum, where
 from ...ir.layout import Axis, Digit, Layout
 from ...ir.record import Record
 from ...ir.scalar import Scalar, uop
-from ...ir.statements import Copy, Open, Product, Release, Statement, Store, Take, walk
+from ...ir.statements import Open, Product, Release, Statement, Store, Take, walk
 from ...ir.target import Target
 from ...ir.tensors import GlobalWindow
 from ...ir.tiles import Queue
@@ -27,8 +27,8 @@ from ...passes.hardware import Hardware
 from ...passes.rewriter import Rewriter
 from ...passes.shared_memory import Plan
 from ..family import Family
-from . import ptx
-from .lowering import FRAGMENT_LAYOUT, LANES, NvidiaEmitter, copy, holds_whole_fragments, reserve_mbarriers
+from . import copies, ptx
+from .lowering import FRAGMENT_LAYOUT, LANES, NvidiaEmitter, holds_whole_fragments, reserve_mbarriers
 from .nvrtc import NVRTC
 from .render import STATIC_SHARED_BYTES, CUDARenderer
 
@@ -56,7 +56,7 @@ class _Mbarriers(Rewriter):
 
 
 def _reserve(record: Record, plan: Plan) -> Record:
-    return replace(record, body=_Mbarriers().rewrite(record.body))
+    return copies.with_waits(replace(record, body=_Mbarriers().rewrite(record.body)))
 
 
 def _open(code: AmpereEmitter, statement: Open) -> None:
@@ -143,7 +143,7 @@ FAMILY = Family(
     rules={
         **COMMON,
         Product: fragments.multiply,
-        Copy: copy,
+        **copies.RULES,
         Store: _store,
         Open: _open,
         Take: _take,

@@ -22,9 +22,9 @@ from ...passes.hardware import Hardware
 from ...passes.rewriter import Rewriter
 from ...passes.shared_memory import Plan
 from ..family import Family
-from . import loader, ptx, staging, wgmma
+from . import copies, loader, ptx, staging, wgmma
 from .hopper_emitter import HopperEmitter
-from .lowering import FRAGMENT_LAYOUT, LANES, copy, reserve_mbarriers
+from .lowering import FRAGMENT_LAYOUT, LANES, reserve_mbarriers
 from .nvrtc import NVRTC
 from .render import CUDARenderer
 from .tensor_maps import MAP_BYTES
@@ -72,7 +72,7 @@ class _CopyEngine(Rewriter):
 
 
 def _reserve(record: Record, plan: Plan) -> Record:
-    return replace(record, body=_CopyEngine(record, plan).rewrite(record.body))
+    return copies.with_waits(replace(record, body=_CopyEngine(record, plan).rewrite(record.body)))
 
 
 def _loop(code: HopperEmitter, loop: statements.Loop) -> None:
@@ -111,7 +111,7 @@ FAMILY = Family(
         planned.StartProduct: wgmma.start,
         planned.WaitForProducts: wgmma.wait,
         planned.ProxyFence: _proxy_fence,
-        statements.Copy: copy,
+        **copies.RULES,
         statements.TakeTurn: HopperEmitter.take_turn,
         statements.PassTurn: HopperEmitter.pass_turn,
         planned.Loading: loader.loading,

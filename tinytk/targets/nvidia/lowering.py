@@ -15,7 +15,7 @@ from ...ir.layout import Axis, Digit, Layout
 from ...ir.planned import Reserve
 from ...ir.scalar import Int, Scalar, divides, known, uop
 from ...ir.shared import Allocation, SharedView
-from ...ir.statements import Atomic, Copy
+from ...ir.statements import Atomic
 from ...ir.tensors import GlobalWindow
 from ...lowering import transfer
 from ...lowering.emitter import ANY_THREAD, Held, Memory
@@ -104,13 +104,6 @@ class NvidiaEmitter(FragmentEmitter):
         with self.at_start(), self.only_if(ANY_THREAD == 0):
             for i in self.in_turn(self.record.allocations[owner].size // _MBARRIER_BYTES):
                 self.add(ptx.MBARRIER_INIT(self.mbarrier(owner, i), uop(arrivals)))
-
-
-def copy(code: NvidiaEmitter, statement: Copy) -> None:
-    """All of its loads are in flight together, and take no registers."""
-    threads, target = statement.target.buffer.warps * LANES, code.record.view(statement.target)
-    if code.copy_async(target, statement.source, code.thread % threads, threads, AxisType.UPCAST):
-        code.add(ptx.COPY_ASYNC_WAIT())
 
 
 def reserve_mbarriers(owner: Hashable, count: int) -> Reserve:
