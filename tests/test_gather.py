@@ -138,3 +138,13 @@ def test_joined_windows_have_one_shape(cpu):
 
     with pytest.raises(tk.KernelError, match="must have one shape and dtype"):
         computed(uneven, ((24, 16), F32), randn(24, 16))
+
+
+def test_scalars_look_values_up_in_a_table(target):
+    def decoded(ker, out, codes, values):
+        table = ker.table(ker.load(values) * 2)
+        out[:] = tk.apply(lambda code: table[code, 0].item(), codes)
+
+    codes, values = np.random.default_rng(0).integers(-1, 18, (32, 16)), np.arange(16.0) - 5
+    (out,) = computed(decoded, [(codes.shape, dtypes.float32)], tensor(codes, dtypes.int32), tensor(values), compiles=True)
+    assert np.array_equal(out, np.append(values * 2, [0, 0])[codes])

@@ -17,8 +17,9 @@ from .scheduling import is_rewriting
 
 _tinygrads_inputs, _tinygrads_copy = jit._prepare_jit_inputs, jit._copy_input
 _tinygrads_simplify, _tinygrads_from_list = UOp.simplify, UOp._frompy
-_simplified = functools.lru_cache(maxsize=256)(_tinygrads_simplify)
+_simplified = functools.lru_cache(maxsize=512)(_tinygrads_simplify)
 _MOST_FORMS = 256
+_SIZES = (dtypes.weakint, dtypes.int32, dtypes.bool)
 _descriptions: dict[Hashable, tuple[Any, Any]] = {}  # tinygrad's names for a call's Tensors, and their views
 
 
@@ -58,8 +59,10 @@ def _copy(u: UOp) -> UOp:
 
 def _simplify(u: UOp, tracked: bool = False) -> UOp:
     """Slicing a prompt at Variables simplifies the same few sizes dozens of times."""
-    is_size = is_rewriting() and not tracked and u.dtype in (dtypes.weakint, dtypes.bool) and u.device is None
-    return _simplified(u) if is_size else _tinygrads_simplify(u, tracked)
+    if tracked or not is_rewriting():
+        return _tinygrads_simplify(u, tracked)
+    are_sizes = all(x.dtype in _SIZES and x.device is None for x in (u.src if u.op is Ops.SINK else (u,)))
+    return _simplified(u) if are_sizes else _tinygrads_simplify(u, tracked)
 
 
 def _from_list(values: Any, dtype: DType, device: Any = None) -> UOp:

@@ -21,9 +21,8 @@ from .weights import Dense, Weights, with_expert
 
 _RUN, _RUNS_IN_FLIGHT = 8, 4  # of dense weights: the elements of one load, and the loads of one thread
 _DENSE_THREADS, _DENSE_BLOCKS = 256, 4  # the blocks are a multiprocessor's
-_PACKED_THREADS, _PACKED_WARPS, _PACKED_WAVES = 512, 8, 4  # the threads are a multiprocessor's
-_SMALL_CHUNK_BYTES = 176  # up to this, 64 registers are enough, so there can be twice the threads
-_FEW = 2
+_PACKED_THREADS, _PACKED_BLOCKS, _PACKED_WAVES = 512, 4, 4  # the first two are a multiprocessor's
+_MOST_STAGED_BYTES = 176  # of a chunk. Staging a larger one makes its kernel spill
 
 
 class Part(NamedTuple, Generic[Tensor]):
@@ -93,14 +92,15 @@ def _shapes(target: tk.Target, parts: Sequence[Part[tk.Global]], depth: int) -> 
             for blocks in range(_DENSE_BLOCKS if rows.size == 1 else 2, 0, -1)
         ]
     each = ceildiv(lines, target.lanes * target.multiprocessors)  # groups of columns for a multiprocessor
-    sizes = (sum(run.size for run in x.runs) for part in parts if isinstance(x := part.weights.form, Unpacking))
-    threads = _PACKED_THREADS * (2 if each > _FEW and rows.size == 1 and max(sizes) <= _SMALL_CHUNK_BYTES else 1)
-    # Threads divide the vectors only by powers of two.
-    warps = min(2 ** (form.chunk.size - 1).bit_length(), (threads if each == 1 else _PACKED_WARPS * 32) // lanes)
-    most = threads // (warps * lanes)
+    # Small blocks stall each other least. Their warps are a power of two, since threads divide the vectors only so.
+    blocks = 1 if each == 1 else _PACKED_BLOCKS
+    warps = min(2 ** (form.chunk.size - 1).bit_length(), _PACKED_THREADS // blocks // lanes)
+    most = _PACKED_THREADS // (warps * lanes)
     best = _Shape(warps, target.lanes, max(each // (most * _PACKED_WAVES), 1), most)
-    staged = [best._replace(occupancy=blocks, is_staged=True) for blocks in range(most, most // 2, -1)]
-    return [*staged * target.loads_ahead, *(best._replace(occupancy=blocks) for blocks in range(most, 0, -1))]
+    sizes = (sum(run.size for run in x.runs) for part in parts if isinstance(x := part.weights.form, Unpacking))
+    may_stage = target.loads_ahead and max(sizes) <= _MOST_STAGED_BYTES
+    staged = [best._replace(occupancy=blocks, is_staged=True) for blocks in range(most, most // 2, -1) if may_stage]
+    return [*staged, *(best._replace(occupancy=blocks) for blocks in range(most, 0, -1))]
 
 
 def _step(depth: int) -> int:
