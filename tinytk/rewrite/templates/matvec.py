@@ -92,8 +92,9 @@ def _shapes(target: tk.Target, parts: Sequence[Part[tk.Global]], depth: int) -> 
             for blocks in range(_DENSE_BLOCKS if rows.size == 1 else 2, 0, -1)
         ]
     each = ceildiv(lines, target.lanes * target.multiprocessors)  # groups of columns for a multiprocessor
-    # Small blocks stall each other least. Their warps are a power of two, since threads divide the vectors only so.
-    blocks = 1 if each == 1 else _PACKED_BLOCKS
+    # Small blocks stall each other least, but a few would pile onto the multiprocessors that are free first.
+    blocks = 1 if each == 1 else 2 if each < _PACKED_BLOCKS else _PACKED_BLOCKS
+    # A power of two, since threads divide the vectors only so.
     warps = min(2 ** (form.chunk.size - 1).bit_length(), _PACKED_THREADS // blocks // lanes)
     most = _PACKED_THREADS // (warps * lanes)
     best = _Shape(warps, target.lanes, max(each // (most * _PACKED_WAVES), 1), most)
