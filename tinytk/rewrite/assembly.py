@@ -19,9 +19,10 @@ from .expressions import is_stored
 from .extents import Extents
 from .fusion import Precedence, Refused, fused
 from .graph import Graph
-from .launches import Launch, batched, launch_of, launch_of_merged
+from .launches import Launch, batched, launch_of_sweep
 from .merging import merged
-from .plans import Scatter
+from .plans import Product, Scatter
+from .product_launches import launch_of_merged, launch_of_product
 from .reuse import overwrites
 from .roots import Roots
 from .traversal import inputs_first, with_sources
@@ -54,7 +55,11 @@ def _launches(roots: Roots) -> list[Launch]:
     extents = Extents(roots, pieces)
     launches = [launch_of_merged(each, readers, extents) for each in merged(pieces, readers, precedence)]
     done = {piece for launch in launches for piece in launch.pieces}
-    launches += [launch_of(piece, piece.stored(readers), reused, extents) for piece in pieces if piece not in done]
+    for piece in (piece for piece in pieces if piece not in done):
+        if isinstance(piece.anchor, Product):
+            launches.append(launch_of_product(piece, piece.stored(readers), extents))
+        else:
+            launches.append(launch_of_sweep(piece, piece.stored(readers), reused, extents))
     return batched(launches, precedence)
 
 

@@ -37,8 +37,7 @@ def merged(pieces: Sequence[Piece], readers: Mapping[UOp, set[UOp]], precedence:
             groups[plan.a, plan.axes[:-1], type(plan.weights.form)].append(piece)
     for group in groups.values():
         for products in _independent(group, precedence):
-            plan = products[0].anchor
-            assert isinstance(plan, Matvec)
+            plan = matvec_of(products[0])
             producer = producers.get(plan.a.tensor)
             if (
                 producer is not None
@@ -49,6 +48,11 @@ def merged(pieces: Sequence[Piece], readers: Mapping[UOp, set[UOp]], precedence:
                 yield Merged(products, producer)
             else:
                 yield Merged(products)
+
+
+def matvec_of(piece: Piece) -> Matvec:
+    assert isinstance(piece.anchor, Matvec)
+    return piece.anchor
 
 
 def placed(prologue: Piece, plan: Matvec) -> Mapping[Axis, Index]:
@@ -72,13 +76,12 @@ def _independent(group: Sequence[Piece], precedence: Precedence) -> Iterator[lis
 
 
 def _is_prologue(piece: Piece, products: Sequence[Piece], readers: Mapping[UOp, set[UOp]]) -> bool:
-    plan = products[0].anchor
-    assert isinstance(plan, Matvec)
+    plan = matvec_of(products[0])
     vectors, anchor = plan.a.tensor, piece.anchor
     if anchor is not None and not (isinstance(anchor, Reduction) and anchor.space.summed.size == plan.depth.size):
         return False
     is_read_otherwise = any(load.tensor is vectors for product in products for load in product.loads)
-    is_read_otherwise |= any(vectors in each.anchor.operands[1:] for each in products if each.anchor is not None)
+    is_read_otherwise |= any(vectors in matvec_of(each).operands[1:] for each in products)
     if (
         piece.stored(readers) != [vectors]
         or vectors.op is Ops.AFTER

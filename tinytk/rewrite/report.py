@@ -24,7 +24,7 @@ from .products import is_product
 from .roots import COPY, FOLLOWS, Roots
 from .stores import stored_value
 from .traversal import inputs_first, sources
-from .views import size_of
+from .views import bytes_of, size_of
 
 TAKEN = "taken over"
 _OPERATIONS_PER_BYTE = 200  # that a GPU does in the same time
@@ -78,7 +78,7 @@ def attention(swapped: Swapped) -> Work:
     q, k, v = arguments[:3]
     what = f"{'the gradients of ' * is_backward}q {_shape(q)} and k {_shape(k)}, {_name(q)}"
     operations = (BACKWARD if is_backward else FORWARD)(forward.inputs(arguments), scoring=forward.scoring)
-    moved = sum(size_of(u) * u.dtype.itemsize for u in (q, k, v, q, *(q, k, v) * is_backward))
+    moved = bytes_of(q, k, v, q, *(q, k, v) * is_backward)
     outcome = "left: its kernel does not fit on this GPU" if swapped.value is None else TAKEN
     return Work("attention", what, outcome, operations, moved)
 
@@ -115,7 +115,7 @@ def left(roots: Roots) -> Iterator[Work]:
 
 
 def left_whole(graph: UOp, reason: str) -> Work:
-    size = sum(size_of(u) * u.dtype.itemsize for u in graph.toposort(enter_calls=False) if u.op is Ops.PARAM)
+    size = bytes_of(*(u for u in graph.toposort(enter_calls=False) if u.op is Ops.PARAM))
     return Work("all", "a whole graph", f"left: {reason}", 0, size)
 
 

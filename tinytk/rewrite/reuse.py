@@ -10,7 +10,7 @@ from tinygrad.uop.ops import Ops
 from .pieces import Piece
 from .plans import Product, Reduction
 from .templates.recipe import depths
-from .views import Element, size_of
+from .views import Element, bytes_of, size_of
 
 _LEAST_BYTES = 2**26
 
@@ -44,6 +44,6 @@ def _stored_last(piece: Piece, readers: Mapping[UOp, set[UOp]]) -> UOp | None:
     stages = depths(steps)
     stored = [u for u in piece.stored(readers) if piece.space.summed in results[u][0].axes]
     last = max(stored, key=lambda u: stages[results[u][1]], default=None)
-    if last is None or size_of(last) * last.dtype.itemsize < _LEAST_BYTES:
+    if last is None or bytes_of(last) < _LEAST_BYTES:
         return None
     return last if max(stages) <= stages[results[last][1]] + 1 else None

@@ -38,6 +38,10 @@ def size_of(u: UOp) -> int:
     return math.prod(shape if all_int(shape := u.shape) else u.max_shape)
 
 
+def bytes_of(*tensors: UOp) -> int:
+    return sum(size_of(u) * u.dtype.itemsize for u in tensors)
+
+
 def is_static(u: UOp) -> bool:
     """Whether it has elements, and neither its shape nor where it cuts its source is symbolic."""
     if not has_shape(u) or not all_int(u.shape) or 0 in u.shape:
