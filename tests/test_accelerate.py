@@ -1,6 +1,9 @@
 """accelerate(): what it takes over, that tinygrad's meaning stays, and the ways out."""
 import functools
+import os
 import re
+import subprocess
+import sys
 import warnings
 
 import numpy as np
@@ -565,3 +568,17 @@ def test_tinygrads_counters_get_true_figures(cpu):
 def test_bad_options_are_refused(options):
     with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         tk.accelerate(**options)
+
+
+def test_checking_checks_a_processes_first_graph():
+    script = """
+import numpy as np, tinytk as tk
+from tinygrad import Tensor
+from tinygrad.uop.ops import Ops
+x = Tensor(np.ones(64, np.float32)).realize()
+tk.rewrite.templates.elements._OPERATIONS[Ops.SQRT] = lambda x: x + 1
+tk.accelerate(check=True)
+x.sqrt().realize()
+"""
+    done = subprocess.run([sys.executable, "-c", script], env=os.environ | {"DEV": "CPU", "CCACHE": "0"}, capture_output=True, text=True)
+    assert "Disagreement" in done.stderr

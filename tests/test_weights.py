@@ -228,3 +228,29 @@ def random_layer(seed):
 @pytest.mark.parametrize("seed", [*range(3), *map(sweep, range(3, 8))])
 def test_a_random_layer_gives_tinygrads_values(main_target, seed):
     same_with_it_on(lambda: random_layer(seed), 1e-2)
+
+
+def test_a_tensor_that_is_read_both_cut_and_whole_is_computed_whole(main_target):
+    def program():
+        @function
+        def scores(x, n):
+            h = (x * 2 + 1).contiguous()
+            return (h[:n] @ h.T).pad_to(4, None).contiguous()
+        return [scores(tensor(randn(64, 128)), Variable("n", 1, 4).bind(2))]
+    assert taken(same_with_it_on(program), "products")
+
+
+def test_nothing_divides_by_what_lies_beyond_a_length(cpu):
+    def program():
+        a, b = (Tensor(np.random.default_rng(seed).integers(1, 99, (100, 64), np.int32)).realize()[: Variable("n", 1, 100).bind(7)] for seed in (0, 1))
+        return [(a % b.flip(1)).sum(1).pad_to(100).contiguous()]
+    same_with_it_on(program)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_a_zero_weight_hides_a_huge_activation(main_target, dtype):
+    codes, x = np.random.default_rng(0).integers(-9, 9, (32, 128)).astype(dtype), randn(1, 128)
+    codes[:, 5], x[0, 5] = 0, 1e6
+    with tk.accelerate() as switch:
+        assert error(tensor(x) @ (Tensor(codes).realize().float() * 0.5).T, x @ codes.T * 0.5) < 1e-5
+    assert products(switch) == ["1x128 @ 128x32, float by packed weights"]

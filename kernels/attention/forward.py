@@ -12,6 +12,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..repack import loadable
+from ..units import FLOAT16_HEADROOM, unit_for
 from . import work
 from .jobs import Jobs
 from .pages import PagedTokens
@@ -100,7 +101,7 @@ def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnorma
     units = None
     if rescales_queries(scores.scoring, inputs):
         wide = ker.load(padded(scores.of_queries(inputs.q), dtypes.float32)[rows])
-        units = float16_units(tk.abs(wide).max(1))
+        units = unit_for(tk.abs(wide).max(1), FLOAT16_HEADROOM)
         q = ker.share((wide / units).cast(key_dtype))
     operands = Operands(
         q=q,
@@ -165,13 +166,6 @@ def _seen_tokens(scores: Scores, tensor: tk.Global, dtype: DType) -> tk.Global |
 def rescales_queries(scoring: Scoring, inputs: Inputs[Tensor] | Inputs[tk.Global]) -> bool:
     """A float16 cache is read as it is. Queries of a wider range are scaled into float16's, row by row."""
     return scoring.tf32 and scoring.key_dtype is None and inputs.k.dtype == inputs.v.dtype == dtypes.float16
-
-
-def float16_units(largest: tk.RegisterTile) -> tk.RegisterTile:
-    """Powers of two, of which each row's largest magnitude is about 2 ** 14."""
-    powers = (largest.bitcast(dtypes.uint32) & 0x7F800000).bitcast(dtypes.float32)
-    units: tk.RegisterTile = tk.minimum(tk.maximum(powers * 2.0**-14, 2.0**-126), 2.0**113)
-    return units
 
 
 def _operand_dtypes(

@@ -17,6 +17,11 @@ Inspector: TypeAlias = Callable[..., Exception | None]  # it gets a flat array f
 _inspectors: dict[str, Inspector] = {}  # by the kernel's name
 
 
+def install() -> None:
+    """Before the first graph is scheduled, since by then tinygrad has looked up what will run it."""
+    tensor.run_linear = _run_with_probes
+
+
 def are_run() -> bool:
     """TinyJit would launch a probe like any kernel."""
     return not capturing
@@ -26,7 +31,6 @@ def probe(values: Sequence[UOp], inspector: Inspector) -> UOp:
     """What to add to the graph's SINK."""
     name = f"tk_probe{len(_inspectors)}"
     _inspectors[name] = inspector
-    tensor.run_linear = _run_with_probes
     copies = [u.pad_to(u.max_shape).clone(values[0].device) for u in values]
     return UOp.custom_kernel(*copies, fxn=lambda *_: UOp.sink(arg=KernelInfo(name)))[0]
 

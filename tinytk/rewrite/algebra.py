@@ -69,7 +69,7 @@ class Steps:
         if op is Ops.WHERE and values[0] is not None:
             chosen = sources[1 if values[0] else 2]
             return chosen if self.steps[chosen].dtype == dtype else self.cast(chosen, dtype)
-        if op in _WRAPPING and dtype in dtypes.uints:  # as in x + -1, where the language would refuse the constant
+        if op in _WRAPPING and dtype in dtypes.ints:  # as in a uint32 + -1, where the language refuses the constant
             pairs = zip(sources, values, strict=True)
             sources = tuple(x if value is None else self.constant(truncate[dtype](value), dtype) for x, value in pairs)
         if op is Ops.POW:

@@ -85,8 +85,10 @@ class Extents:
         if digit is None or digit.of not in axes or any(other != position for other in others):
             return {}
         self.limits[piece] = Limit(digit, extents[0].length)
-        factors = piece.anchor.factors if isinstance(piece.anchor, Product) else []
-        return _extents_of([*piece.loads, *factors], position, extents[0])
+        if not isinstance(plan := piece.anchor, Product):
+            return _extents_of(piece.loads, position, extents[0])
+        read_whole = dict.fromkeys(view.tensor for view in plan.views)
+        return _extents_of([*piece.loads, *plan.factors], position, extents[0]) | read_whole
 
 
 def _cut_by(u: UOp) -> Extent | None:

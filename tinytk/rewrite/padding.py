@@ -17,6 +17,7 @@ from .templates.elements import ELEMENTWISE
 from .traversal import inputs_first, readers_in, sources, with_sources
 from .views import size_of
 
+_DIVISIONS = (Ops.CDIV, Ops.CMOD, Ops.FLOORDIV, Ops.FLOORMOD)
 _LEAST_TERMS = 2**12  # with fewer, tinygrad's one kernel is faster than ours and a copy
 
 
@@ -84,6 +85,8 @@ class Padding:
             return None
         if u.op is Ops.PARAM:  # its memory has that shape already
             return None if u in self._written else _at_largest(u)
+        if u.op in _DIVISIONS and _is_symbolic(u.src[1]) and u.src[1].base.op is not Ops.CONST:
+            return None  # a zero in the rest of the divisor would stop a CPU
         if u.op in (*ELEMENTWISE, Ops.STACK, Ops.PERMUTE, Ops.CONTIGUOUS):
             return with_sources(u, self._padded) if _broadcasts_alike(u) else None
         if not sources(u) or not has_shape(source := u.src[0]):

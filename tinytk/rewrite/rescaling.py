@@ -12,14 +12,11 @@ from tinygrad.uop.ops import Ops
 import tinytk as tk
 
 from ..adapter.graphs import reduced
+from ..kernels.units import EXPONENT_BITS, FLOAT16_HEADROOM, GREATEST, LEAST
 from .plans import Rewritten
 from .settings import Precision
 from .terms import Terms, count, position
 from .views import Element, size_of
-
-_EXPONENT_BITS = 0x7F800000
-_LARGEST = 2.0**14
-_UNITS = 2.0**-126, 2.0**113  # the least and the greatest, for a row of zeros and for one with an infinity
 
 
 def rescaled(terms: Terms, a: Element, b: Element, target: tk.Target, precision: Precision) -> Rewritten | None:
@@ -42,6 +39,7 @@ def rescaled(terms: Terms, a: Element, b: Element, target: tk.Target, precision:
 
 
 def _units(matrix: UOp) -> UOp:
+    """`unit_for`, in the graph."""
     largest = reduced(matrix.maximum(-matrix), Ops.MAX, 1).reshape(-1, 1)
-    power = (largest.bitcast(dtypes.uint32) & _EXPONENT_BITS).bitcast(dtypes.float32)
-    return (power * (1 / _LARGEST)).clip(*_UNITS)
+    power = (largest.bitcast(dtypes.uint32) & EXPONENT_BITS).bitcast(dtypes.float32)
+    return (power * (1 / FLOAT16_HEADROOM)).clip(LEAST, GREATEST)

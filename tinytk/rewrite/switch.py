@@ -48,6 +48,8 @@ class Switch:
         self._rewriter = Rewriter(settings)
         self._undo = contextlib.ExitStack()
         self._is_off = os.environ.get("TINYTK_ACCELERATE") == "0"
+        if settings.check:
+            probes.install()
         if not self._is_off:
             self._undo.enter_context(scheduling.install(self._rewriter))
         if not self._is_off and "attention" not in settings.without:

@@ -21,21 +21,20 @@ from tinygrad.uop.ops import Ops
 
 import tinytk as tk
 
+from ...kernels.units import unit_for
 from ..indices import Index
 from .bits import Bits
 from .unpacking import Column, InRun, Value
 
 LANES, FACTS = 32, 4  # of x, that are scaled together, and the numbers that follow them
 _HALF = LANES // 2
-_RAISED = 2.0**64  # what the largest of them is scaled to
-_EXPONENT_BITS, _UNITS = 0x7F800000, (2.0**-126, 2.0**126)
+_RAISED = 2.0**32  # what the largest of them is scaled to
+_GREATEST_OFFSET = 32  # that is taken out of the sum. A larger one would cancel too many of its bits
 
 
 def raised(x: list[tk.Scalar]) -> list[tk.Scalar]:
     """The lanes scaled up, and then what `dot` needs to know of them."""
-    largest = functools.reduce(tk.maximum, map(tk.abs, x))
-    power = (largest.bitcast(dtypes.uint32) & _EXPONENT_BITS).bitcast(dtypes.float32)
-    unit = tk.minimum(tk.maximum(power, _UNITS[0]), _UNITS[1])
+    unit = unit_for(functools.reduce(tk.maximum, map(tk.abs, x)))
     plain = [each / unit for each in x]
     first, second = _sum(plain[:_HALF]), _sum(plain[_HALF:])
     return [*(each * _RAISED for each in plain), unit, first, second, first + second]
@@ -82,8 +81,9 @@ class Factoring(Column):
         if step.dtype != dtypes.float32 or sum(are_fine) != 1:
             return super().applied(which, sources)
         fine = sources[are_fine.index(True)]
-        if step.op is Ops.CAST and isinstance(fine, Bits) and (found := fine.as_subnormal(self.word)) is not None:
-            return _Affine(*found, offset=fine.offset)
+        if step.op is Ops.CAST and isinstance(fine, Bits) and abs(fine.offset) <= _GREATEST_OFFSET:
+            found = fine.as_subnormal(self.word)
+            return super().applied(which, sources) if found is None else _Affine(*found, offset=fine.offset)
         if step.op not in (Ops.MUL, Ops.ADD):
             return super().applied(which, sources)
         affine, shared = self._affine(fine), self.scalar(sources[are_fine.index(False)], dtypes.float32)

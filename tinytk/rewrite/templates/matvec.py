@@ -15,7 +15,7 @@ from ..indices import Axis
 from . import dots
 from .epilogue import Epilogue, finish
 from .limit import Limit, skip_beyond
-from .prologue import Prologue, Vectors, in_shared, raised
+from .prologue import Prologue, Vectors, in_shared, prepared
 from .unpacking import Chunk, Stage, Tensor, Unpacking, with_tables
 from .weights import Dense, Weights, with_expert
 
@@ -71,7 +71,7 @@ def matvec(
                 each.fetch(0, ker.warp.index)
         x: Vectors
         if isinstance(vectors, Prologue):
-            x = (raised if packed else in_shared)(ker, vectors, axes, rows, depth, _step(depth.size))
+            x = (prepared if packed else in_shared)(ker, vectors, axes, rows, depth, _step(depth.size))
         else:
             x = [vectors[*batch, tk.Span(row, 1)] for row in range(rows.size)]
         for each, is_due in zip(jobs, are_due, strict=True):

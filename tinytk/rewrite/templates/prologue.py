@@ -16,7 +16,7 @@ from .elements import Elements, at_position, identity, reduced
 from .recipe import Access, Recipe
 from .unpacking import Tensor
 
-Vectors: TypeAlias = Sequence[tk.Global | tk.SharedTile]  # each is one row, unless it comes from `raised`
+Vectors: TypeAlias = Sequence[tk.Global | tk.SharedTile]  # each is one row, unless it comes from `prepared`
 _MOST_ELEMENTS = 2**14
 _PADDING, _SPARE_BYTES = 2048, 8192  # the most elements beyond the depth, and the kernel's other shared memory
 
@@ -45,7 +45,7 @@ def in_shared(
     return vectors
 
 
-def raised(
+def prepared(
     ker: tk.Block, prologue: Prologue[tk.Global], batch: Mapping[Axis, Any], rows: Axis, depth: Axis, step: int
 ) -> Vectors:
     """A row of each has what `dots.raised` makes of its lanes. On a CPU subnormals are slow, so it gets plain ones."""
