@@ -243,7 +243,7 @@ def test_a_tensor_that_is_read_both_cut_and_whole_is_computed_whole(main_target)
 def test_nothing_divides_by_what_lies_beyond_a_length(cpu):
     def program():
         a, b = (Tensor(np.random.default_rng(seed).integers(1, 99, (100, 64), np.int32)).realize()[: Variable("n", 1, 100).bind(7)] for seed in (0, 1))
-        return [(a % b.flip(1)).sum(1).pad_to(100).contiguous()]
+        return [(a % b.flip(1)).sum(1).sum()]
     same_with_it_on(program)
 
 

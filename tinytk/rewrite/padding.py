@@ -45,6 +45,9 @@ class Padding:
         if u.op is Ops.AFTER:
             self._result(u)
             return
+        if u.op in _DIVISIONS and _is_symbolic(u.src[1]) and u.src[1].device is not None:
+            self._values[u] = self._values[u].contiguous()  # or a CPU would stop at a zero in the rest of the divisor
+            return
         if (twin := self._twin(u)) is None or twin.shape != u.max_shape:
             return
         self._twins[u] = twin
@@ -85,8 +88,6 @@ class Padding:
             return None
         if u.op is Ops.PARAM:  # its memory has that shape already
             return None if u in self._written else _at_largest(u)
-        if u.op in _DIVISIONS and _is_symbolic(u.src[1]) and u.src[1].base.op is not Ops.CONST:
-            return None  # a zero in the rest of the divisor would stop a CPU
         if u.op in (*ELEMENTWISE, Ops.STACK, Ops.PERMUTE, Ops.CONTIGUOUS):
             return with_sources(u, self._padded) if _broadcasts_alike(u) else None
         if not sources(u) or not has_shape(source := u.src[0]):
