@@ -24,6 +24,10 @@ def largest(size: Size) -> int:
     return size if isinstance(size, int) else int(size.vmax)
 
 
+def smallest(size: Size) -> int:
+    return size if isinstance(size, int) else int(size.vmin)
+
+
 def last_symbolic_axis(shape: Sequence[Size]) -> int:
     return max(axis for axis, size in enumerate(shape) if not isinstance(size, int))
 

@@ -176,13 +176,13 @@ def generation_inputs():
     return inputs, reference.path_attention(np, **inputs, use_cache=True)
 
 
-def step_arguments(inputs, positions, keys):
+def step_arguments(inputs, positions, keys, count=1):
     """With NaN wherever a step must not look."""
     def until(x, extra):
         return np.stack([np.concatenate([row[:, :t + extra], row[:, t + extra:] * np.nan], 1) for row, t in zip(x, positions, strict=True)])
 
-    token = [np.stack([row[:, t:t + 1] for row, t in zip(inputs[name], positions, strict=True)]) for name in ("q", "k", "w", "beta")]
-    return [tensor(x) for x in (*token, until(keys, 0), until(inputs["v"], 1), until(inputs["g"], 1))]
+    token = [np.stack([row[:, t:t + count] for row, t in zip(inputs[name], positions, strict=True)]) for name in ("q", "k", "w", "beta")]
+    return [tensor(x) for x in (*token, until(keys, 0), until(inputs["v"], count), until(inputs["g"], count))]
 
 
 def test_prefill_and_steps_equal_one_call(main_target):
@@ -203,6 +203,65 @@ def test_a_step_takes_a_position_for_each_row(target):
     *given, g = step_arguments(inputs, [0, 69], np.pad(keys, ((0, 0), (0, 0), (0, 1), (0, 0))))
     o = array(path_attention_step(*given, tensor([0, 69]), g)[0])
     assert error(o[:, :, 0], np.stack([want[0, :, 0], want[1, :, 69]])) < 1e-5
+
+
+def cache_after(inputs, lengths):
+    """Each row's exact key cache, padded with zeros."""
+    caches = np.zeros_like(inputs["k"])
+    for row, length in enumerate(lengths):
+        caches[row, :, :length] = reference.path_attention(np, **{name: x[row:row + 1, :, :length] for name, x in inputs.items()}, use_cache=True)[1][0]
+    return caches
+
+
+def long_generation_inputs():
+    """The capacity is enough for two splits, and the gate is weak enough for both to count."""
+    inputs = make(batch=2, heads=2, length=530, dim=20, key_heads=1, value_dim=7, gated=True)
+    return {name: rounded(x / 20 if name == "g" else x, F32) for name, x in inputs.items()}
+
+
+def check_several_tokens(positions, count, limit, given_positions=None):
+    inputs = long_generation_inputs()
+    want = reference.path_attention(np, **inputs)[0]
+    *given, g = step_arguments(inputs, positions, cache_after(inputs, positions), count)
+    o, keys = path_attention_step(*given, tensor(given_positions or positions), g)
+    Tensor.realize(o, keys)
+    for row, t in enumerate(positions):
+        assert error(array(o)[row], want[row, :, t:t + count]) < limit and not array(keys)[row, :, t + count:].any()
+    assert keys.dtype == F32 and error(keys, cache_after(inputs, [t + count for t in positions])) < min(limit, 2e-3)
+
+
+def test_several_tokens_on_every_target(target):
+    check_several_tokens([3, 395], 135, 1e-2 if target.is_gpu else 1e-5)
+
+
+def test_several_tokens_are_clamped_into_the_cache(cpu):
+    check_several_tokens([0, 395], 135, 1e-5, given_positions=[-7, 2**31 - 1])
+
+
+def test_several_tokens_equal_single_steps(cpu):
+    inputs = long_generation_inputs()
+    jitted = TinyJit(lambda *given, position: [x.realize() for x in path_attention_step(*given[:6], position, given[6])])
+    keys = cache_after(inputs, [250, 250])
+    for start in 250, 253, 256:
+        o, cache = jitted(*step_arguments(inputs, [start] * 2, keys, 3), position=Variable("position", 0, 527).bind(start))
+        for t in range(start, start + 3):
+            *given, g = step_arguments(inputs, [t, t], keys)
+            row, keys = map(array, path_attention_step(*given, t, g))
+            assert error(array(o)[:, :, t - start, None], row) < 1e-5
+        assert error(cache, keys) < 1e-5
+
+
+def test_no_new_tokens_keep_the_cache(cpu):
+    keys, none = randn(1, 1, 8, 4), Tensor.empty(1, 1, 0, 4)
+    o, cache = path_attention_step(none, none, none, none[..., 0], tensor(keys), tensor(keys), 8)
+    assert o.shape == (1, 1, 0, 4) and error(cache, keys) < 1e-6
+
+
+@pytest.mark.parametrize("count, position, message", [(3, 6, "from 0 to 5, the cache's last place with room for 3 tokens"), (9, 0, "9 tokens must fit")])
+def test_several_tokens_must_fit(cpu, count, position, message):
+    tokens, cache = Tensor.empty(2, 1, count, 4), Tensor.empty(2, 1, 8, 4)
+    with pytest.raises(ValueError, match=message):
+        path_attention_step(tokens, tokens, tokens, tokens[..., 0], cache, cache, position)
 
 
 def test_a_step_merges_many_chunks(cpu):

@@ -56,13 +56,14 @@ class Arguments(dict[str, Tensor]):
         return f"[{', '.join(names[:rank])}]"
 
 
-def check_position(position: object, batch: int, capacity: int, like: Tensor) -> Tensor:
+def check_position(position: object, batch: int, capacity: int, tokens: int, like: Tensor) -> Tensor:
     """As an int32 Tensor, so that a new value never recompiles. A Tensor's contents are clamped in the kernel."""
     if isinstance(position, UOp):
         position = Tensor(position)
     elif isinstance(position, numbers.Integral) and not isinstance(position, bool):
-        if not 0 <= int(position) < capacity:
-            raise ValueError(f"position must be from 0 to {capacity - 1}, the cache's last place, got {position}")
+        if not 0 <= int(position) <= capacity - tokens:
+            place = "the cache's last place" + ("" if tokens == 1 else f" with room for {tokens} tokens")
+            raise ValueError(f"position must be from 0 to {capacity - tokens}, {place}, got {position}")
         position = int_tensor([int(position)], like)
     if not isinstance(position, Tensor) or not dtypes.is_int(position.dtype):
         raise TypeError(f"position must be an int, a bound Variable or an int Tensor, got {position!r}")

@@ -38,27 +38,21 @@ class Saved(NamedTuple):
     attention: Attention[Tensor]
 
 
-def plan_for(inputs: Inputs, scale: float) -> Plan:
-    widest = max(padded_dim(inputs.q.max_shape[3]), padded_value_dim(inputs.v.max_shape[3]))
-    return Plan(block_size(tk.target_for(inputs.q.device), widest), scale)
+def plan_for(q: Tensor, v: Tensor, scale: float) -> Plan:
+    widest = max(padded_dim(q.max_shape[3]), padded_value_dim(v.max_shape[3]))
+    return Plan(block_size(tk.target_for(q.device), widest), scale)
 
 
 def forward(inputs: Inputs, cu_seqlens: Tensor | None, plan: Plan, use_cache: bool) -> tuple[Results, Saved]:
-    q, k, v, w, beta, g = inputs
+    q, k, _, w, beta, _ = inputs
     room = Room(plan, cu_seqlens, q.shape[2])
-    dtype = gradient_dtype(tk.target_for(q.device), q.dtype, k.dtype, v.dtype)
-
-    leaves, solved = _solve_blocks(Tokens(q, k, w, beta), room)
-    levels = _carry_up(leaves, solved.wy, room, dtype)
-    gates = None if g is None else _sum_gates(g, room)
-    attended = Attended(levels, v, gates)
-    attention = _attend(q, leaves.local, attended, room)
-
-    key_cache = _carry_to_end(k, leaves.k_end, solved.wy, room) if use_cache else None
+    leaves, solved = solve_blocks(Tokens(q, k, w, beta), room)
+    attended, attention = attend_to_blocks(inputs, leaves, solved.wy, room)
+    key_cache = carry_to_end(k, leaves.k_end, solved.wy, room) if use_cache else None
     return Results(attention.o, key_cache), Saved(inputs, cu_seqlens, solved, leaves.local, attended, attention)
 
 
-def _solve_blocks(tokens: Tokens[Tensor], room: Room) -> tuple[Leaves[Tensor], Solved[Tensor]]:
+def solve_blocks(tokens: Tokens[Tensor], room: Room) -> tuple[Leaves[Tensor], Solved[Tensor]]:
     dim = padded_dim(tokens.q.max_shape[3])
     dtype = reflection_dtype(tk.target_for(tokens.q.device))
     vectors = per_head(tokens.k, room.tokens, dim, dtype=dtype)
@@ -70,6 +64,17 @@ def _solve_blocks(tokens: Tokens[Tensor], room: Room) -> tuple[Leaves[Tensor], S
     )
     solved = Solved(WY(w=vectors, u=vectors), z=squares, inverse=Split(squares, squares))
     return path_solve(leaves, solved, tokens, room.extent, plan=room.plan)
+
+
+def attend_to_blocks(
+    inputs: Inputs, leaves: Leaves[Tensor], wy: WY[Tensor], room: Room
+) -> tuple[Attended[Tensor], Attention[Tensor]]:
+    q, k, v, _, _, g = inputs
+    dtype = gradient_dtype(tk.target_for(q.device), q.dtype, k.dtype, v.dtype)
+    levels = _carry_up(leaves, wy, room, dtype)
+    gates = None if g is None else _sum_gates(g, room)
+    attended = Attended(levels, v, gates)
+    return attended, _attend(q, leaves.local, attended, room)
 
 
 def node_products(wy: WY[Tensor], room: Room, dtype: DType) -> Tensor:
@@ -108,7 +113,7 @@ def _attend(q: Tensor, local: Tensor, attended: Attended[Tensor], room: Room) ->
     return attention
 
 
-def _carry_to_end(k: Tensor, k_end: Tensor, wy: WY[Tensor], room: Room) -> Tensor:
+def carry_to_end(k: Tensor, k_end: Tensor, wy: WY[Tensor], room: Room) -> Tensor:
     output = tk.Output.like(k, dtype=dtypes.float32, zeroed=room.packed)
     (key_cache,) = path_cache(output, k_end, wy, room.extent, plan=room.plan)
     return key_cache

@@ -11,9 +11,10 @@ import tinytk as tk
 
 from ..checks import check_flags, scale_or_default, warn_if_swapped
 from ..packing import check_cu_seqlens
-from ..sizes import largest
+from ..sizes import is_one, largest, smallest
 from .arguments import Arguments, check_position
 from .backward import backward
+from .extend import extend
 from .forward import Results, Saved, forward, plan_for
 from .groups import Inputs, Tokens
 from .step import Cache, step
@@ -46,8 +47,7 @@ def path_attention(
     given = Arguments(head_first, g, q=q, k=k, v=v, w=w, beta=beta)
     batch, heads, longest, dim = given["q"].max_shape
     length = given["q"].shape[2]
-    if longest > LONGEST:
-        raise ValueError(f"q may have at most {LONGEST} tokens, got {longest}")
+    _check_length(longest)
     given.require("k", batch, given.key_heads, length, dim)
     given.require("v", batch, given.key_heads, length, given.value_dim("v"))
     given.require("w", batch, given.key_heads, length, dim)
@@ -57,9 +57,14 @@ def path_attention(
     bounds = check_cu_seqlens(cu_seqlens, batch, longest, q)
 
     inputs = Inputs(given["q"], given["k"], given["v"], given["w"], given["beta"], given.get("g"))
-    plan = plan_for(inputs, scale_or_default(scale, dim))
+    plan = plan_for(inputs.q, inputs.v, scale_or_default(scale, dim))
     o, key_cache = _attention(inputs, bounds, plan=plan, use_cache=use_cache, deterministic=deterministic)
     return given.turned(o), None if key_cache is None else given.turned(key_cache)
+
+
+def _check_length(longest: int) -> None:
+    if longest > LONGEST:
+        raise ValueError(f"q may have at most {LONGEST} tokens, got {longest}")
 
 
 @tk.op
@@ -91,38 +96,42 @@ def path_attention_step(
     *,
     head_first: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Attends from one new token at `position`: an int, a bound Variable, or an int Tensor of one entry or B.
+    """Attends from T new tokens that start at `position`: an int, a bound Variable, or an int Tensor of one entry or B.
 
-    q, k, w and beta are that token's, with a time axis of 1. `key_cache` [B, Hk, capacity, K] holds the carried keys
-    before `position`. `value_cache` [B, Hk, capacity, V] and g [B, H, capacity] hold every token's up to and including
-    it; what follows is never read.
+    q, k, w and beta are those tokens', with a time axis of T. `key_cache` [B, Hk, capacity, K] holds the carried keys
+    before `position`. `value_cache` [B, Hk, capacity, V] and g [B, H, capacity] hold every token's before
+    `position + T`; what follows is never read.
 
-    Returns the output [B, H, 1, V], and the next key cache in float32. Neither has a gradient.
+    Returns the output [B, H, T, V], and the next key cache in float32. Neither has a gradient.
     """
     check_flags(head_first=head_first)
     given = Arguments(head_first, g, q=q, k=k, w=w, beta=beta, key_cache=key_cache, value_cache=value_cache)
-    batch, heads, _, dim = given["q"].max_shape
+    batch, heads, longest, dim = given["q"].max_shape
+    length = given["q"].shape[2]
     capacity = given["key_cache"].shape[2]
-    given.require("q", batch, heads, 1, dim)
-    given.require("k", batch, given.key_heads, 1, dim)
-    given.require("w", batch, given.key_heads, 1, dim)
-    given.require("beta", batch, given.key_heads, 1)
+    _check_length(longest)
+    given.require("k", batch, given.key_heads, length, dim)
+    given.require("w", batch, given.key_heads, length, dim)
+    given.require("beta", batch, given.key_heads, length)
     given.require("key_cache", batch, given.key_heads, 1 if largest(capacity) == 0 else capacity, dim)
     given.require("value_cache", batch, given.key_heads, capacity, given.value_dim("value_cache"))
     given.require("g", batch, heads, capacity)
-    position = check_position(position, batch, largest(capacity), q)
+    if smallest(length) > largest(capacity):
+        raise ValueError(f"q's {smallest(length)} tokens must fit in key_cache, whose capacity is {largest(capacity)}")
+    position = check_position(position, batch, largest(capacity), smallest(length), q)
 
-    token = Tokens(given["q"], given["k"], given["w"], given["beta"])
+    tokens = Tokens(given["q"], given["k"], given["w"], given["beta"])
     cache = Cache(given["key_cache"], given["value_cache"], given.get("g"))
-    o, new_keys = _step(token, cache, position, scale=scale_or_default(scale, dim))
+    o, new_keys = _step(tokens, cache, position, scale=scale_or_default(scale, dim))
     return given.turned(o), given.turned(new_keys)
 
 
 @tk.op
 def _step(
-    token: Tokens[Tensor], cache: Cache[Tensor], position: Tensor, *, scale: float
+    tokens: Tokens[Tensor], cache: Cache[Tensor], position: Tensor, *, scale: float
 ) -> tuple[tuple[Tensor, Tensor], None]:
-    return step(token, cache, position, scale), None
+    advance = step if is_one(tokens.q.shape[2]) else extend
+    return advance(tokens, cache, position, scale), None
 
 
 @_step.gradient

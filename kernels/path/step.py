@@ -21,7 +21,7 @@ _PEAK, _TOTAL, _GATE = range(3)  # the planes of `Partials.stats`
 
 
 class Cache(NamedTuple, Generic[T]):
-    """The carried keys before the new token, and the values and gates up to and including it."""
+    """The carried keys before the new tokens, and the values and gates up to and including them."""
 
     keys: T
     values: T
@@ -52,9 +52,9 @@ def step(token: Tokens[Tensor], cache: Cache[Tensor], position: Tensor, scale: f
     return o, new_keys
 
 
-def _clamped_position(ker: tk.Block, position: tk.Global, batch: tk.Scalar, capacity: tk.Int) -> tk.Scalar:
+def clamped_position(ker: tk.Block, position: tk.Global, batch: tk.Scalar, last: tk.Int) -> tk.Scalar:
     given = position[0 if is_one(position.shape[0]) else batch].item()
-    return ker.let(clamped(given, 0, capacity - 1))
+    return ker.let(clamped(given, 0, last))
 
 
 @tk.kernel(independent=2, runtime=_RUNTIME)
@@ -78,7 +78,7 @@ def path_step(
     ker.launch(8)
 
     for batch, key_head, chunk in ker.work(batches, key_heads, partials.sums.shape[2], persistent=False):
-        now = _clamped_position(ker, position, batch, capacity)
+        now = clamped_position(ker, position, batch, capacity - 1)
         rows = tk.Span(chunk * _KEYS, _KEYS)
         w = token.w[batch, key_head, :1, dims]
         keys = ker.load(cache.keys[batch, key_head, :now][rows, dims], wide=True) * 1.0
@@ -114,7 +114,7 @@ def path_step_merge(ker: tk.Block, o: tk.Global, partials: Partials[tk.Global], 
     capacity = partials.sums.shape[2] * _KEYS
 
     for batch, head in ker.work(*o.shape[:2], persistent=False):
-        count = _clamped_position(ker, position, batch, capacity) // _KEYS + 1
+        count = clamped_position(ker, position, batch, capacity - 1) // _KEYS + 1
         stats = partials.stats[batch, head, :, :count]
         sums = partials.sums[batch, head, :count]
         out = ker.zeros(_CHUNKS, value_dims.size, wide=True)

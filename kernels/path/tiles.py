@@ -13,6 +13,8 @@ import tinytk as tk
 from ..attention.tiles import Tiles
 from ..sizes import power_of_two_from
 
+_SHORTEST_SPLIT = 256  # of the cache, in keys
+
 
 class Launch(NamedTuple):
     """A block's warps, the blocks that share a multiprocessor, and the steps whose operands shared memory holds."""
@@ -100,6 +102,12 @@ def far_query_tiles(target: tk.Target, block: int) -> list[Tiles]:
     if not target.is_gpu:
         return [Tiles(block, block, 1, 1)]
     return _within(block, [Tiles(128, 64, 8, 2), Tiles(64, 32, 4, 1), Tiles(32, 32, 2, 1), Tiles(32, 16, 2, 1)])
+
+
+def cache_splits(target: tk.Target, jobs: int, capacity: int) -> int:
+    """Into how many parts the cached keys are split, so that few queries still fill the chip."""
+    wanted = 2 * target.multiprocessors // max(jobs, 1)
+    return max(min(wanted, capacity // _SHORTEST_SPLIT), 1)
 
 
 def _within(block: int, candidates: list[Tiles]) -> list[Tiles]:
