@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,10 +22,7 @@ class Input:
     shape: tuple[int, ...]
     checked: tuple[slice, ...] = ()  # the part from which the checked part of the result can be computed
     kind: str = "normal"
-
-    @property
-    def is_float32(self) -> bool:
-        return self.kind in ("unit rows", "beta")
+    is_float32: bool = False
 
     @property
     def bytes(self) -> int:
@@ -38,8 +35,13 @@ class Input:
             pool = -np.logaddexp(0, -pool - 2)
         elif self.kind == "beta":
             pool = 1 + np.tanh(pool / 2)
-        values = np.resize(pool if self.is_float32 else (pool.view(np.int32) >> 16).astype(np.int16), self.shape)
-        return values / np.linalg.norm(values, axis=-1, keepdims=True) if self.kind == "unit rows" else values
+        if self.kind != "unit rows":
+            return np.resize(self._stored(pool), self.shape)
+        rows = np.resize(pool, self.shape)
+        return self._stored(rows / np.linalg.norm(rows, axis=-1, keepdims=True))
+
+    def _stored(self, values: NDArray[Any]) -> NDArray[Any]:
+        return values if self.is_float32 else (values.view(np.int32) >> 16).astype(np.int16)
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,18 @@ class Case:
     target: str | None = None  # forced
     against: str | None = None  # another of our own cases, where that is the comparison
     like: str | None = None  # the group whose peers it has, if not its own
+    by_name: tuple[str, ...] = ()  # the inputs that we and the peers take in different places
 
     @property
     def name(self) -> str:
         return f"{self.group} {self.shape}"
+
+    def call(self, op: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        """The op's output. `options` replace the case's own."""
+        given = dict(zip(self.inputs, inputs, strict=True))
+        named = {name: given.pop(name) for name in self.by_name}
+        result = op(*given.values(), **named, **(self.options | options))
+        return result[0] if isinstance(result, tuple) else result
 
     @property
     def bytes(self) -> tuple[int, int]:
@@ -90,6 +100,10 @@ GPT2 = Model(batch=16, length=1024, layers=12, width=768, heads=12, vocabulary=5
 FIRST_CALLS = {
     "attention": "attention 4,16,16,4096,128 causal",
     "linear": "linear 1,32768,8,128",
+    "gla": "gla 8,4096,16,128",
+    "delta": "delta 1,32768,16,128",
+    "kda": "kda 8,4096,16,128",
+    "conv": "conv 8,4096,6144",
     "path": "path 2,4096,16,128",
     "hgrn": "hgrn 1,32768,1024",
     "swiglu": "swiglu 8192,2816",
@@ -159,11 +173,51 @@ def linear(batch: int, length: int, heads: int, dim: int) -> Case:
     )
 
 
+def gla(batch: int, length: int, heads: int, dim: int) -> Case:
+    """Linear attention with a gate per channel."""
+    plain = linear(batch, length, heads, dim)
+    gate = replace(plain.output, kind="log gate")
+    return replace(plain, group="gla", inputs=plain.inputs | {"g": gate}, by_name=("g",))
+
+
+def delta(batch: int, length: int, heads: int, dim: int) -> Case:
+    """With a gate per head. A token reads the state twice, and writes it once."""
+    x = Input((batch, length, heads, dim), np.s_[-1:, :, -1:])
+    unit = replace(x, kind="unit rows")
+    beta = Input(x.shape[:3], x.checked, "beta", is_float32=True)
+    flops = 6 * batch * length * heads * dim * dim
+    return Case(
+        "delta",
+        f"{batch},{length},{heads},{dim}",
+        "delta_rule",
+        {"q": unit, "k": unit, "v": x, "beta": beta, "g": replace(beta, kind="log gate")},
+        x,
+        (flops, 3 * flops),
+        {"head_first": False},
+        by_name=("beta", "g"),
+    )
+
+
+def kda(batch: int, length: int, heads: int, dim: int) -> Case:
+    """The delta rule with a gate per channel."""
+    per_head = delta(batch, length, heads, dim)
+    gate = replace(per_head.inputs["g"], shape=per_head.output.shape)
+    return replace(per_head, group="kda", inputs=per_head.inputs | {"g": gate})
+
+
+def conv(batch: int, length: int, width: int, taps: int) -> Case:
+    """It has no peer: its floor is a copy of its bytes."""
+    x = Input((batch, length, width), np.s_[:, :, -8:])  # the weight's gradient sums over the whole batch
+    weight = Input((width, taps), np.s_[-8:,])
+    inputs = {"x": x, "weight": weight}
+    return Case("conv", f"{batch},{length},{width}", "causal_conv1d", inputs, x, options={"silu": True})
+
+
 def path(batch: int, length: int, heads: int, dim: int) -> Case:
     x, flops = Input((batch, length, heads, dim), np.s_[-1:, :, -1:]), 2 * batch * heads * length * length * dim
     inputs = dict.fromkeys("qkv", x) | {
-        "w": replace(x, kind="unit rows"),
-        "beta": Input(x.shape[:3], x.checked, "beta"),
+        "w": replace(x, kind="unit rows", is_float32=True),
+        "beta": Input(x.shape[:3], x.checked, "beta", is_float32=True),
     }
     return Case(
         "path",
@@ -235,6 +289,10 @@ def all_cases() -> Iterator[Case]:
     yield from itertools.starmap(decode, [(16, 32, 8, 8192, 128), (1, 32, 8, 131072, 128)])
     yield from sparse_attention()
     yield from itertools.starmap(linear, [(8, 4096, 16, 128), (8, 4096, 32, 64), (1, 32768, 8, 128)])
+    yield gla(8, 4096, 16, 128)
+    yield from itertools.starmap(delta, [(8, 4096, 16, 128), (1, 32768, 16, 128)])
+    yield kda(8, 4096, 16, 128)
+    yield conv(8, 4096, 6144, taps=4)
     yield from itertools.starmap(path, [(4, 4096, 16, 64), (2, 4096, 16, 128), (1, 16384, 16, 64)])
     yield from itertools.starmap(hgrn, [(4, 2048, 512), (8, 4096, 2048), (1, 32768, 1024)])
     yield from itertools.starmap(swiglu, [(16384, 14336), (8192, 2816)])

@@ -30,6 +30,10 @@ SHORT, LONGEST = 64, 4096
 OPS: dict[str, tuple[Op, list[Shape]]] = {
     "attention": (lambda q, k, v: kernels.flash_attention(q, k, v, is_causal=True), [(2, 16, None, 128)] * 3),
     "linear": (lambda q, k, v, g: kernels.linear_attention(q, k, v, g=g)[0], [(2, 8, None, 128)] * 3 + [(2, 8, None)]),
+    "gla": (lambda q, k, v, g: kernels.linear_attention(q, k, v, g=g)[0], [(2, 8, None, 128)] * 4),
+    "delta": (lambda *x: kernels.delta_rule(*x)[0], [(2, 8, None, 128)] * 3 + [(2, 8, None)] * 2),
+    "kda": (lambda *x: kernels.delta_rule(*x)[0], [(2, 8, None, 128)] * 3 + [(2, 8, None), (2, 8, None, 128)]),
+    "conv": (lambda *x: kernels.causal_conv1d(*x, silu=True)[0], [(2, None, 6144), (6144, 4)]),
     "path": (lambda *x: kernels.path_attention(*x)[0], [(2, 8, None, 64)] * 4 + [(2, 8, None)]),
     "hgrn": (lambda *x: kernels.hgrn(*x)[0], [(2, None, 1024)] * 2),
     "swiglu": (kernels.swiglu, [(2, None, 2816)] * 2),

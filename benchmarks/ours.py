@@ -56,7 +56,7 @@ def uploaded(case: Case) -> list[Tensor]:
 
 def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Tensor]]]:
     # A position or a packing lives on the GPU, as it would in a model.
-    options = case.options | {
+    options = {
         name: Tensor(np.array(case.options[name], np.int32, ndmin=1)).realize()
         for name in ("q_offset", "cu_seqlens")
         if name in case.options
@@ -64,8 +64,7 @@ def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Te
 
     def forward(_: Tensor, *inputs: Tensor) -> list[Tensor]:
         with tinytk.use_target(case.target) if case.target else contextlib.nullcontext():
-            result = op(*inputs, **options)
-        return [result[0] if isinstance(result, tuple) else result]
+            return [case.call(op, *inputs, **options)]
 
     def both(gradient: Tensor, *inputs: Tensor) -> list[Tensor]:
         (output,) = forward(gradient, *inputs)

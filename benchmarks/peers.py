@@ -23,6 +23,7 @@ from .cases import Case, Input, chosen
 from .method import COPY_BYTES, HOLD_CYCLES, PRODUCT_SIZE, measure
 
 FAILURES: list[str] = []
+_FOLDERS = {"flash_attention": "attention", "delta_rule": "delta", "causal_conv1d": "conv"}  # if not the op's name
 
 
 def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
@@ -34,8 +35,8 @@ def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
 
 def _imported(module: str, name: str, **fixed: Any) -> Callable[..., Any]:
     """These take [batch, time, heads, dim] only."""
-    return lambda *inputs, head_first=False: operator.attrgetter(name)(importlib.import_module(module))(
-        *inputs, **fixed
+    return lambda *inputs, head_first=False, **named: operator.attrgetter(name)(importlib.import_module(module))(
+        *inputs, **named, **fixed
     )
 
 
@@ -47,6 +48,9 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
         f"FLA {kind}": _imported("fla.ops.linear_attn", f"{kind}_linear_attn", normalize=False)
         for kind in ("chunk", "fused_chunk")
     },
+    "gla": {"FLA": _imported("fla.ops.gla", "chunk_gla")},
+    "delta": {"FLA": _imported("fla.ops.gated_delta_rule", "chunk_gated_delta_rule")},
+    "kda": {"FLA": _imported("fla.ops.kda", "chunk_kda")},
     "path": {"FLA": _imported("fla.ops.path_attn", "parallel_path_attn")},
     "swiglu": {"Liger": _imported("liger_kernel.ops.swiglu", "LigerSiLUMulFunction.apply")},
     "matmul": {"cuBLAS": torch.matmul},
@@ -91,8 +95,7 @@ def upload(name: str, described: Input) -> Any:
 
 def with_gradients(op: Callable[..., Any], case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
     leaves = [x.detach().requires_grad_() for x in inputs]
-    output = op(*leaves, **case.options)
-    output = output[0] if isinstance(output, tuple) else output
+    output = case.call(op, *leaves)
     return [x.detach() for x in (output, *torch.autograd.grad(output, leaves, gradient))]
 
 
@@ -100,7 +103,7 @@ def exact(case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
     module = (
         "benchmarks.path_exact"
         if case.op == "path_attention"
-        else f"tinytk.kernels.{case.op.removeprefix('flash_')}.reference"
+        else f"tinytk.kernels.{_FOLDERS.get(case.op, case.op)}.reference"
     )
     reference = getattr(importlib.import_module(module), case.op)
     parts = [x[described.checked].double() for x, described in zip(inputs, case.inputs.values(), strict=True)]
@@ -119,7 +122,7 @@ def worst_error(samples: list[Any], wanted: list[Any]) -> float:
 def run_peer(case: Case, who: str, gradient: Any, inputs: list[Any]) -> dict[str, Any]:
     op, inputs = peers_of(case)[who], [x.clone() for x in inputs]  # Liger's backward overwrites its inputs
     fresh = [x.clone() for x in inputs]
-    forward, _ = time_graph(functools.partial(op, *inputs, **case.options))
+    forward, _ = time_graph(functools.partial(case.call, op, *inputs))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with_gradients(op, case, gradient, [x.clone() for x in inputs])

@@ -4,7 +4,7 @@ import copy
 import numpy as np
 
 from benchmarks import report
-from benchmarks.cases import FIRST_CALLS, chosen
+from benchmarks.cases import FIRST_CALLS, Input, chosen
 
 
 def row(who, forward, both):
@@ -33,3 +33,16 @@ def test_a_wrong_result_or_a_straying_loss_fails_the_run():
 
 def test_each_first_call_names_a_case():
     assert all(chosen([name])[0].name == name for name in FIRST_CALLS.values())
+
+
+def test_inputs_that_peers_order_differently_go_by_name():
+    def peer(q, k, v, g, beta, head_first):
+        return [q, k, v, beta, g, head_first], None
+
+    assert chosen(["kda"])[0].call(peer, "q", "k", "v", "beta", "g") == ["q", "k", "v", "beta", "g", False]
+
+
+def test_unit_rows_in_bfloat16_are_no_longer_than_one():
+    bits = Input((50, 128), kind="unit rows").values("k")
+    lengths = np.linalg.norm((bits.astype(np.int32) << 16).view(np.float32), axis=-1)
+    assert bits.dtype == np.int16 and lengths.min() > 0.99 and lengths.max() <= 1

@@ -1,4 +1,5 @@
 """Compiles every kernel for every GPU with a real compiler, and reads what came out."""
+import functools
 import itertools
 import re
 
@@ -29,8 +30,8 @@ def both_passes(op, *inputs, **options):
 
 def kernels_of(case, target):
     def call():
-        both_passes(getattr(kernels, case.op), *(Tensor.empty(x.shape, dtype=dtypes.float32 if x.is_float32 else dtypes.bfloat16)
-                                                 for x in case.inputs.values()), **case.options)
+        inputs = (Tensor.empty(x.shape, dtype=dtypes.float32 if x.is_float32 else dtypes.bfloat16) for x in case.inputs.values())
+        both_passes(functools.partial(case.call, getattr(kernels, case.op)), *inputs)
     return traced(target, call)
 
 
