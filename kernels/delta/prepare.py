@@ -27,6 +27,7 @@ from .arguments import (
 from .channel_gates import decay_over, from_start_intervals, gate_operand, levels, ones_at, to_end_intervals
 from .chunks import Chunk, chunks_of
 from .products import is_rounded, parts_output, store_parts, windows_at
+from .repeats import keys_repeat, lost_overlaps
 from .table import Table
 from .tiles import Tiles, bounded_dtype, padded, prepare_tiles
 
@@ -109,6 +110,10 @@ def delta_prepare(
         lower = None if products.keys_keys is None else below(products.keys_keys * -key_scales * weights)
         store_parts(windows_at(prepared.scores, chunk.here), scores)
         if prepared.inverse is not None and lower is not None:
+            if per_channel and inputs.g is not None and is_rounded(recurrence.dtype):
+                with ker.when(keys_repeat(lower)):
+                    lost = lost_overlaps(ker, chunk.of(inputs.k), chunk.of(inputs.g), recurrence.dtype)
+                    lower -= below(lost * own.key_scales.T * own.key_scales * own.beta)
             store_parts(windows_at(prepared.inverse, chunk.here), invert(ker, lower, bounded_dtype(ker.target)))
 
 
