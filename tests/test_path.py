@@ -230,8 +230,10 @@ def check_several_tokens(positions, count, limit, given_positions=None):
     assert keys.dtype == F32 and error(keys, cache_after(inputs, [t + count for t in positions])) < min(limit, 2e-3)
 
 
-def test_several_tokens_on_every_target(target):
-    check_several_tokens([3, 395], 135, 1e-2 if target.is_gpu else 1e-5)
+@pytest.mark.parametrize("run", ["cpu", "sim:sm_90", "sim:sm_80", "sim:gfx1100", *GPU])
+def test_several_tokens_on_every_target(run):
+    with running_on(run):
+        check_several_tokens([3, 395], 135, 1e-5 if run == "cpu" else 1e-2)
 
 
 def test_several_tokens_are_clamped_into_the_cache(cpu):
