@@ -95,36 +95,44 @@ class Linear(_Heads):
         return self.out(self.norm(self.joined(o)))
 
 
-class Delta(_Heads):
-    """Gated DeltaNet, with a short convolution in front."""
+class Delta(_Mixer):
+    """Gated DeltaNet: a short convolution and SiLU on the queries, keys and values, and then the delta rule."""
 
     TAPS = 4
 
     def __init__(self, maker: Maker, width: int):
-        super().__init__(maker, width)
-        self.taps, self.norm = maker.weight(width, self.TAPS), Norm(maker)
+        super().__init__(maker)
+        self.heads, self.norm = maker.settings.heads, Norm(maker)
+        self.inputs, self.taps = Projection(maker, width, 3 * width), maker.weight(3 * width, self.TAPS, size=0.3)
         self.forget, self.strength = (Projection(maker, width, self.heads) for _ in range(2))
+        self.gate, self.out = Projection(maker, width, width), Projection(maker, width, width, residual=True)
 
     def __call__(self, x: Tensor, memory: Memory | None) -> Tensor:
         g = (self.forget(x).float() + 1).logsigmoid().transpose(1, 2)
         beta = self.strength(x).float().sigmoid().transpose(1, 2)
-        taps = self.taps + (Tensor.arange(self.TAPS) == self.TAPS - 1)  # so that it starts as the identity
+        q, k, v = self.convolved(x, memory).reshape(*x.shape[:2], 3 * self.heads, -1).transpose(1, 2).chunk(3, 1)
         if memory is None:
-            q, k, v = self.projected(self.ops.causal_conv1d(x, taps, silu=True)[0])
             o, _ = self.ops.delta_rule(q, k, v, beta, g, normalize_qk=True)
-            return self.out(self.norm(self.joined(o)))
-        batch, _, width = map(int, x.shape)
-        recent = memory.state((batch, self.TAPS - 1, width), "recent").cast(x.dtype)
-        x, latest = kernels.causal_conv1d(x, taps, initial_state=recent, output_final_state=True, silu=True)
-        before = memory.state((batch, self.heads, width // self.heads, width // self.heads))
-        q, k, v = self.projected(x)
-        o, state = kernels.delta_rule(
-            q, k, v, beta, g, initial_state=before, output_final_state=True, normalize_qk=True
+        else:
+            before = memory.state((*map(int, q.shape[:2]), int(k.shape[3]), int(v.shape[3])))
+            o, state = self.ops.delta_rule(
+                q, k, v, beta, g, initial_state=before, output_final_state=True, normalize_qk=True
+            )
+            memory.kept["state"].assign(state)
+        return self.out(gated(self.gate(x), self.norm(_Heads.joined(o))))
+
+    def convolved(self, x: Tensor, memory: Memory | None) -> Tensor:
+        inputs = self.inputs(x)
+        found: Tensor
+        if memory is None:
+            found, _ = self.ops.causal_conv1d(inputs, self.taps, silu=True)
+            return found
+        recent = memory.state((int(x.shape[0]), self.TAPS - 1, int(inputs.shape[2])), "recent").cast(inputs.dtype)
+        found, latest = self.ops.causal_conv1d(
+            inputs, self.taps, initial_state=recent, output_final_state=True, silu=True
         )
-        assert latest is not None and state is not None
         memory.kept["recent"].assign(latest.float())
-        memory.kept["state"].assign(state)
-        return self.out(self.norm(self.joined(o)))
+        return found
 
 
 class Path(_Heads):
