@@ -121,7 +121,7 @@ def python(*arguments, **environment):
 
 def test_the_self_check():
     done = python("-m", "tinytk", DEV="CPU", TINYTK_TARGET="sim:gfx1100")
-    assert done.returncode == 0 and "target    sim:gfx1100" in done.stdout and done.stdout.count("\nok ") == 6, done.stdout + done.stderr
+    assert done.returncode == 0 and "target    sim:gfx1100" in done.stdout and done.stdout.count("\nok ") == 8, done.stdout + done.stderr
 
 
 def test_with_no_compiler_the_error_says_what_to_install(tmp_path):

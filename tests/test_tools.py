@@ -136,7 +136,7 @@ def test_only_a_shipped_kernel_is_spared_tracing_again(monkeypatch):
     def times_made(target, call):
         (kernel,), before = traced(target, call), len(made)
         for _ in range(2):
-            printed.remembered(kernel, lambda: made.append(kernel) or printed.Printed("name", "source", 1, 1, (), (), 0, 0))
+            printed.remembered(kernel, lambda: made.append(kernel) or printed.Printed("name", "source", 1, 1, (), (), 0, 0, False))
         return len(made) - before
 
     assert times_made("sm_90", lambda: halve(tk.Output((16, 64), F32), Tensor.empty(16, 64))) == 2

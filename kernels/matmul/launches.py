@@ -17,14 +17,16 @@ from .tiles import Axis, Problem, Schedule, cost, schedule_for
 _SHORT = 64  # a symbolic size, when it is small
 
 
-def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType, tokens: Axis) -> Tensor:
+def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType, tokens: Axis, is_gradient: bool) -> Tensor:
     """No one schedule suits every value of a symbolic size. Two are then launched, of which one finds no jobs."""
     target = tk.target_for(a.device or b.device)
     *batches, rows, cols = result.shape
     sums_batch = a.ndim > len(result.shape)
     sizes = (math.prod(batches), rows, cols, a.shape[-1], math.prod(a.shape[:-2]) if sums_batch else 1)
     longest = max((largest(size) for size in sizes if isinstance(size, UOp)), default=0)
-    for_short, for_long = (schedule_for(target, _up_to(limit, sizes), tokens) for limit in (_SHORT, longest))
+    for_short, for_long = (
+        schedule_for(target, _up_to(limit, sizes), tokens, is_gradient) for limit in (_SHORT, longest)
+    )
 
     def suits_short(limit: int) -> bool:
         return cost(target, _up_to(limit, sizes), for_short) < cost(target, _up_to(limit, sizes), for_long)

@@ -53,6 +53,7 @@ def _multiply(
     rank: int,
     order: tuple[int, ...] = (),
     tokens: Axis = "rows",
+    is_gradient: bool = False,
 ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     """a @ b, for operands with the same batches. `dtype`, `rank` and `order` are the result's.
 
@@ -64,7 +65,8 @@ def _multiply(
     idle = _SMALLEST_TILE / count if isinstance(count, int) and 1 < count < _SMALLEST_TILE else 1
     left = _broadcast(_loadable(a, operand_dtype, shape[-1], b, idle), shape)
     right = _broadcast(_loadable(b, operand_dtype, shape[-2], a, idle), shape)
-    return launch(tk.Output(shape[-rank:], dtype, order=order), left, right, operand_dtype, tokens), (a, b)
+    result = tk.Output(shape[-rank:], dtype, order=order)
+    return launch(result, left, right, operand_dtype, tokens, is_gradient), (a, b)
 
 
 @_multiply.gradient
@@ -85,7 +87,9 @@ def _gradients(
 def _product_like(like: Tensor, left: Tensor, right: Tensor, operand_dtype: DType, tokens: Axis) -> Tensor:
     """left @ right, stored as `like` is. So a weight that came transposed gets its gradient transposed."""
     order = tk.Output.like(like).order
-    multiply = functools.partial(_multiply, operand_dtype=operand_dtype, dtype=like.dtype, rank=like.ndim)
+    multiply = functools.partial(
+        _multiply, operand_dtype=operand_dtype, dtype=like.dtype, rank=like.ndim, is_gradient=True
+    )
     if order[-1] == like.ndim - 1:
         return multiply(left, right, order=order, tokens=tokens)
     return _transposed(multiply(_transposed(right), _transposed(left), tokens=_TRANSPOSED[tokens]))

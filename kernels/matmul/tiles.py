@@ -64,9 +64,9 @@ def fallbacks(target: tk.Target, tile: Tiles) -> list[Tiles]:
 
 
 @functools.lru_cache(maxsize=1024)
-def schedule_for(target: tk.Target, problem: Problem, tokens: Axis) -> Schedule:
-    """`tokens` is the axis whose size differs from call to call."""
-    if (thin := _for_few_rows(target, problem)) is not None:
+def schedule_for(target: tk.Target, problem: Problem, tokens: Axis, is_gradient: bool) -> Schedule:
+    """`tokens` is the axis whose size differs from call to call. Few rows are too rare in training for a kernel."""
+    if not is_gradient and (thin := _for_few_rows(target, problem)) is not None:
         return thin
     kernels = _shortlist(target, problem._replace(**{tokens: 0}), tokens)
     return min(
