@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tinygrad.helpers import ceildiv
+
 import tinytk as tk
 
 from ..sizes import Size, is_one, power_of_two_from
@@ -29,6 +31,6 @@ def conv_tiles(target: tk.Target, length: Size | tk.Int, width: int, taps: int, 
         run //= 2
     if not target.is_gpu:
         return Tiles(run, 1, min(power_of_two_from(width), 256), 1)
-    warps = min(power_of_two_from(-(-width // (run * target.lanes))), _MOST_WARPS)
+    warps = min(power_of_two_from(ceildiv(width, run * target.lanes)), _MOST_WARPS)
     resident_warps = 12 if backward else 16  # of a multiprocessor, so that some load while the others compute
     return Tiles(run, warps, warps * target.lanes * run, rows, resident_warps // warps)

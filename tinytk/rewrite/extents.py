@@ -109,10 +109,10 @@ def _only_digit(position: Index) -> Digit | None:
 
 def _extents_of(elements: Sequence[Element], position: Index, extent: Extent) -> dict[UOp, Extent | None]:
     """What is read of each tensor, when these are read wherever `position` is below the extent's length."""
+    if (digit := _only_digit(position)) is None:
+        return {}
     found: dict[UOp, Extent | None] = {}
-    digit = _only_digit(position)
-    for u, at in elements if digit is not None else ():
-        assert digit is not None
+    for u, at in elements:
         strides = (factor * digit.step // own.step for own, factor in at.terms if own.of == digit.of)
         candidates = (extent._replace(stride=stride) for stride in strides if stride > 0)
         same = next(

@@ -35,7 +35,8 @@ def rescaled(terms: Terms, a: Element, b: Element, target: tk.Target, precision:
     narrow = terms.spread((matrix * units.reciprocal()).cast(dtypes.float16), axes)
     products = narrow.cast(dtypes.float32) * terms.aligned(b).cast(dtypes.float32)
     total = terms.reduced(products)
-    return Rewritten(total * terms.spread(units, kept).reshape(terms.spread(units, kept).shape[-terms.rank :]))
+    spread = terms.spread(units, kept)
+    return Rewritten(total * spread.reshape(spread.shape[-terms.rank :]))
 
 
 def _units(matrix: UOp) -> UOp:

@@ -11,6 +11,7 @@ from tinygrad.helpers import ceildiv, round_up
 
 import tinytk as tk
 
+from ...kernels.sizes import clamped
 from ..indices import Axis
 from . import dots
 from .epilogue import Epilogue, finish
@@ -179,8 +180,7 @@ class _Job:
 
 def _below(index: tk.Int, count: int) -> tk.Scalar:
     """It is already, but knowing so spares each load a check."""
-    clamped: tk.Scalar = tk.minimum(tk.maximum(index, 0), count - 1)
-    return clamped
+    return clamped(index, 0, count - 1)
 
 
 def _dot(warp: tk.Scope, chunk: Chunk, start: int, vector: tk.Global | tk.SharedTile, place: tk.Int) -> tk.RegisterTile:
