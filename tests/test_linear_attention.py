@@ -262,6 +262,13 @@ def test_grouped_heads_with_a_gate_per_channel(run, normalize):
 
 
 @pytest.mark.parametrize("run", ["sim:sm_90", *GPU])
+def test_a_gate_per_channel_adds_little_to_the_outputs_own_rounding_at_any_size(run):
+    inputs = make(1, 1, 64, 32) | {"g": -np.logaddexp(0, -randn(1, 1, 64, 32) - 2)}
+    with running_on(run):  # bfloat16 alone costs 1.7e-3
+        check(inputs | {"q": inputs["q"] * 1e-9, "k": inputs["k"] * 1e9}, limit=2e-3)
+
+
+@pytest.mark.parametrize("run", ["sim:sm_90", *GPU])
 def test_the_widest_values(run):
     with running_on(run):
         check(make(1, 1, 70, 16, 512, gate=True))

@@ -5,6 +5,7 @@ The formulas use the decay factors of decay.py. With `normalize`, V and dO are t
 
 from __future__ import annotations
 
+import operator
 from typing import Generic, NamedTuple
 
 import tinytk as tk
@@ -13,7 +14,7 @@ from ..factors import add_in_place
 from ..operands import narrow
 from ..segments import Timeline
 from .arguments import Entry, Inputs, Recurrence, T, Writes, sweep_kernel
-from .gate_backward import record_state
+from .gate_backward import GateTerms, pair_terms, record_state, record_tokens
 from .gates import gates_of
 from .normalize import Denominators, SharedDenominators
 from .state import State
@@ -22,7 +23,7 @@ from .sweep import Job, anticausal, causal, jobs
 
 class QueryGrads(NamedTuple, Generic[T]):
     dq: T
-    history: T | None  # of S, for the gate's gradient
+    gate: GateTerms[T] | None
 
 
 class KeyValueGrads(NamedTuple, Generic[T]):
@@ -30,7 +31,7 @@ class KeyValueGrads(NamedTuple, Generic[T]):
 
     dk: T | None = None
     dv: T | None = None
-    history: T | None = None  # of dS, for the gate's gradient
+    gate: GateTerms[T] | None = None  # only beside dk
     initial: T | None = None  # the initial state's gradient
 
 
@@ -38,7 +39,7 @@ class KeyValueGrads(NamedTuple, Generic[T]):
 def linear_query_backward(
     ker: tk.Block,
     grads: QueryGrads[tk.Global],
-    writes: Writes[tk.Global],
+    inputs: Inputs[tk.Global],
     do: tk.Global,
     entry: Entry[tk.Global],
     timeline: Timeline[tk.Global],
@@ -53,32 +54,43 @@ def linear_query_backward(
 
     The schedule is that of `linear_forward`.
     """
-    k, v, g = writes
-    for job in jobs(ker, recurrence, writes, timeline, reads=1, slices_keys=True):
+    q, k, v, g = inputs
+    for job in jobs(ker, recurrence, Writes(k, v, g), timeline, reads=1, slices_keys=True):
         state = State(job, entry, value_dim=v.shape[3])
         gates = gates_of(job, g)
         shared_denominators = SharedDenominators(job, denominators)
         inverses, offsets = shared_denominators.inverses, shared_denominators.offsets
-        for chunk, (keys, values, out_grads) in job.pipeline(job.keys_of(k), job.values_of(v), job.values_of(do)):
+        sources = [job.keys_of(k), job.values_of(v), job.values_of(do)]
+        if grads.gate is not None:
+            sources.append(job.keys_of(q))
+        for chunk, (keys, values, out_grads, *queries) in job.pipeline(*sources):
             narrowed = state.narrowed()
             ker.sync()  # every warp is done with what the last chunk shared
             score_grads = ker.mma(out_grads, values.T)
+            if grads.gate is not None:
+                scores = ker.mma(queries[0], keys.T)
             gates.share(chunk)
             shared_denominators.share(chunk)
             entering = state.share(narrowed)
             ker.sync()
-            if grads.history is not None:
-                record_state(job, state, grads.history, chunk)
+            if grads.gate is not None:
+                record_state(job, state, grads.gate, chunk)
 
             dq = ker.mma(out_grads, entering.matrix.T)  # inter-chunk
             add_in_place(score_grads, offsets)  # dO's last column, times V's
-            weights = narrow(causal(gates.between(score_grads)), recurrence.dtype)
+            pair_grads = gates.between(score_grads)
+            weights = narrow(causal(pair_grads), recurrence.dtype)
             entering.finish_read(dq, gates, last=offsets)
+            if grads.gate is not None:
+                as_query = pair_terms(pair_grads * scores, dq * queries[0], is_partner=operator.gt)
             weights.mma(ker, keys, into=dq)  # intra-chunk
             state.update(keys, values, gates)
 
-            dq *= recurrence.read_scale if inverses is None else inverses * recurrence.read_scale
+            scale = recurrence.read_scale if inverses is None else inverses * recurrence.read_scale
+            dq *= scale
             job.keys_of(grads.dq)[chunk] = dq
+            if grads.gate is not None:
+                record_tokens(job, as_query * scale, grads.gate, chunk)
 
 
 @sweep_kernel("grads.initial", "entry.per_sequence")
@@ -125,7 +137,8 @@ def _sweep_in_reverse(
     shared_denominators = SharedDenominators(job, denominators)
     writers = shared_denominators.writers
     sources = [job.keys_of(inputs.q), job.values_of(do)]
-    if grads.dv is not None:
+    needs_scores = grads.dv is not None or grads.gate is not None
+    if needs_scores:
         sources.append(job.keys_of(inputs.k))
     if grads.dk is not None:
         sources.append(job.values_of(inputs.v))
@@ -133,7 +146,7 @@ def _sweep_in_reverse(
     for chunk, (queries, out_grads, *readers) in job.pipeline(*sources):
         narrowed = state_grad.narrowed()
         ker.sync()  # every warp is done with what the last chunk shared
-        if grads.dv is not None:
+        if needs_scores:
             keys = readers[0]
             scores = ker.mma(keys, queries.T)
         if grads.dk is not None:
@@ -143,8 +156,6 @@ def _sweep_in_reverse(
         shared_denominators.share(chunk)
         entering = state_grad.share(narrowed)
         ker.sync()
-        if grads.history is not None:
-            record_state(job, state_grad, grads.history, chunk)
 
         if grads.dv is not None:
             dv = ker.mma(keys, entering.matrix)  # inter-chunk
@@ -156,8 +167,11 @@ def _sweep_in_reverse(
             weights.mma(ker, out_grads, into=dv)  # intra-chunk
         if grads.dk is not None:
             add_in_place(score_grads, writers.last)  # V's last column, times dO's
-            weights = narrow(anticausal(writers.weigh(gates.between(score_grads))), recurrence.dtype)
+            pair_grads = writers.weigh(gates.between(score_grads))
+            weights = narrow(anticausal(pair_grads), recurrence.dtype)
             entering.finish_read(dk, gates, last=1.0)
+            if grads.gate is not None:
+                as_key = pair_terms(pair_grads * scores, dk * keys, is_partner=operator.lt)
             weights.mma(ker, queries, into=dk)
         state_grad.update(queries, out_grads, gates, writers)
 
@@ -167,3 +181,6 @@ def _sweep_in_reverse(
         if grads.dk is not None:
             dk *= recurrence.read_scale
             job.keys_of(grads.dk)[chunk] = dk
+        if grads.gate is not None:
+            record_tokens(job, as_key, grads.gate, chunk)
+            record_state(job, state_grad, grads.gate, chunk)
