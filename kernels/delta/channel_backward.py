@@ -6,6 +6,7 @@ from tinygrad import dtypes
 
 import tinytk as tk
 
+from ..factors import times
 from ..matrices import square_indices
 from ..segments import Timeline
 from . import table
@@ -16,6 +17,7 @@ from .channel_gates import (
     decay_over,
     from_start_intervals,
     gate_operand,
+    level_units,
     levels,
     ones_at,
     to_end_intervals,
@@ -23,7 +25,7 @@ from .channel_gates import (
 from .chunks import chunks_of
 from .key_backward import Given, KeyGrads, value_sums
 from .products import counted_in, in_units, unit_of
-from .tiles import key_gradient_tiles
+from .tiles import bounded_dtype, key_gradient_tiles
 
 
 @chunk_kernel()
@@ -44,11 +46,12 @@ def delta_channel_backward(
     with dP and dA masked to the level's pairs. The state's own decay counts as a read by the last token.
     """
     assert inputs.g is not None and grads.g is not None
-    size, dtype = recurrence.chunk, recurrence.dtype
+    size, dtype = recurrence.chunk, bounded_dtype(ker.target)
     key_dim = inputs.k.shape[3]
     tile = ker.choose(*key_gradient_tiles(ker.target, size, key_dim))
     ker.launch(tile.warps)
     row, col = square_indices(size)
+    dg_has_two_parts = recurrence.two_parts or given.forward.states.dtype == dtypes.float16
 
     for chunk in chunks_of(ker, inputs.v, heads_of(inputs), timeline, size):
         q, k, g = chunk.of(inputs.q), chunk.of(inputs.k), chunk.of(inputs.g)
@@ -64,7 +67,7 @@ def delta_channel_backward(
                 diagonal = tk.where(row == col, pair_grads[0], 0.0).sum(1)
                 unit = unit_of(pair_grads, dtype)
                 narrowed = [ker.share(in_units(each, unit).cast(dtype)) for each in pair_grads]
-                dg = GateGradient(ker, size, dims.size, two_parts=given.forward.states.dtype == dtypes.float16)
+                dg = GateGradient(ker, size, dims.size, two_parts=dg_has_two_parts)
 
                 # Through the state.
                 ones = ones_at(ker, from_start_intervals(size))
@@ -84,17 +87,18 @@ def delta_channel_backward(
                 writes = (writing * keys).sum(1, partial=True)
 
                 # Through the other tokens.
+                units = level_units(ker, queries, keys, recurrence)
                 with counted_in(unit, dq, dk, writes, dg.total):
                     for level in levels(ker, size):
                         ones = ones_at(ker, level.intervals)
                         to_middle = decay_over(ker, ones, gates)
                         shared_ones = dg.shared(ones)
                         weights = tk.where(level.reads, 1.0, beta)
-                        level_dq, level_dk = _level_grads(
-                            ker, level, narrowed, to_middle * queries, to_middle * keys * weights
-                        )
-                        level_dq *= to_middle
-                        level_dk *= to_middle
+                        level_queries = in_units(to_middle * queries, units.queries)
+                        level_keys = in_units(to_middle * keys * weights, units.keys)
+                        level_dq, level_dk = _level_grads(ker, level, narrowed, level_queries, level_keys)
+                        level_dq *= times(to_middle, units.keys)
+                        level_dk *= times(to_middle, units.queries)
                         dq += level_dq
                         dk += level_dk * weights
                         key_terms = level_dk * keys

@@ -20,6 +20,8 @@ import tinytk as tk
 
 from ..decay import in_base_two
 from ..matrices import split, square_indices
+from .arguments import Recurrence
+from .products import unit_of
 from .tiles import bounded_dtype
 
 
@@ -51,6 +53,20 @@ class Level(NamedTuple):
 def levels(ker: tk.Block, size: int) -> Iterator[Level]:
     for turn in ker.range(size.bit_length() - 1):
         yield Level(size, ker.let(1 << turn))
+
+
+class LevelUnits(NamedTuple):
+    """A level rounds both of its operands, so they are float16. These bring bfloat16 inputs into its range."""
+
+    queries: tk.RegisterTile | None = None
+    keys: tk.RegisterTile | None = None
+
+
+def level_units(ker: tk.Block, queries: tk.SharedTile, keys: tk.SharedTile, recurrence: Recurrence) -> LevelUnits:
+    dtype = bounded_dtype(ker.target)
+    if recurrence.dtype == dtype:
+        return LevelUnits()
+    return LevelUnits(unit_of([ker.load(queries)], dtype), unit_of([ker.load(keys)], dtype))
 
 
 def from_start_intervals(size: int) -> tk.Tile:

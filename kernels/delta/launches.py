@@ -33,10 +33,11 @@ def chunkwise(
     batch, value_heads, length, value_dim = v.max_shape
     heads = heads_of(inputs)
     cancels = target.is_gpu and beta is not None  # as products.py explains
-    rounds_keys = has_channel_gates(inputs)  # once decayed; a second part elsewhere would then gain little
+    rounds_keys = has_channel_gates(inputs)  # once decayed, to float16; other operands need no more bits than those
+    operands = bounded_dtype(target) if cancels and rounds_keys else target.operand_dtype(q.dtype, k.dtype)
     recurrence = Recurrence(
-        dtype=bounded_dtype(target) if cancels and rounds_keys else target.operand_dtype(q.dtype, k.dtype),
-        two_parts=cancels and not rounds_keys,
+        dtype=operands,
+        two_parts=operands == dtypes.bfloat16 if rounds_keys else cancels,
         chunk=chunk_size(target, k.max_shape[3]),
         scale=scale,
         normalize=normalize_qk,

@@ -24,9 +24,17 @@ from .arguments import (
     has_channel_gates,
     heads_of,
 )
-from .channel_gates import decay_over, from_start_intervals, gate_operand, levels, ones_at, to_end_intervals
+from .channel_gates import (
+    decay_over,
+    from_start_intervals,
+    gate_operand,
+    level_units,
+    levels,
+    ones_at,
+    to_end_intervals,
+)
 from .chunks import Chunk, chunks_of
-from .products import is_rounded, parts_output, store_parts, windows_at
+from .products import in_units, is_rounded, parts_output, store_parts, windows_at
 from .repeats import keys_repeat, lost_overlaps
 from .table import Table
 from .tiles import Tiles, bounded_dtype, padded, prepare_tiles
@@ -181,7 +189,7 @@ def _decayed_products(
 ) -> _Products:
     """With each channel's decay between the two tokens. It also stores the sweeps' operands."""
     assert inputs.g is not None
-    size, dtype = recurrence.chunk, recurrence.dtype
+    size, dtype = recurrence.chunk, bounded_dtype(ker.target)
     q, k, g = chunk.of(inputs.q), chunk.of(inputs.k), chunk.of(inputs.g)
     if_erasing = None if inputs.beta is None else ker.zeros(size, size)
     totals = _Products(ker.zeros(size, size), if_erasing, ker.zeros(size, 1), ker.zeros(size, 1))
@@ -202,14 +210,15 @@ def _decayed_products(
         decayed.writing_keys[chunk.here][:, dims] = to_end * keys
 
         _add_where(totals.queries_keys, row == col, (queries * keys).sum(1))
+        units = level_units(ker, queries, keys, recurrence)
         for level in levels(ker, size):
             to_middle = decay_over(ker, ones_at(ker, level.intervals), gates)
-            level_queries = (to_middle * queries).cast(dtype)
-            level_keys = ker.share((to_middle * keys).cast(dtype))
+            level_queries = in_units(to_middle * queries, units.queries).cast(dtype)
+            level_keys = ker.share(in_units(to_middle * keys, units.keys).cast(dtype))
             queries_keys = ker.mma(level_queries, level_keys.T)
             if totals.keys_keys is not None:
                 keys_keys = ker.mma(level_keys, level_keys.T)
-            _add_where(totals.queries_keys, level.pairs, queries_keys)
+            _add_where(totals.queries_keys, level.pairs, times(times(queries_keys, units.queries), units.keys))
             if totals.keys_keys is not None:
                 _add_where(totals.keys_keys, level.pairs, keys_keys)
     return totals
