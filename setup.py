@@ -25,7 +25,7 @@ TOOLS = [
     "ruff>=0.17.8,<0.18",
     "setuptools>=84.2.1,<85",
 ]
-BENCH = ["fla-core==0.6.0", "liger-kernel>=0.8,<0.9", "matplotlib>=3.11,<4", "torch>=2.11,<2.12"]
+BENCH = ["fla-core==0.6.2", "liger-kernel>=0.8,<0.9", "matplotlib>=3.11,<4", "torch>=2.11,<2.12"]
 
 setup(
     name="tinytk",

@@ -95,6 +95,7 @@ class Model(NamedTuple):
         return self.batch * self.length * (6 * weights + 7 * self.layers * self.length * self.width)
 
 
+FORCED = "sm_80", "sm_89"  # an A100's path and an RTX 4090's, each with its own limit on shared memory
 GPT2 = Model(batch=16, length=1024, layers=12, width=768, heads=12, vocabulary=50304)
 # Each op's case with the most kernels.
 FIRST_CALLS = {
@@ -126,8 +127,8 @@ def attention(batch: int, heads: int, key_heads: int, length: int, dim: int, cau
     )
 
 
-def forced(case: Case) -> Case:
-    return replace(case, group="sm_80", target="sm_80")
+def forced(case: Case, target: str) -> Case:
+    return replace(case, group=target, target=target)
 
 
 def decode(batch: int, heads: int, key_heads: int, length: int, dim: int) -> Case:
@@ -285,7 +286,7 @@ def all_cases() -> Iterator[Case]:
         for shape in ((4, 16, 16, 4096, 128), (2, 32, 8, 8192, 128), (4, 32, 32, 4096, 64), (16, 12, 12, 1024, 64))
     ]
     yield from dense
-    yield from map(forced, dense)
+    yield from (forced(case, target) for target in FORCED for case in dense)
     yield from itertools.starmap(decode, [(16, 32, 8, 8192, 128), (1, 32, 8, 131072, 128)])
     yield from sparse_attention()
     yield from itertools.starmap(linear, [(8, 4096, 16, 128), (8, 4096, 32, 64), (1, 32768, 8, 128)])

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .cases import Case, Input, chosen
+from .cases import FORCED, Case, Input, chosen
 from .method import COPY_BYTES, HOLD_CYCLES, PRODUCT_SIZE, measure
 
 FAILURES: list[str] = []
@@ -42,7 +42,7 @@ def _imported(module: str, name: str, **fixed: Any) -> Callable[..., Any]:
 
 PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     "attention": {"cuDNN": functools.partial(_attention, SDPBackend.CUDNN_ATTENTION)},
-    "sm_80": {"FlashAttention-2": functools.partial(_attention, SDPBackend.FLASH_ATTENTION)},
+    **{target: {"FlashAttention-2": functools.partial(_attention, SDPBackend.FLASH_ATTENTION)} for target in FORCED},
     "hgrn": {f"FLA {kind}": _imported("fla.ops.hgrn", f"{kind}_hgrn") for kind in ("chunk", "fused_recurrent")},
     "linear": {
         f"FLA {kind}": _imported("fla.ops.linear_attn", f"{kind}_linear_attn", normalize=False)

@@ -19,7 +19,8 @@ def ratios(run: dict[str, Any], path: Path) -> None:
     """A bar for each group's geometric mean, and a dot for each of its shapes."""
     groups: dict[str, dict[str, list[float]]] = {}
     for row in (row for row in comparisons(run) if row.peers and not row.case.like and not row.case.against):
-        label = f"{row.case.group.replace('sm_80', 'attention, sm_80 path')} vs {row.fastest('both')['who'].split()[0]}"
+        group = f"attention, {row.case.target} path" if row.case.target else row.case.group
+        label = f"{group} vs {row.fastest('both')['who'].split()[0]}"
         for name in PASSES:
             groups.setdefault(label, {}).setdefault(name, []).append(row.ratio(name))
     for who, peer in training_peers(run).items():
