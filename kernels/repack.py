@@ -42,7 +42,7 @@ def repacked(x: Tensor, dtype: DType, uses: Size, partner: Tensor, *, idle: floa
     target = tk.target_for(x.device or partner.device)
     if not isinstance(uses, int) or not all_int(x.shape):
         return None
-    if not target.loads_ahead or math.prod(x.max_shape) * uses * idle < _LEAST_WORK:
+    if not target.is_gpu or math.prod(x.max_shape) * uses * idle < _LEAST_WORK:
         return None
     neighbour = partner if x.device is None else None
     if neighbour is not None and not isinstance(neighbour.device, str):

@@ -15,7 +15,7 @@ from tinytk.targets.nvidia import nvrtc
 from .support import traced
 
 FEW_BYTES = 32
-MATRIX_INSTRUCTIONS = {"sm_90": "wgmma.mma_async", "sm_": "mma.sync", "gfx9": "v_mfma_f32_16x16x16", "gfx1": "v_wmma_f32_16x16x16"}
+MATRIX_INSTRUCTIONS = {"sm_90": "wgmma.mma_async", "sm_": "mma.sync", "gfx950": "v_mfma_f32_16x16x32", "gfx9": "v_mfma_f32_16x16x16", "gfx1": "v_wmma_f32_16x16x16"}
 OTHER_TARGETS = ["sm_80", "sm_86", "sm_89-nv", "sm_100", "sm_120-nv", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 CASES = [case for case in all_cases() if case.target is None and case.group != "longer"]
 HOPPER_ONLY = "gla", "delta", "kda", "conv"  # the other targets take minutes, and on sm_100 delta_forward spills 48 bytes
@@ -46,7 +46,7 @@ def resources(kernel):
     text = amd_compiler.with_clang(source, target.arch, "-S").decode()
     found = {name: int(re.search(rf"\.{name}:\s+(\d+)", text)[1])
              for name in ("vgpr_count", "private_segment_fixed_size", "group_segment_fixed_size")}
-    assert found["group_segment_fixed_size"] <= 64 * 1024
+    assert found["group_segment_fixed_size"] <= target.shared_bytes
     # tinygrad's AMD device fills no hidden arguments, and links no calls or constant tables.
     assert "hidden_" not in text and "s_swappc" not in text and "@rel32" not in text
     return text, found["vgpr_count"], found["private_segment_fixed_size"]

@@ -25,7 +25,7 @@ def test_other_tiles(main_target, a, b):
 def test_a_long_sum_into_a_small_result_is_made_in_parts(main_target, a, b, copies):
     check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
     ran = kernels_run(matmul(tensor(randn(*a), BF16), tensor(randn(*b), BF16)))
-    repacks = ["tk_repack"] * copies if main_target.loads_ahead else []
+    repacks = ["tk_repack"] * copies if main_target.is_gpu else []
     assert ran == repacks + ["tk_product", "tk_product_sum"][:1 + main_target.overlaps_products]
 
 

@@ -197,6 +197,8 @@ class Scores:
             first = 0 if first is None else tk.maximum(first, 0)
             last = tk.where((rows.indices >= 0) & (rows.indices < self.query_count), last, -1)
         with self.ker.when(on_edge):
-            key = cols.indices.T
-            visible = key <= last if first is None else (key <= last) & (key >= first)
+            key = tk.Span(0, cols.size).indices.T  # counted from the patch's first, so that no score needs a sum
+            visible = key <= last - cols.start
+            if first is not None:
+                visible &= key >= first - cols.start
             logits.assign(tk.where(patch.oriented(visible), logits, -math.inf))

@@ -86,12 +86,15 @@ class SoftmaxGradient:
     """For one head of one sequence:  p = exp2(factor * (logits - offset) - log_total),  ds = p * (dp - delta).
 
     A kernel loads a patch's part of each vector in `stats`, and passes those tiles back. Offsets are nearly always 0,
-    so they are read only in a branch, which a head without any never takes.
+    so they are read only in a branch, which a head without any never takes. Where a wait for them would also be one
+    for the stream's loads, they are among the `stats`.
     """
 
     def __init__(self, scores: Scores, stats: tk.Global):
         own = _own_stats(stats, scores)
-        self.stats = (own[_DELTA], own[_LOG_TOTAL])
+        self.stats = [own[_DELTA], own[_LOG_TOTAL]]
+        if scores.ker.target.is_gpu and not scores.ker.target.loads_ahead:
+            self.stats.append(own[_OFFSET])
         self._scores = scores
         self._offsets = own[_OFFSET]
         self._any_offset = own[_ANY_OFFSET, tk.Span(0, 1)].item() != 0
@@ -101,10 +104,10 @@ class SoftmaxGradient:
     ) -> tuple[tk.RegisterTile, tk.RegisterTile]:
         """The weights that forward applied, and the logits' gradient. It overwrites `products`."""
         scores = self._scores
-        delta, log_total = stats
+        delta, log_total, *loaded = stats
         logits = scores.logits(products, patch)
         with scores.ker.when(self._any_offset):
-            logits -= patch.oriented(self._offsets[patch.rows])
+            logits -= loaded[0] if loaded else patch.oriented(self._offsets[patch.rows])
         weights = tk.exp2(logits * scores.factor - log_total)
         logit_grads = weights * (scores.dropped(weight_grads, patch) - delta)
         return scores.dropped(weights, patch), logit_grads

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
+from tinygrad import dtypes
 from tinygrad.dtype import DType
 
 import tinytk as tk
@@ -103,6 +104,14 @@ class OnlineSoftmax:
         return tk.exp2(logits * self.factor - shift * self.factor)  # one fused multiply-add for each score
 
 
+def _rounded(ker: tk.Block, weights: tk.RegisterTile, dtype: DType) -> tk.RegisterTile:
+    """Without an instruction for it, ties round up. A NaN may be lost, since the weights' total still has it."""
+    if dtype != dtypes.bfloat16 or ker.target.rounds_to_bfloat16:
+        return weights.cast(dtype)
+    high_halves = (weights.bitcast(dtypes.uint32) + 0x8000) >> 16
+    return high_halves.cast(dtypes.uint16).bitcast(dtype)
+
+
 def _held(ker: tk.Block, tile: Tiles, q: tk.Global | tk.SharedTile) -> contextlib.AbstractContextManager[tk.SharedTile]:
     return ker.fetch(q, stages=tile.held_stages) if isinstance(q, tk.Global) else contextlib.nullcontext(q)
 
@@ -139,7 +148,7 @@ def sweep_keys(
             for cols in ker.range(blocks):
                 weights, decay = weigh(ker.mma(queries, keys.take().T), cols)
                 out.rescale(decay)
-                ker.mma(weights.cast(operands.v.dtype), values.take(), into=out)
+                ker.mma(_rounded(ker, weights, operands.v.dtype), values.take(), into=out)
                 values.release()
             return
         first_weights, first_decay = weigh(ker.mma(queries, keys.take().T), blocks[0])

@@ -62,6 +62,10 @@ def forward_tiles(target: tk.Target, dim: int, heavy: bool, tall: bool) -> list[
         return [large._replace(held_stages=2), large, *small]
     if target.loads_ahead and light:
         return [Tiles(128, 128 if dim <= 64 else 64, 4, 1), Tiles(128, 64, 4, 1), *small]
+    if light:
+        return [Tiles(128, 64, 256 // target.lanes, 1), *small]
+    if dim > 128 and target.lanes == 32 and not target.loads_ahead:  # the result takes up to half of the registers
+        return [Tiles(64, 16, 4, 1), small[-1]]
     return small
 
 
@@ -70,10 +74,15 @@ def backward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
         return [Tiles(64, 64, 1, 1)]
     small = [Tiles(64, 64, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 8 if dim > 128 else 4, 1), Tiles(16, 16, 4, 1)]
     if dim > 128 or (heavy and dim > 64):
-        return [Tiles(64, 64, 8, 2), *small]
+        return [Tiles(64, 64, 8, 2), *small] if target.loads_ahead else small[2 if dim > 128 else 1 :]
     narrow = dim <= 64 and not heavy
     if target.overlaps_products:
         return [Tiles(128 if narrow else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
+    if target.lanes == 64:  # a wave has twice the registers
+        roomy = [Tiles(64, 128, 8, 2)] if target.shared_bytes > 64 * 1024 else []
+        return [*roomy, Tiles(32, 128 if narrow else 64, 4, 1), *small]
+    if not target.loads_ahead:
+        return [Tiles(32, 64, 4 if narrow else 8, 1), *small[2:]]
     if target.loads_ahead and narrow:
         return [Tiles(32, 128, 4, 2), Tiles(32, 128, 4, 1), *small]
     if target.shared_bytes > 200 * 1024:  # 64 rows fit in that, but spill with grouped heads
@@ -100,7 +109,10 @@ def decode_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     if target.overlaps_products:
         cols = 128 if dim <= 128 and not heavy else 64
         return [Tiles(64, cols, 4, 3), Tiles(64, cols, 4, 2), Tiles(16, 64, 4, 2), *small]
-    return [Tiles(16, 64, 4, 2), *small] if target.loads_ahead else small
+    if target.loads_ahead:
+        return [Tiles(16, 64, 4, 2), *small]
+    cols = target.lanes * (2 if dim <= 128 else 1)  # the loads of a step then take 32 registers
+    return [Tiles(16, cols, 4, 1), *small[1:]]
 
 
 def _latent_tiles(target: tk.Target, many_rows: bool) -> list[Tiles]:

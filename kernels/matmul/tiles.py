@@ -29,8 +29,11 @@ _FOR_WARPGROUPS = [
     Tiles(128, 128, 64, 8, 6),
     Tiles(64, 64, 64, 4, 8),
 ]
+_FOR_RDNA = [Tiles(256, 128, 64, 8, 1), Tiles(128, 128, 32, 4, 2), Tiles(64, 64, 32, 4, 2)]
+_FOR_CDNA = [Tiles(256, 128, 32, 4, 2), Tiles(128, 128, 32, 4, 2), Tiles(64, 64, 32, 4, 2)]
 # For up to 16 rows. Narrow tiles fill the GPU without split-K, and deep ones keep enough bytes in flight.
 _FOR_FEW_ROWS = [Tiles(16, 64, 128, 4, 8), Tiles(16, 32, 256, 2, 6), Tiles(16, 32, 128, 2, 3)]
+_FOR_FEW_ROWS_ON_AMD = [Tiles(16, 64, 128, 4, 2), Tiles(16, 32, 128, 2, 2)]
 _LEAST_THIN_COLS, _WIDE = 1024, 8192
 _MOST_PARTS = 16
 _KERNELS = 3  # for one weight, since each takes time to compile
@@ -59,7 +62,8 @@ class Schedule(NamedTuple):
 
 def fallbacks(target: tk.Target, tile: Tiles) -> list[Tiles]:
     """For `ker.choose`: `tile`, and then the smaller ones."""
-    candidates = [*_FOR_FEW_ROWS, _candidates(target)[-1]] if tile in _FOR_FEW_ROWS else _candidates(target)
+    thin = _thin_candidates(target)
+    candidates = [*thin, _candidates(target)[-1]] if tile in thin else _candidates(target)
     return candidates[candidates.index(tile) :]
 
 
@@ -91,9 +95,13 @@ def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> int:
 
 def _for_few_rows(target: tk.Target, problem: Problem) -> Schedule | None:
     cols = problem.batches * problem.cols
-    if not target.loads_ahead or problem.rows > 16 or cols < _LEAST_THIN_COLS or problem.depth < 256:
+    if not target.is_gpu or problem.rows > 16 or cols < _LEAST_THIN_COLS or problem.depth < 256:
         return None
-    return Schedule(_FOR_FEW_ROWS[cols < _WIDE], 1)
+    return Schedule(_thin_candidates(target)[cols < _WIDE], 1)
+
+
+def _thin_candidates(target: tk.Target) -> list[Tiles]:
+    return _FOR_FEW_ROWS if target.loads_ahead else _FOR_FEW_ROWS_ON_AMD
 
 
 def _best_for(target: tk.Target, problem: Problem, tile: Tiles, is_split: bool) -> Schedule:
@@ -119,7 +127,9 @@ def _candidates(target: tk.Target) -> list[Tiles]:
         return _FOR_WARPGROUPS
     if target.loads_ahead:
         return [Tiles(128, 128, 32, 4, 3), Tiles(64, 64, 32, 4, 3)]
-    return [Tiles(128, 128, 32, 256 // target.lanes, 1), Tiles(64, 64, 32, 4, 1)]
+    if target.lanes == 32:
+        return _FOR_RDNA
+    return _FOR_CDNA if target.shared_bytes <= 64 * 1024 else [Tiles(256, 128, 64, 8, 2), *_FOR_CDNA[1:]]
 
 
 def _cost_per_depth(target: tk.Target, tile: Tiles, batches: int, rows: int, cols: int) -> int:

@@ -19,6 +19,7 @@ RuntimeAxes: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]]
 _ACCESS_BYTES = 16  # of the widest load
 _SIZE_CLASSES = (2**20, 2**30, 2**40)  # sums of a few sizes in the first still fit in 32 bits
 _STRIDE_CLASSES = (INT32[1], 2**40)
+_ROW_STRIDE_CLASSES = (_SIZE_CLASSES[0], *_STRIDE_CLASSES)  # in the first, 32 bits reach across a tile
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,11 @@ class Numbers:
             return argument
         # Only the axes that are slower than a run-time one have strides that depend on it.
         fastest = min((view.strides[axis] for axis in runtime if view.strides[axis]), default=max(view.strides))
-        strides = tuple(x if x <= max(fastest, 1) else self._distance(x, unit, fastest) for x in view.strides)
+        row_stride = min((x for x in view.strides if x > 1), default=0) if fastest == 1 else 0
+        strides = tuple(
+            x if x <= max(fastest, 1) else self._distance(x, unit, fastest, of_rows=x == row_stride)
+            for x in view.strides
+        )
         return replace(argument, strides=strides, offset=view.offset and self._distance(view.offset, unit, fastest))
 
     def scalar(self, name: str, value: float | UOp) -> Number:
@@ -116,10 +121,10 @@ class Numbers:
             self._symbolic[size, multiple] = self._add(size, low, high, multiple)
         return self._symbolic[size, multiple]
 
-    def _distance(self, elements: int, unit: int, fastest: int) -> Number:
+    def _distance(self, elements: int, unit: int, fastest: int, of_rows: bool = False) -> Number:
         """A stride or an offset. It is either fully aligned or as aligned as it would be at any length."""
         multiple = unit if elements % unit == 0 else math.gcd(elements, unit, fastest)
-        return self._add(elements, 1, _class(elements, _STRIDE_CLASSES), multiple)
+        return self._add(elements, 1, _class(elements, _ROW_STRIDE_CLASSES if of_rows else _STRIDE_CLASSES), multiple)
 
     def _add(self, value: sint, low: int, high: int, multiple: int = 1, dtype: DType | None = None) -> Number:
         self.values.append(value)

@@ -75,6 +75,14 @@ def rounded_bits(value: UOp, dtype: DType) -> UOp:
     return uops.select(UOp(Ops.CMPEQ, src=(single, single)), rounded, unsigned(0x7FC0))
 
 
+def with_bfloat16_on_top(single: UOp) -> UOp:
+    """`rounded_bits` in the high half of a uint32, whose low half is arbitrary. That saves a shift."""
+    if single.op is Ops.BITCAST and single.src[0].op is Ops.SHL and single.src[0].src[1] is unsigned(16):
+        return single.src[0]  # it is a bfloat16 already
+    rounded = _carried(uops.bitcast(single, dtypes.uint32), 16)
+    return uops.select(UOp(Ops.CMPEQ, src=(single, single)), rounded, unsigned(0x7FC00000))
+
+
 def _rounded_to_fp8(single: UOp, form: _Fp8) -> UOp:
     """As in tinygrad, a finite number that is too large becomes the largest."""
     bits = uops.bitcast(single, dtypes.uint32)
@@ -91,8 +99,13 @@ def _rounded_to_fp8(single: UOp, form: _Fp8) -> UOp:
 
 
 def _without_low_bits(bits: UOp, count: int) -> UOp:
+    return _carried(bits, count) >> unsigned(count)
+
+
+def _carried(bits: UOp, count: int) -> UOp:
+    """Rounded to the nearest even, if the low `count` bits are then dropped."""
     is_odd = bits >> unsigned(count) & unsigned(1)
-    return (bits + unsigned(2 ** (count - 1) - 1) + is_odd) >> unsigned(count)
+    return bits + unsigned(2 ** (count - 1) - 1) + is_odd
 
 
 def _below(bits: UOp, limit: int) -> UOp:

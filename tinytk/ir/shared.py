@@ -27,6 +27,7 @@ class Arrangement:
     dtype: DType
     swizzle: int = 0  # a panel's width in bytes, or 0 for plain rows
     padding: int = 0  # bytes after each plain row
+    skew: int = 0  # more bytes after each 8 plain rows, which would otherwise start in the same bank
     transposed: bool = False  # whether these rows are the tile's columns
 
     @staticmethod
@@ -53,11 +54,11 @@ class Arrangement:
 
     @property
     def bytes(self) -> int:
-        return round_up(self.rows * self.row_bytes, self.alignment)
+        return round_up(self.rows * self.row_bytes + (self.rows - 1) // 8 * self.skew, self.alignment)
 
     def offset(self, row: Scalar, col: Scalar, swizzled: bool = True) -> Scalar:
         if not self.swizzle:
-            return row * self.row_bytes + col * self.dtype.itemsize
+            return row * self.row_bytes + row // 8 * self.skew + col * self.dtype.itemsize
         within = col % self.panel_cols * self.dtype.itemsize
         if swizzled:
             within ^= row % 8 // (128 // self.swizzle) * 16

@@ -246,6 +246,7 @@ class Sync(Statement):
     """Waits for the group's products, and then for its other warps."""
 
     warps: int
+    orders_global: bool = True  # whether it is for their accesses to global memory too
 
 
 class Open(Statement, writes="queue"):

@@ -29,6 +29,8 @@ class Target:
     native_operands: tuple[DType, ...] = field(default=(), repr=False)
     # Whether a kernel can start before the one that precedes it has ended.
     starts_early: bool = field(default=False, repr=False)
+    # Whether one instruction rounds to bfloat16. Without it, each element takes four or five.
+    rounds_to_bfloat16: bool = field(default=True, repr=False)
 
     @property
     def is_gpu(self) -> bool:

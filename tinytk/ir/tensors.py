@@ -10,6 +10,7 @@ from tinygrad.dtype import DType
 from . import floats, uops
 from .arithmetic import maximum, minimum, where
 from .scalar import (
+    INT32,
     Int,
     Scalar,
     alignment,
@@ -138,6 +139,11 @@ class GlobalWindow:
     def is_gathered(self) -> bool:
         return any(axis.position is not None for axis in self.axes)
 
+    @property
+    def is_near(self) -> bool:
+        """Whether 32 bits reach from its corner to each of its elements."""
+        return not self.is_gathered and bounds(self.distance(*self.shape))[1] <= INT32[1]
+
     def element(self, row: Int, col: Int) -> Scalar:
         """As an expression. Outside, it reads the buffer's first element and drops that, so it needs no branch."""
         inside = self.contains(row, col)
@@ -158,11 +164,11 @@ class GlobalWindow:
 
     def offset(self, row: Int, col: Int) -> Scalar:
         """In bytes."""
-        return self._corner(row, col) + self._step(row, col)
+        return self._corner(row, col) + self.distance(row, col)
 
     def split_offset(self, row: Int, col: Int) -> tuple[Scalar, Scalar]:
         """The same, as a run-time term that many accesses have in common, and a constant."""
-        common, constant = map(self._step, split_constant(row), split_constant(col))
+        common, constant = map(self.distance, split_constant(row), split_constant(col))
         return self._corner(row, col) + common, constant
 
     @property
@@ -187,7 +193,8 @@ class GlobalWindow:
         starts = (_scaled(axis.start, axis.stride, size) for axis in (*self._picked_at(row, col), *self.matrix))
         return sum(starts, scalar(self.tensor.offset * size))
 
-    def _step(self, down: Int, across: Int) -> Scalar:
+    def distance(self, down: Int, across: Int) -> Scalar:
+        """In bytes, from the corner."""
         (rows, cols), size = self.matrix, self.stored.itemsize
         return _scaled(down, rows.stride, size) + _scaled(across, cols.stride, size)
 

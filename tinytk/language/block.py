@@ -22,7 +22,7 @@ from .global_memory import Global
 from .recorder import current
 from .regions import TracedBranch, repeatable, traced_function, traced_loop
 from .scope import Scope
-from .spans import Blocks, static_size
+from .spans import Blocks, static_size, visited
 from .streams import Stream
 from .variable import Variable
 
@@ -251,4 +251,4 @@ def _job_index(count: Int) -> Scalar:
 
 
 def _item(steps: Steps, index: Scalar) -> Any:
-    return steps[index] if isinstance(steps, Blocks) else index
+    return visited(steps, index) if isinstance(steps, Blocks) else index

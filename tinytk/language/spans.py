@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from ..errors import KernelError
 from ..ir.arithmetic import maximum
-from ..ir.scalar import Int, Scalar, index
+from ..ir.scalar import Int, Scalar, assume, bounds, index, scalar
 from .slices import Run
 from .tile import Tile, positions
 
@@ -58,6 +58,7 @@ class Blocks:
     count: Int
     _first: Int
     _step: int
+    _lowest: int  # a bound on their starts, which is not plain from a count that runs down
 
     def __getitem__(self, position: Int) -> Span:
         if isinstance(position, numbers.Integral) and position < 0:
@@ -86,4 +87,11 @@ def blocks(stop: Int, size: int, start: Int = 0) -> Blocks:
     """Spans of `size` that cover `start` to `stop`; the last may overhang. Both bounds may be run-time values."""
     size = static_size(size, "a block's size")
     start, stop = index(start), index(stop)
-    return Blocks(size, _not_negative((stop - start + (size - 1)) // size), start, size)
+    return Blocks(size, _not_negative((stop - start + (size - 1)) // size), start, size, bounds(start)[0])
+
+
+def visited(steps: Blocks, position: Scalar) -> Span:
+    """`steps[position]`, where the position is known to be below the count."""
+    span = steps[position]
+    (low, high), lowest = bounds(span.start), steps._lowest
+    return replace(span, start=assume(scalar(span.start), lowest, high)) if low < lowest <= high else span

@@ -64,7 +64,7 @@ def copy(code: Emitter, target: SharedView, source: GlobalWindow, thread: Scalar
         for i in code.at_once(in_flight):
             with runs.at(batch * in_flight + i) as position:
                 _read_run(code, tile, (i, 0), width, source, position)
-        tile = _converted(tile, source, target)
+        tile = converted(tile, source, target)
         for i, c in tile.each(write_width):
             with runs.at(batch * in_flight + i) as (row, col):
                 words = tile.words_as(written_as, i, c, write_width)
@@ -145,7 +145,7 @@ def _copy_elements(code: Emitter, target: SharedView, source: GlobalWindow) -> N
         for col in code.loop(target.shape[1]):
             element = code.new_tile(_own_matrix(1, 1), source.stored, code.record.warps)
             _read_run(code, element, (0, 0), 1, source, (row, col))
-            words = _converted(element, source, target).words_as(target.stored, 0, 0, 1)
+            words = converted(element, source, target).words_as(target.stored, 0, 0, 1)
             code.add(uops.store(code.pointer(target, row, col), words))
 
 
@@ -153,7 +153,7 @@ def _own_matrix(rows: int, cols: int) -> Layout:
     return Layout(Axis.of(Digit(rows)), Axis.of(Digit(cols)))
 
 
-def _converted(tile: Held, source: GlobalWindow, target: SharedView) -> Held:
+def converted(tile: Held, source: GlobalWindow, target: SharedView) -> Held:
     """The store itself makes a last cast to the target's dtype."""
     for dtype in source.casts[:-1] if source.dtype == target.stored else source.casts:
         tile = tile.cast(dtype)

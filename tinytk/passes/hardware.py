@@ -11,5 +11,8 @@ from ..ir.layout import Layout
 class Hardware:
     fragment: Layout  # of a 16 x 16 tile in one warp: a product's result, and its left operand
     row_padding: int = 0  # the bytes after each row of a shared tile; with none, a GPU's tiles are swizzled
+    skew: int = 0  # more bytes after each 8 padded rows
+    loads_through_registers: bool = False  # so that a stream of one stage needs its slots only once it is taken
+    turns_streams: bool = False  # whether a stream can transpose 16-bit tiles as they load, and gains by that
     has_loader: bool = False  # whether streams are loaded by warps of their own, which makes persistent blocks pay
     rounds_fp8_sums: bool = False  # to fewer bits than float32's, so that they must not be carried between products

@@ -12,8 +12,8 @@ from ..errors import DoesNotFit
 from ..ir.planned import Alternate, Barrier, Reserve
 from ..ir.record import Record
 from ..ir.shared import Allocation
-from ..ir.statements import Allocate, Loop, Open, Publish, Share, Statement, Store, Sync
-from ..ir.tiles import SharedBuffer
+from ..ir.statements import Allocate, Loop, Open, Publish, Share, Statement, Store, Sync, Take, walk
+from ..ir.tiles import Queue, SharedBuffer
 from .hardware import Hardware
 from .placement import place
 from .rewriter import Rewriter
@@ -54,6 +54,12 @@ class _Reserving(Rewriter):
             case Publish(board=board):
                 self.add(Reserve(board.tensor, Allocation(board.memory.max_numel(), 16, named=board.memory)))
                 self.add(statement)
+            case Open(queue=queue) if self._is_brief(queue):
+                self.add(statement)
+            case Take(queue=queue) if self._is_brief(queue):
+                for slot in queue.slots:
+                    self._reserve(slot, reusable=self._frugal)
+                self.add(statement)
             case Open(queue=queue):
                 # Loading warps run ahead of the barriers, so nothing else may use their slots.
                 reusable = self._frugal and not self._hardware.has_loader
@@ -64,6 +70,12 @@ class _Reserving(Rewriter):
                 self.add(statement)
             case _:
                 super().visit(statement)
+
+    def _is_brief(self, queue: Queue) -> bool:
+        """Whether its slots are in use only from its one Take to the Release."""
+        if not self._hardware.loads_through_registers or queue.stages > 1:
+            return False
+        return sum(isinstance(each, Take) and each.queue is queue for each in walk(self._record.body)) == 1
 
     def _reserve(self, buffer: SharedBuffer, copies: int = 1, reusable: bool = False) -> None:
         arrangement, groups = self._record.arrangements[buffer], self._record.warps // buffer.warps
@@ -80,6 +92,6 @@ class _Reserving(Rewriter):
         if alternates:
             self.add(Alternate(share.target.copy))
         elif repeats or self._frugal:
-            self.add(Sync(buffer.warps))
+            self.add(Sync(buffer.warps, orders_global=False))
         self.add(Store(share.target, share.tile))
         self.add(Barrier(buffer.warps))

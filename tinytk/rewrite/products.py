@@ -150,7 +150,7 @@ class Operands:
         assert strides is not None
         if in_place.tensor is not factor.tensor:
             return in_place
-        if not self._target.loads_ahead or count(self._terms.axes) < _LEAST_WORK:
+        if not self._target.is_gpu or count(self._terms.axes) < _LEAST_WORK:
             return in_place
         steps = [in_place.at.constant, *(stride for stride in strides if stride != 1)]
         is_aligned = math.gcd(*steps) * self._dtype.itemsize % _LOAD_BYTES == 0 and 1 in strides[-2:]
@@ -161,7 +161,7 @@ class Operands:
     def _copied(self, factor: Element, slow: Axis, fast: Axis) -> Element:
         batches = [axis for axis in self._batches if axis in factor.at.axes]
         wanted = [*batches, *self._groups[slow], *self._groups[fast]]
-        width = round_up(fast.size, _SECTOR_BYTES // self._dtype.itemsize) if self._target.loads_ahead else fast.size
+        width = round_up(fast.size, _SECTOR_BYTES // self._dtype.itemsize) if self._target.is_gpu else fast.size
         matrix = self._terms.factor(factor, wanted).reshape(count(batches) * slow.size, fast.size)
         copy = matrix.cast(self._dtype).pad_to(None, width).contiguous()
         return followed(Element(copy, position([*batches, slow]) * width + fast.value))

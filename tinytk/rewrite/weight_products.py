@@ -150,7 +150,11 @@ def _tile(target: tk.Target, batches: int, rows: int, cols: int) -> Tiles:
     """Each thread unpacks one column. More rows spread that cost, so long as the jobs still fill the GPU."""
     if not target.is_gpu:
         return Tiles(128, 32, 32, 1, 1)
+    if not target.loads_ahead:
+        tall = Tiles(128, 4 * target.lanes, 32, 4, 1)
+        fills = batches * ceildiv(rows, tall.rows) * ceildiv(cols, tall.cols) >= target.multiprocessors
+        return tall if rows > 64 and fills else Tiles(64, 128, 32, 128 // target.lanes, 1)
     if not target.overlaps_products:
-        return Tiles(64, 128, 32, 128 // target.lanes, 3 if target.loads_ahead else 1)
+        return Tiles(64, 128, 32, 4, 3)
     jobs = batches * ceildiv(rows, 128) * ceildiv(cols, 256)
     return Tiles(128, 256, 64, 8, 4) if rows > 64 and 3 * jobs >= target.multiprocessors else Tiles(64, 128, 64, 4, 4)

@@ -6,6 +6,7 @@ shared memory; and reductions and scans have become steps within a thread, withi
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 
 from ...ir.layout import Layout
@@ -25,11 +26,16 @@ from ...ir.statements import (
     Slice,
     Statement,
     Transpose,
+    walk,
 )
-from ...ir.tiles import Registers
+from ...ir.tensors import GlobalWindow
+from ...ir.tiles import Registers, SharedBuffer, SharedWindow
+from ...ir.uops import HALVES
 from ..hardware import Hardware
 from . import collectives, products, slices
 from .moves import Moves
+
+_LEAST_TURNED_RUN = 4
 
 
 def assign_layouts(record: Record, hardware: Hardware) -> Record:
@@ -44,6 +50,10 @@ def find_layout(record: Record, tile: Registers, hardware: Hardware) -> Layout:
 
 
 class _Layouts(Moves):
+    def __init__(self, record: Record, hardware: Hardware):
+        super().__init__(record, hardware)
+        self._wanted = _wanted_transposes(record) if hardware.turns_streams else {}
+
     def visit(self, statement: Statement) -> None:
         match statement:
             case Declare(tile=tile, like=None):
@@ -75,7 +85,25 @@ class _Layouts(Moves):
                 self.add(statement)
             case Open():
                 for slot, (source, *_) in zip(statement.queue.slots, statement.queue.sources, strict=True):
-                    self.arrange(slot, transposed=source.is_by_columns)  # so that copying needs no transpose
+                    self.arrange(slot, transposed=self._is_stored_transposed(slot, source))
                 self.add(statement)
             case _:
                 super().visit(statement)
+
+    def _is_stored_transposed(self, slot: SharedBuffer, source: GlobalWindow) -> bool:
+        """As its source is, unless all its readers want the opposite and the copy can give them that."""
+        is_wide = source.is_near and max(source.run, source.T.run) >= _LEAST_TURNED_RUN
+        if slot.dtype in HALVES and is_wide and self._wanted.get(slot) == {not source.is_by_columns}:
+            return not source.is_by_columns
+        return source.is_by_columns
+
+
+def _wanted_transposes(record: Record) -> dict[SharedBuffer, set[bool]]:
+    """A product wants the summed axis adjacent, and any other reader its rows."""
+    wanted = defaultdict(set)
+    for statement in walk(record.body):
+        is_product = isinstance(statement, Product)
+        for place, tile in enumerate(statement.operands_and_results):
+            if isinstance(tile, SharedWindow):
+                wanted[tile.buffer].add(tile.transposed != (is_product and place == 1))
+    return wanted

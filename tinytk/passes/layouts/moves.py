@@ -110,8 +110,9 @@ class Moves(Rewriter):
         if self.target.is_gpu and not self.hardware.row_padding:
             arrangement = Arrangement.swizzled(rows, cols, buffer.dtype)
         else:
-            needs_padding = rows > 1 and cols * buffer.dtype.itemsize % 32 == 0
-            arrangement = Arrangement(rows, cols, buffer.dtype, padding=self.hardware.row_padding * needs_padding)
+            arrangement = Arrangement(rows, cols, buffer.dtype)
+            if rows > 1 and cols * buffer.dtype.itemsize % 32 == 0:
+                arrangement = replace(arrangement, padding=self.hardware.row_padding, skew=self.hardware.skew)
         self.arrangements[buffer] = replace(arrangement, transposed=transposed)
 
     def shared(

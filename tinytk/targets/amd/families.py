@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 
 from tinygrad import dtypes
 from tinygrad.dtype import DType
 from tinygrad.uop.ops import Ops
 
 from ...adapter import compilers
-from ...ir.statements import Product
+from ...ir.statements import Product, Sync
 from ...ir.target import Target
 from ...ir.uops import FP8
 from ...lowering import fragments
@@ -17,18 +18,17 @@ from ...lowering.rules import COMMON
 from ...passes.hardware import Hardware
 from ..family import Family
 from ..render import Renderer
+from . import instructions, streams
 from .compiler import HIP
-from .lowering import CDNA, RDNA3, RDNA4, AMDEmitter
+from .lowering import CDNA3, CDNA4, RDNA3, RDNA4, AMDEmitter, CDNA4WithTransposingReads
 
 _BUILTINS = {Ops.EXP2: "exp2f", Ops.LOG2: "logf", Ops.RECIPROCAL: "rcpf", Ops.SQRT: "sqrtf"}
-# gfx950 has 160 KB, but tinygrad's AMD runtime counts it in gfx942's units, so a launch gets no more.
-_SHARED_BYTES = 64 * 1024
 # gfx942's own 8-bit floats are other formats, and gfx950 has no tf32.
 _MORE_OPERANDS: dict[int, tuple[DType, ...]] = {942: (dtypes.float32,), 950: FP8, 1200: FP8, 1201: FP8}
 
 
 class AMDRenderer(Renderer):
-    preamble = Renderer.preamble + "template <class T, int N> using vec = T __attribute__((ext_vector_type(N)));\n"
+    preamble = Renderer.preamble + instructions.HELPERS
     types = {**Renderer.types, dtypes.float16: "_Float16"}
     operations = {
         **Renderer.operations,
@@ -45,25 +45,29 @@ class AMDRenderer(Renderer):
         return f"__attribute__((shared, aligned(128))) u8 shared[{self.program.shared_bytes}];"
 
 
-def _family(emitter: type[AMDEmitter], numbers: Sequence[int], *, lanes: int, units: int, row_padding: int) -> Family:
-    """Rows are padded, since a swizzle would cost a register for each address. The padding is what a lane reads."""
+def _family(emitter: type[AMDEmitter], hardware: Hardware, targets: Iterable[Target]) -> Family:
+    rules = {**COMMON, Product: fragments.multiply, Sync: AMDEmitter.sync, **streams.RULES}
+    return Family(tuple(targets), hardware, emitter, rules, AMDRenderer, HIP())
 
-    def target(number: int) -> Target:
-        name, operands = f"gfx{number}", (dtypes.int8, *_MORE_OPERANDS.get(number, ()))
-        return Target(name, _SHARED_BYTES, units, lanes, registers=256, arch=name, native_operands=operands)
 
-    return Family(
-        targets=tuple(map(target, numbers)),
-        hardware=Hardware(emitter.fragment, row_padding),
-        emitter=emitter,
-        rules={**COMMON, Product: fragments.multiply},
-        renderer=AMDRenderer,
-        compiler=HIP(),
-    )
+def _target(number: int, *, lanes: int, units: int, kilobytes: int = 64) -> Target:
+    name, operands = f"gfx{number}", (dtypes.int8, *_MORE_OPERANDS.get(number, ()))
+    target = Target(name, kilobytes * 1024, units, lanes, registers=256, arch=name, native_operands=operands)
+    return replace(target, rounds_to_bfloat16=number == 950)
 
+
+# Rows are padded, since a swizzle would cost a register for each address.
+_CDNA3 = Hardware(CDNA3.fragment, row_padding=8, loads_through_registers=True, turns_streams=True)
+_CDNA4 = replace(_CDNA3, row_padding=16)
+_RDNA4 = replace(_CDNA4, fragment=RDNA4.fragment)
+_RDNA3 = replace(_RDNA4, skew=64)  # its neighbouring lanes read rows that are 8 apart
+_GFX950 = _target(950, lanes=64, units=256, kilobytes=160)
+_RDNA3_NUMBERS = 1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153
 
 FAMILIES = (
-    _family(CDNA, (942, 950), lanes=64, units=256, row_padding=8),
-    _family(RDNA3, (1100, 1101, 1102, 1103, 1150, 1151, 1152), lanes=32, units=48, row_padding=16),
-    _family(RDNA4, (1200, 1201), lanes=32, units=32, row_padding=16),
+    _family(CDNA3, _CDNA3, [_target(942, lanes=64, units=256)]),
+    _family(CDNA4, _CDNA4, [_GFX950]),
+    _family(CDNA4WithTransposingReads, replace(_CDNA4, turns_streams=False), [replace(_GFX950, name="gfx950-tr")]),
+    _family(RDNA3, _RDNA3, (_target(number, lanes=32, units=48) for number in _RDNA3_NUMBERS)),
+    _family(RDNA4, _RDNA4, (_target(number, lanes=32, units=32) for number in (1200, 1201))),
 )
