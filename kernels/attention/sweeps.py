@@ -196,12 +196,17 @@ def sweep_queries(
     Scores are held keys by queries, so that they are the left operand of dv's and dk's products as they stand.
     `softmax_backward` therefore gets each statistic as a row.
     """
-    for rows, (q, do, *stats) in ker.pipeline(blocks, queries.q, queries.do, *queries.stats, stages=tile.stages):
+    out_grads = ker.stream(blocks, queries.do, stages=1) if tile.lean else None
+    sources = queries.q, *[queries.do] * (not tile.lean), *queries.stats
+    for rows, (q, *stats) in ker.pipeline(blocks, *sources, stages=tile.stages):
+        do = stats.pop(0) if out_grads is None else out_grads.take()
         products = ker.mma(held.keys, q.T)
         weight_grads = ker.mma(held.values, do.T)
         weights, score_grads = softmax_backward(products, weight_grads, rows, [column.T for column in stats])
         score_grads = score_grads.cast(q.dtype)
         ker.mma(weights.cast(do.dtype), do, into=held.value_grads)
+        if out_grads is not None:
+            out_grads.release()
         if queries.dq_sum is None:
             ker.mma(score_grads, q, into=held.key_grads)
         else:

@@ -25,6 +25,7 @@ class Tiles(NamedTuple):
     stages: int
     held_stages: int = 1  # of the tiles that stay for a whole job
     skewed: bool = False  # whether the values run a block behind the keys, which costs registers
+    lean: bool = False  # whether backward has one stage of `do`, which loads again during the last two products
 
 
 def head_span(x: tk.Global | Tensor) -> tk.Span:
@@ -87,7 +88,7 @@ def backward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
         return [Tiles(32, 128, 4, 2), Tiles(32, 128, 4, 1), *small]
     if target.shared_bytes > 200 * 1024:  # 64 rows fit in that, but spill with grouped heads
         return [Tiles(32, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
-    return [Tiles(64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
+    return [Tiles(64, 128, 8, 2), Tiles(32, 128, 8, 2, lean=True), Tiles(32, 128, 8, 1), *small]
 
 
 def dq_sum_order(target: tk.Target) -> tuple[int, ...]:

@@ -40,7 +40,7 @@ def sweep_tiles(target: tk.Target, whole_dim: int, sliced_dim: int, reads: int, 
     width = min(sliced, 128 if whole <= 128 and sliced % 128 == 0 else 64)
     if not target.is_gpu:
         return [Tiles(CHUNK, width, 1)]
-    is_cramped = reads == 2 and target.lanes == 32 and not target.loads_ahead  # RDNA holds loads in registers too
+    is_cramped = reads == 2 and target.lanes == 32 and not target.loads_ahead  # RDNA's operands take more registers
     small = whole * width <= (1 if is_cramped else 2) * _STATE_PER_WARP
     warps = 4 if small else 8
     occupancy = 2 if small and target.shared_bytes >= _ROOMY else 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tinygrad.helpers import round_up
@@ -11,17 +11,16 @@ from ..errors import DoesNotFit
 from ..ir.planned import Reserve
 from ..ir.record import Record
 from ..ir.shared import Allocation
-from ..ir.statements import Loop, Statement, walk
+from ..ir.statements import walk
+from .lifetimes import Lifetimes, lifetimes_in
 
 _PER_BLOCK = 1024  # bytes that the hardware keeps for each block on a multiprocessor
-
-Lifetimes = Mapping[Hashable, tuple[int, int]]
 
 
 def place(record: Record) -> Record:
     statements = list(walk(record.body))
     reserved = [statement for statement in statements if isinstance(statement, Reserve)]
-    lifetimes = _lifetimes(statements)
+    lifetimes = lifetimes_in(statements)
     placed = replace(
         record,
         allocations={each.owner: each.allocation for each in reserved},
@@ -37,23 +36,6 @@ def place(record: Record) -> Record:
     raise DoesNotFit(
         f"this brings shared memory to {needed} bytes, and a block has {budget} on {record.target.name}", culprit.where
     )
-
-
-def _lifetimes(statements: Sequence[Statement]) -> Lifetimes:
-    """From a reservation to its last use, and over the whole of any loop that holds only one of the two."""
-    found: dict[Hashable, tuple[int, int]] = {}
-    for time, statement in enumerate(statements):
-        if isinstance(statement, Reserve):
-            found[statement.owner] = time, time
-        for tile in filter(found.__contains__, statement.reads + statement.writes):
-            found[tile] = found[tile][0], time
-    for start, loop in reversed(list(enumerate(statements))):
-        if isinstance(loop, Loop):
-            stop = start + sum(1 for _ in walk(loop.body))
-            for owner, (born, dies) in found.items():
-                if (start < born <= stop) != (start < dies <= stop):
-                    found[owner] = min(born, start), max(dies, stop)
-    return found
 
 
 def _first_fit(reserved: Sequence[Reserve], lifetimes: Lifetimes) -> dict[Allocation, int]:

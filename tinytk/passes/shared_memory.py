@@ -65,7 +65,7 @@ class _Reserving(Rewriter):
                 reusable = self._frugal and not self._hardware.has_loader
                 for slot in queue.slots:
                     self._reserve(slot, queue.stages, reusable)
-                if reusable and self._record.target.loads_ahead:  # the first loads start now
+                if reusable and self._record.target.is_gpu:  # the first step is written with no barrier of its own
                     self.add(Barrier(self._record.warps))
                 self.add(statement)
             case _:

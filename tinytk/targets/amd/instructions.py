@@ -35,12 +35,19 @@ def integer_atomic(kind: Atomic, dtype: DType) -> Instruction:
 
 FIRST_LANE = Instruction("first_lane", "__builtin_amdgcn_readfirstlane($0)")
 PERMUTE = Instruction("ds_bpermute", "__builtin_amdgcn_ds_bpermute($0, $1)")
-OTHER_ROW = Instruction("permlanex16", "__builtin_amdgcn_permlanex16($0, $0, 0x76543210, 0xFEDCBA98, false, false)")
+# `apart` gives the result a register and an instruction of its own, and `in_scalar` avoids a literal. Both are free,
+# and let tinygrad's emulator run the code.
+OTHER_ROW = Instruction(
+    "permlanex16",
+    "apart(__builtin_amdgcn_permlanex16(0, $0, in_scalar(0x76543210), in_scalar(0xFEDCBA98), false, true), $0)",
+)
 
 
 def within_quad(lane_bits: int) -> Instruction:
     control = sum((lane ^ lane_bits) << 2 * lane for lane in range(4))
-    return Instruction("quad_perm", f"(int)kept(__builtin_amdgcn_mov_dpp($0, {control}, 15, 15, true))", (control,))
+    return Instruction(
+        "quad_perm", f"(int)apart(__builtin_amdgcn_mov_dpp($0, {control}, 15, 15, true), $0)", (control,)
+    )
 
 
 # ---- bytes ----
@@ -92,5 +99,7 @@ template <class T, int N> using vec = T __attribute__((ext_vector_type(N)));
 FUNCTION void lds_barrier() { FENCE(__ATOMIC_RELEASE); __builtin_amdgcn_s_barrier(); FENCE(__ATOMIC_ACQUIRE); }
 FUNCTION u32 kept(u32 x) { asm("" : "+v"(x)); return x; }
 FUNCTION u32 uniform(u32 x) { return __builtin_amdgcn_readfirstlane(x); }
+FUNCTION u32 in_scalar(u32 x) { asm("" : "+s"(x)); return x; }
+FUNCTION u32 apart(u32 moved, u32 x) { asm("" : "+v"(moved) : "v"(x)); return moved; }
 FUNCTION vec<u32, 4> descriptor(u64 p) { return {uniform(p), uniform(p >> 32) & 0xFFFF, 1u << 31, 0x20000}; }
 """

@@ -17,11 +17,11 @@ from ...ir.layout import Axis, Digit, Layout
 from ...ir.scalar import Scalar, expression, known, scalar, uop
 from ...ir.shared import SharedView
 from ...ir.tensors import GlobalWindow
-from ...ir.variables import variable
+from ...ir.variables import variable, variable_like
 from ...lowering import transfer
 from ...lowering.emitter import Emitter
 from . import instructions
-from .reach import Column, Reach
+from .reach import Column, Reach, kept
 from .transposes import halves
 
 _WORD, _DIRECT_BYTES = 4, 16
@@ -50,8 +50,11 @@ class Patches:
 
     def __init__(self, code: Emitter, source: GlobalWindow, transposes: bool):
         self._code, self._shape = code, source.shape
-        self.cols = source.run
-        loads = math.prod(source.shape) // (self.cols * code.computing_threads)
+        share = math.prod(source.shape) // code.computing_threads
+        self.cols = (
+            source.run if transposes or source.casts or share > 1 else _WORD // min(source.stored.itemsize, _WORD)
+        )
+        loads = share // self.cols
         self.rows = math.gcd(source.shape[0], 4 if loads >= 4 else 2) if transposes else 1
         self.words = self.cols * source.stored.itemsize // _WORD  # of one load
         self._count = math.prod(source.shape) // (self.rows * self.cols)
@@ -63,15 +66,16 @@ class Patches:
         abreast = math.gcd(across, 2) if self.rows > 1 else across
         stacked = math.gcd(down, _HALF_OF_THE_BANKS // self.rows) if self.rows > 1 else 1
         sizes, threads = (abreast, stacked, across // abreast), self._code.computing_threads
+        thread = self._code.thread if math.prod(sizes).bit_count() == 1 else _wide_thread(self._code)
         digits = []
         for place, size in enumerate((*sizes, self._count)):
             weight = math.prod(sizes[:place])
             if threads % (weight * size) == 0:
-                digits.append(self._code.thread // weight % size)
+                digits.append(thread // weight % size)
             elif threads % weight == 0:
-                digits.append((step * (threads // weight) + self._code.thread // weight) % size)
+                digits.append((step * (threads // weight) + thread // weight) % size)
             else:
-                digits.append((step * threads + self._code.thread) // weight % size)
+                digits.append((step * threads + thread) // weight % size)
         row, col = digits[3] * stacked + digits[1], digits[2] * abreast + digits[0]
         return Place(row * self.rows, col * self.cols, step * threads + self._code.thread < self._count)
 
@@ -184,12 +188,21 @@ def load_directly(code: Emitter, target: SharedView, source: GlobalWindow) -> No
     per_row, width = target.arrangement.row_bytes // _DIRECT_BYTES, source.run
     count, lanes = per_row * source.shape[0], code.target.lanes
     corner, reach = uops.pointer(source.memory, expression(source.offset(0, 0))), Reach(code, source, scalar(True))
+    thread = _wide_thread(code)
     for step in code.at_once(-(-count // code.computing_threads)):
         first = step * code.computing_threads + code.warp * lanes
-        chunk = step * code.computing_threads + code.thread
+        chunk = step * code.computing_threads + thread
         row, col = chunk // per_row, chunk % per_row * width
         inside = reach.column(col).contains(row)
-        distance = where(inside, source.distance(row, col).cast(dtypes.int32), -_DIRECT_BYTES)
+        distance = code.let(kept(where(inside, source.distance(row, col), -_DIRECT_BYTES)), "distance")
         start = uops.pointer(target.memory, uop(target.offset(0, 0) + first * _DIRECT_BYTES))
-        with code.only_if(chunk < count):
+        with code.only_if(step * code.computing_threads + code.thread < count):
             code.add(instructions.LOAD_TO_LDS(start, corner, uop(distance)))
+
+
+def _wide_thread(code: Emitter) -> Scalar:
+    """Knowing how small it is, the compiler would divide it in 16 bits, which tinygrad's emulator gets wrong."""
+    thread = variable_like("thread", code.thread)
+    with code.at_start():
+        code.define(thread, kept(code.thread) & 0xFFFFF)
+    return thread

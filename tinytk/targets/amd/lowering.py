@@ -38,6 +38,7 @@ class AMDEmitter(FragmentEmitter):
     builtins: ClassVar[dict[tuple[DType, int], _Builtin]]
     # Without it the compiler sinks the product past barriers, keeping all its operands in registers.
     pin: ClassVar[str] = 'asm volatile("" : "+v"(c));'
+    working_registers: ClassVar[int] = 80  # for operands and addresses, beside the tiles
     loads_directly: ClassVar[bool] = False  # into LDS, 16 bytes a lane
 
     def __init__(self, record: Record, rules: Rules):
@@ -126,6 +127,7 @@ class CDNA3(AMDEmitter):
         (dtypes.int8, 2): _Builtin("mfma_i32_16x16x32_i8({a}, {b}, c, 0, 0, 0)", "i64"),
     }
     pin = ""
+    working_registers = 48
 
 
 class CDNA4(CDNA3):

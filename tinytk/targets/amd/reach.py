@@ -40,11 +40,11 @@ class Reach:
         self._safe = code.let(where(exists, window.distance(self.top, self._left), 0), "safe")
 
     def column(self, col: Scalar) -> Column:
-        return Column(self.top, _kept(where((col >= self._left) & (col < self._right), self._height, 0)))
+        return Column(self.top, kept(where((col >= self._left) & (col < self._right), self._height, 0)))
 
     def pointer(self, row: Scalar, col: Scalar, inside: Scalar) -> UOp:
         """Outside, it is to an element that does exist, or else to the buffer's start."""
-        distance = _kept(where(inside, self._window.distance(row, col), self._safe))
+        distance = kept(where(inside, self._window.distance(row, col), self._safe))
         return uops.pointer(self._window.memory, expression(self._corner + distance.cast(dtypes.int64)))
 
 
@@ -58,5 +58,5 @@ def _edges(code: Emitter, axis: Interval) -> tuple[Scalar, Scalar]:
     return first, scalar(axis.size) if known(axis.start + axis.size <= axis.high) else clamped(axis.high)
 
 
-def _kept(value: Scalar) -> Scalar:
+def kept(value: Scalar) -> Scalar:
     return Scalar(KEPT(uop(value, dtypes.uint32), dtype=dtypes.uint32))

@@ -11,11 +11,13 @@ from ...ir.statements import Loop, Open, Take, walk
 from ...ir.tiles import Queue
 from ...lowering import streams, transfer
 from ...lowering.emitter import Rules
+from ...passes.lifetimes import peak_registers
 from . import instructions, loads
 from .loads import Loader
 from .lowering import AMDEmitter
 
 _MOST_REGISTERS = 48  # that one stream may keep for its loads
+_REGISTERS_PER_WINDOW = 4  # for its addresses
 _STEPS_AT_ONCE = 4  # of a copy that does not run ahead
 
 
@@ -76,8 +78,9 @@ def _loader_for(code: AMDEmitter, queue: Queue) -> Loader:
     # One step's barrier then shows that every warp has left the slot that is filled next.
     has_spare_slot = in_pipeline and queue.stages > 1
     loader = Loader({}, set(), needs_two_barriers=not has_spare_slot)
-    spare_registers = _MOST_REGISTERS
-    for number, (target, source) in enumerate(_next_copies(code, queue) if bounds(queue.count)[1] > 1 else ()):
+    copies = _next_copies(code, queue) if bounds(queue.count)[1] > 1 else []
+    spare_registers = _spare_registers(code, queue, len(copies))
+    for number, (target, source) in enumerate(copies):
         if code.loads_directly and has_spare_slot and loads.suits_direct_loads(target, source):
             loader.direct.add(number)
         elif loads.suits_registers(target, source):
@@ -86,6 +89,12 @@ def _loader_for(code: AMDEmitter, queue: Queue) -> Loader:
                 spare_registers -= needed
                 loader.in_registers[number] = loads.ThroughRegisters(code, source)
     return loader
+
+
+def _spare_registers(code: AMDEmitter, queue: Queue, windows: int) -> int:
+    """An estimate. Loading ahead is not worth a spill."""
+    left = code.target.registers - code.working_registers - peak_registers(code.record, during=queue.slots[0])
+    return min(left, _MOST_REGISTERS) - _REGISTERS_PER_WINDOW * max(windows - 2, 0)
 
 
 RULES: Rules = {Open: _open, Take: _take}
