@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import plain
 from layers import Maker, Norm, Projection, gated
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
 
 from tinytk import kernels
+from tinytk.speed import plain
 
 
 class Memory(NamedTuple):

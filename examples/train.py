@@ -34,6 +34,7 @@ from trainer import Trainer
 OPTIONS = {"batch": 8, "seed": 0, "rate": 3e-3}  # kept in a checkpoint
 SHAPE = "layers", "width", "heads", "length"
 HELD_OUT_SHARE, HELD_OUT_BATCHES = 0.05, 4
+IS_DEVICE_GIVEN = bool(os.environ.get("DEV") or os.environ.get("TINYTK_TARGET"))  # later, tinygrad sets DEV itself
 LARGEST_HEAD = {"attention": 256, "delta": 256, "linear": 256, "path": 128}
 
 
@@ -200,6 +201,18 @@ def train(trainer: Trainer, progress: checkpoint.Progress, data: NDArray[np.uint
     return True
 
 
+def settle_on_a_device() -> None:
+    """Where the default GPU has no target, as on a Mac, the CPU will do. A device that was asked for is kept."""
+    try:
+        tinytk.target_for(None)
+    except tinytk.TargetError as problem:
+        if Device.DEFAULT == "CPU" or IS_DEVICE_GIVEN:
+            raise
+        print(f"{str(problem).split('. ')[0]}, so this runs on the CPU.")
+        os.environ["DEV"] = "CPU"  # for tinygrad's child processes
+        Context(DEV="CPU").__enter__()
+
+
 def main() -> None:
     parser = make_parser()
     args = parser.parse_args()
@@ -209,9 +222,9 @@ def main() -> None:
         parser.error(f"cannot read {args.text}: {problem}")
     try:
         progress = starting_point(args)
-        check(args, progress, len(data))
         if not args.baseline:
-            tinytk.target_for(None)
+            settle_on_a_device()
+        check(args, progress, len(data))
     except (ValueError, tinytk.TargetError) as problem:
         parser.error(str(problem))
     with contextlib.nullcontext() if args.baseline else tinytk.accelerate():

@@ -22,7 +22,7 @@ from tinygrad.uop.ops import Ops
 ROOT = Path(__file__).parents[1]
 BF16, F16, F32 = dtypes.bfloat16, dtypes.float16, dtypes.float32
 LIMITS = {BF16: 1e-2, F16: 2e-3, F32: 1e-2}  # of an output's relative error, and twice that for a gradient; GPUs round float32 operands
-SIMULATED = ["sim:sm_90", "sim:sm_80", "sim:sm_86-nv", "sim:gfx942", "sim:gfx1100", "sim:gfx1201"]  # the other targets trace as one of these does
+SIMULATED = ["sim:sm_90", "sim:sm_80", "sim:sm_86-nv", "sim:gfx942", "sim:gfx950", "sim:gfx1100", "sim:gfx1201"]  # the other targets trace as one of these does
 
 
 def _gpu_runs():

@@ -1,9 +1,11 @@
 """Choosing a target for a device, and checks of the simulator against things that it did not make."""
 import ctypes
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,12 +15,12 @@ from tinytk.adapter import devices
 from tinytk.kernels import flash_attention
 from tinytk.sim import amd, nvidia
 from tinytk.sim.numbers import narrow
-from tinytk.sim.strand import Strand
+from tinytk.speed import report
 from tinytk.targets import choose
 from tinytk.targets.amd import compiler as amd_compiler
 from tinytk.targets.nvidia import nvrtc
 
-from .support import BF16, F16, randn, rounded, running_on, tensor
+from .support import F16, randn, rounded
 
 # isort: split
 from tinygrad import Context, Tensor, dtypes
@@ -26,16 +28,21 @@ from tinygrad.runtime import ops_python
 from tinygrad.runtime.support import compiler_amd
 
 
-def opened(arch, renderer="CUDARenderer"):
+def opened(arch, renderer="CUDARenderer", is_aql=False):
     return SimpleNamespace(arch=arch, renderer=type(renderer, (), {})(), num_gpcs=7, num_tpc_per_gpc=6, num_sm_per_tpc=2, cu_cnt=38,
-                           xccs=8, cu_device=0)
+                           xccs=8, cu_device=0, is_aql=is_aql)
 
 
 @pytest.mark.parametrize("kind, arch, forced, name, compiled_for, kilobytes", [
     ("CUDA", "sm_90", None, "sm_90", "sm_90a", 227), ("CUDA", "sm_90", "sm_80", "sm_80", "sm_90", 163),
     ("CUDA", "sm_86", "sm_80", "sm_80", "sm_86", 99),
     ("CUDA", "sm_120", None, "sm_120", "sm_120", 99), ("NV", "sm_89", None, "sm_89-nv", "sm_89", 48),
-    ("NV", "sm_120", None, "sm_120-nv", "sm_120a", 99),
+    ("NV", "sm_120", None, "sm_120-nv", "sm_120a", 98), ("NV", "sm_86", "sm_86-nv-large", "sm_86-nv-large", "sm_86", 99),
+    ("NV", "sm_86", "sm_89-nv", "sm_89-nv", "sm_86", 48), ("CUDA", "sm_90", "sm_89-nv", "sm_89", "sm_90", 48),
+    ("CUDA", "sm_121", "sm_120-tma", "sm_120-tma", "sm_121a", 99), ("CUDA", "sm_110", None, "sm_110", "sm_110", 227),
+    ("CUDA", "sm_130", None, "sm_121", "sm_130", 99), ("NV", "sm_130", None, "sm_121-nv", "sm_130a", 98),
+    ("AMD", "gfx1153", None, "gfx1153", "gfx1153", 64), ("AMD", "gfx950", None, "gfx950", "gfx950", 64),
+    ("HIP", "gfx950", "gfx950-tr", "gfx950-tr", "gfx950", 160),
     ("AMD", "gfx1101", None, "gfx1101", "gfx1101", 64), ("HIP", "gfx942:sramecc+:xnack-", None, "gfx942", "gfx942", 64),
 ])
 def test_the_target_follows_the_device(monkeypatch, kind, arch, forced, name, compiled_for, kilobytes):
@@ -47,11 +54,23 @@ def test_the_target_follows_the_device(monkeypatch, kind, arch, forced, name, co
 @pytest.mark.parametrize("kind, device, forced, words", [
     ("CUDA", opened("sm_75"), None, "no target for sm_75.*sm_80.*gfx1201"), ("CUDA", opened("sm_86"), "sm_90", "cannot run the target sm_90"),
     ("AMD", opened("gfx1100"), "gfx942", "cannot run"), ("CUDA", opened("sm_90"), "sim:sm_90", "cannot run"),
+    ("CUDA", opened("sm_89"), "sm_120-tma", "cannot run"), ("NV", opened("sm_120"), "sm_120-tma", "cannot run"),
+    ("AMD", opened("gfx942"), "gfx950-tr", "cannot run"), ("AMD", opened("gfx942"), "sm_80", "cannot run"),
     ("NV", opened("sm_89", "NAKRenderer"), None, "DEV=NV:CUDA"),
 ])
 def test_what_a_gpu_cannot_run(kind, device, forced, words):
     with pytest.raises(tk.TargetError, match=words):
         choose.for_gpu(kind, device, forced)
+
+
+def test_gfx950_has_all_its_lds_on_the_queue_that_can_ask_for_it():
+    assert choose.for_gpu("AMD", opened("gfx950", is_aql=True), None).shared_bytes == 160 * 1024
+
+
+@pytest.mark.parametrize("device, name, wanted", [("NV", "sm_89-nv", ["sm_89-nv-large"]), ("CUDA", "sm_121", ["sm_120-tma"]),
+                                                  ("AMD", "gfx950", ["gfx950-tr"]), ("CUDA", "sm_89", []), ("NV", "sm_120-nv", [])])
+def test_what_is_left_to_try_on_a_card(device, name, wanted):
+    assert choose.untried(choose.named(name), device) == wanted
 
 
 def test_devices_and_names_without_a_target(monkeypatch):
@@ -96,24 +115,6 @@ def test_matrix_instructions_agree_with_tinygrads_models(monkeypatch, arch, dept
         np.testing.assert_allclose(ours(words(left), words(right)) + np.array(sums), np.array(result), atol=1e-4)
 
 
-@pytest.mark.parametrize("run", ["sim:gfx942", "sim:sm_80"])
-def test_attention_reads_its_operands_without_bank_conflicts(monkeypatch, run):
-    """32 banks of 4 bytes serve as many consecutive lanes at once as can fill them, and at most 32."""
-    load, worst = Strand.load, []
-
-    def counted(strand, pointer, width):
-        if pointer.memory.tag == "shared":
-            for lanes in strand.spread(pointer.offset)[0].reshape(-1, min(128 // width, 32)):
-                worst.append(np.bincount(np.unique((lanes[:, None] + np.arange(width)) // 4) % 32).max())
-        return load(strand, pointer, width)
-
-    monkeypatch.setattr(Strand, "load", counted)
-    with running_on(run):
-        q = tensor(randn(1, 1, 64, 128), BF16)
-        flash_attention(q, q, q).realize()
-    assert max(worst) == 1
-
-
 def python(*arguments, **environment):
     clean = {name: value for name, value in os.environ.items() if name not in ("CC", "DEV", "TINYTK_TARGET")}
     return subprocess.run([sys.executable, *arguments], env=clean | environment, capture_output=True, text=True)
@@ -122,6 +123,29 @@ def python(*arguments, **environment):
 def test_the_self_check():
     done = python("-m", "tinytk", DEV="CPU", TINYTK_TARGET="sim:gfx1100")
     assert done.returncode == 0 and "target    sim:gfx1100" in done.stdout and done.stdout.count("\nok ") == 8, done.stdout + done.stderr
+
+
+@pytest.mark.sweep
+def test_the_speed_report_checks_and_times_an_untried_target():
+    done = python("-m", "tinytk", "--speed", DEV="CPU", TINYTK_TARGET="sim:gfx950")
+    assert done.returncode == 0 and done.stdout.count("\n| ") == 10 and "sim:gfx950-tr is correct" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("outcome, words", [
+    ({"both": 0.5, "error": 1e-3}, "2.00 times as fast.*\nTo keep it, set TINYTK_TARGET=gfx950-tr"), ({"both": 1.0, "error": 0}, "Leave it off"),
+    ({"both": 0.5, "error": float("nan")}, "WRONG on this card, in matmul"), (subprocess.TimeoutExpired("", 1), "hung"),
+    (subprocess.CalledProcessError(1, ""), "failed")])
+def test_the_verdict_on_an_untried_target(outcome, words):
+    answer = outcome if isinstance(outcome, Exception) else [{"rows": [outcome | {"op": "matmul"}]}]
+    with mock.patch.object(report, "_measured", side_effect=answer):
+        assert re.search(words, report._verdict("gfx950-tr", [{"both": 1.0}]))
+
+
+def test_the_demo_moves_to_the_cpu_from_a_gpu_without_a_target():
+    script = ("import sys, runpy, tinygrad.device; tinygrad.device.ALL_DEVICES[:] = ['PYTHON']; sys.path.insert(0, 'examples'); "
+              "sys.argv = 'train --steps 0 --generate 0'.split(); runpy.run_path('examples/train.py', run_name='__main__')")
+    lines = python("-c", script).stdout.splitlines()
+    assert lines[0] == "tinytk has no target for the device PYTHON, so this runs on the CPU." and "on CPU." in lines[1]
 
 
 def test_with_no_compiler_the_error_says_what_to_install(tmp_path):

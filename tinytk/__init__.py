@@ -3,6 +3,7 @@
 from . import adapter  # noqa: F401  (first, since it checks tinygrad's version)
 from .bridge.in_place import InPlace
 from .bridge.kernel import Kernel, Resources, kernel
+from .bridge.main_loop import MainLoop
 from .bridge.op import Op, op
 from .bridge.output import Output
 from .bridge.placement import Placement, placement
@@ -52,10 +53,10 @@ from .rewrite.switch import Switch, accelerate  # isort: skip  (last, since its 
 _toolchain.offer_wheels()
 
 __all__ = [
-    "Block", "Blocks", "Disagreement", "Global", "InPlace", "Int", "Kernel", "KernelError", "Op", "Output", "Placement",
-    "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile", "SimulationError", "Span", "Stream", "Switch",
-    "Target", "TargetError", "Tile", "Variable", "abs", "accelerate", "apply", "apply_rows", "blocks", "concatenate",
-    "cos", "erf", "exp", "exp2", "floor", "fmod", "kernel", "log", "log2", "maximum", "minimum", "op", "placement",
-    "reduce", "round", "rsqrt", "scan", "sigmoid", "sin", "sqrt", "tanh", "target_for", "threefry", "topk", "trunc",
-    "uniform", "use_target", "where",
+    "Block", "Blocks", "Disagreement", "Global", "InPlace", "Int", "Kernel", "KernelError", "MainLoop", "Op", "Output",
+    "Placement", "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile", "SimulationError", "Span", "Stream",
+    "Switch", "Target", "TargetError", "Tile", "Variable", "abs", "accelerate", "apply", "apply_rows", "blocks",
+    "concatenate", "cos", "erf", "exp", "exp2", "floor", "fmod", "kernel", "log", "log2", "maximum", "minimum", "op",
+    "placement", "reduce", "round", "rsqrt", "scan", "sigmoid", "sin", "sqrt", "tanh", "target_for", "threefry", "topk",
+    "trunc", "uniform", "use_target", "where",
 ]  # fmt: skip

@@ -1,15 +1,21 @@
 """`python -m tinytk` says what it found, and checks each op once."""
 
+import argparse
 import sys
 
 from tinygrad import Device
 
 from . import TargetError, target_for
 from .kernels import selfcheck
+from .speed import report
 from .targets.choose import family_of
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m tinytk", description="Says what it found, and checks each op.")
+    parser.add_argument("--speed", action="store_true", help="time each op, and try the paths that are off by default")
+    if parser.parse_args().speed:
+        return report.main()
     try:
         _describe()
         return int(not _check_ops())

@@ -76,6 +76,16 @@ def tinygrads_nvrtc() -> ctypes.CDLL | None:
     return ctypes.CDLL(nvrtc.dll._name) if _is_loaded(nvrtc.dll) else None
 
 
+def with_shared_section(cubin: bytes, size: int) -> bytes:
+    """The NV device reads a kernel's shared memory off this section's size. The section has no bytes in the file."""
+    from tinygrad.runtime.support.elf import elf_loader
+
+    (section,) = (each for each in elf_loader(cubin)[1] if each.name.startswith(".nv.shared."))
+    before = bytes(section.header)
+    section.header.sh_size = size
+    return cubin.replace(before, bytes(section.header))
+
+
 def offer_nvrtc(library: Path, toolkit: Path | None) -> None:
     """tinygrad takes this NVRTC for its own kernels only if it then has no other way to build them."""
     select = Compiled._select_renderer

@@ -26,6 +26,11 @@ def loads_cubins(gpu: Any) -> bool:
     return type(gpu.renderer).__name__ != "NAKRenderer"
 
 
+def counts_lds_in_bytes(gpu: Any) -> bool:
+    """Of the AMD device. Its other queue counts in units of 512 bytes, which gfx950 takes for 1,280."""
+    return bool(gpu.is_aql)
+
+
 def multiprocessors(kind: str, gpu: Any) -> int | None:
     if kind == "NV":
         return int(gpu.num_gpcs * gpu.num_tpc_per_gpc * gpu.num_sm_per_tpc)

@@ -16,6 +16,7 @@ from .call import Call, Definition, Leaves
 from .gradient import Rule, with_gradient
 from .groups import Constant, Leaf, Structure, parts, put_together, take_apart
 from .in_place import InPlace
+from .main_loop import MainLoop, main_loop_of
 from .numbers import RuntimeAxes
 from .options import frozen
 from .output import Output
@@ -86,6 +87,10 @@ class Kernel:
         lowered = program.trace(call.kernel)
         blocks = lowered.grid.launched(dict(enumerate(call.numbers.largest)))
         return Resources(*program.usage(call.kernel), lowered.shared_bytes, lowered.threads, blocks)
+
+    def main_loop(self, *arguments: Given, **options: Any) -> MainLoop:
+        """Compiles this call as `resources` does, and counts its main loop's instructions and its bank conflicts."""
+        return main_loop_of(self._call(arguments, options).kernel)
 
     def tune(self, candidates: Iterable[Mapping[str, Any]], /, *arguments: Given, **options: Any) -> dict[str, Any]:
         """The fastest of `candidates`, each a dict of keywords to add. Those that raise a KernelError are passed over.

@@ -105,7 +105,7 @@ def _build(kernel: Specialisation, device: Devices) -> Built:
     if target.simulated:  # it also depends on what the source does not show, such as the author's paths
         code = hashlib.sha256(repr(kernel).encode()).digest()
     else:
-        code = compiler.binary(printed.source, target, devices[0])
+        code = compiler.binary(printed.source, printed.shared_bytes, target, devices[0])
     initialised = (*(argument.initialised for argument in kernel.tensors), *[False] * bool(printed.scratch_bytes))
     kinds = tuple(number.dtype for number in printed.numbers)
     binary = programs.Binary(

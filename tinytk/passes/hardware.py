@@ -10,6 +10,7 @@ from ..ir.layout import Layout
 @dataclass(frozen=True)
 class Hardware:
     fragment: Layout  # of a 16 x 16 tile in one warp: a product's result, and its left operand
+    banks: int = 32  # of 4 bytes, in shared memory, for reads of 8 bytes or more
     row_padding: int = 0  # the bytes after each row of a shared tile; with none, a GPU's tiles are swizzled
     skew: int = 0  # more bytes after each 8 padded rows
     loads_through_registers: bool = False  # so that a stream of one stage needs its slots only once it is taken

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..adapter.programs import Binary
+from ..errors import TargetError
 from ..ir.record import Record
 from ..ir.statements import Product
 from ..ir.target import Target
@@ -27,7 +28,10 @@ class Compiler:
         """The registers of one thread and the bytes that it spills, if the compiler tells."""
         return None, None
 
-    def binary(self, source: str, target: Target, device: str) -> bytes:
+    def assembly(self, source: str, target: Target) -> str:
+        raise TargetError(f"only a GPU target has assembly to count, and this is {target.name}. Try a sim: target")
+
+    def binary(self, source: str, shared_bytes: int, target: Target, device: str) -> bytes:
         """What tinygrad is handed. It may stand for a compilation that `load` will wait for."""
         return self.compile(source, target)
 

@@ -50,20 +50,18 @@ class Line(NamedTuple):
 
 
 def main_loop(assembly: str) -> list[Line]:
-    """The loop with the most matrix arithmetic outside its inner loops, or else the longest innermost one.
+    """The loop with the most matrix arithmetic outside its inner loops, or else with the most instructions there.
 
     It has all of that loop's instructions, those of its branches and inner loops too. Without a loop it is empty.
     """
     blocks, successors = _blocks(assembly)
 
-    def rank(found: tuple[set[int], set[int]]) -> tuple[float, bool, int]:
-        loop, own = found
-        return sum(line.products for block in own for line in blocks[block]), loop == own, len(lines_of(loop))
+    def rank(found: tuple[set[int], set[int]]) -> tuple[float, int]:
+        own = [line for block in found[1] for line in blocks[block]]
+        return sum(line.products for line in own), len(own)
 
-    def lines_of(loop: set[int]) -> list[Line]:
-        return [line for block in _in_order(loop, successors) for line in blocks[block]]
-
-    return lines_of(max(_loops(set(successors), successors), key=rank, default=(set(), set()))[0])
+    loop, _ = max(_loops(set(successors), successors), key=rank, default=(set[int](), set[int]()))
+    return [line for block in _in_order(loop, successors) for line in blocks[block]]
 
 
 def mix(loop: Sequence[Line]) -> dict[str, int]:

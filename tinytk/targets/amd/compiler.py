@@ -25,6 +25,9 @@ class HIP(Compiler):
     def name(self, target: Target) -> str:
         return name(target.arch)
 
+    def assembly(self, source: str, target: Target) -> str:
+        return with_clang(source, target.arch, "-S").decode()
+
     def usage(self, source: str, target: Target) -> tuple[int, int]:
         return usage(compile_cached(source, target.arch))
 

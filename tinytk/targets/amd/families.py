@@ -22,6 +22,7 @@ from . import instructions, streams
 from .compiler import HIP
 from .lowering import CDNA3, CDNA4, RDNA3, RDNA4, AMDEmitter, CDNA4WithTransposingReads
 
+USUAL_SHARED_BYTES = 64 * 1024
 _BUILTINS = {Ops.EXP2: "exp2f", Ops.LOG2: "logf", Ops.RECIPROCAL: "rcpf", Ops.SQRT: "sqrtf"}
 # gfx942's own 8-bit floats are other formats, and gfx950 has no tf32.
 _MORE_OPERANDS: dict[int, tuple[DType, ...]] = {942: (dtypes.float32,), 950: FP8, 1200: FP8, 1201: FP8}
@@ -50,18 +51,18 @@ def _family(emitter: type[AMDEmitter], hardware: Hardware, targets: Iterable[Tar
     return Family(tuple(targets), hardware, emitter, rules, AMDRenderer, HIP())
 
 
-def _target(number: int, *, lanes: int, units: int, kilobytes: int = 64) -> Target:
+def _target(number: int, *, lanes: int, units: int, shared_bytes: int = USUAL_SHARED_BYTES) -> Target:
     name, operands = f"gfx{number}", (dtypes.int8, *_MORE_OPERANDS.get(number, ()))
-    target = Target(name, kilobytes * 1024, units, lanes, registers=256, arch=name, native_operands=operands)
+    target = Target(name, shared_bytes, units, lanes, registers=256, arch=name, native_operands=operands)
     return replace(target, rounds_to_bfloat16=number == 950)
 
 
 # Rows are padded, since a swizzle would cost a register for each address.
 _CDNA3 = Hardware(CDNA3.fragment, row_padding=8, loads_through_registers=True, turns_streams=True)
-_CDNA4 = replace(_CDNA3, row_padding=16)
-_RDNA4 = replace(_CDNA4, fragment=RDNA4.fragment)
+_CDNA4 = replace(_CDNA3, row_padding=16, banks=64)
+_RDNA4 = replace(_CDNA3, fragment=RDNA4.fragment, row_padding=16)
 _RDNA3 = replace(_RDNA4, skew=64)  # its neighbouring lanes read rows that are 8 apart
-_GFX950 = _target(950, lanes=64, units=256, kilobytes=160)
+_GFX950 = _target(950, lanes=64, units=256, shared_bytes=160 * 1024)
 _RDNA3_NUMBERS = 1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153
 
 FAMILIES = (

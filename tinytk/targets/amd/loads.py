@@ -189,7 +189,7 @@ def load_directly(code: Emitter, target: SharedView, source: GlobalWindow) -> No
     count, lanes = per_row * source.shape[0], code.target.lanes
     corner, reach = uops.pointer(source.memory, expression(source.offset(0, 0))), Reach(code, source, scalar(True))
     thread = _wide_thread(code)
-    for step in code.at_once(-(-count // code.computing_threads)):
+    for step in code.in_turn(-(-count // code.computing_threads)):
         first = step * code.computing_threads + code.warp * lanes
         chunk = step * code.computing_threads + thread
         row, col = chunk // per_row, chunk % per_row * width

@@ -5,6 +5,7 @@ A slot is refilled as soon as it is released. An mbarrier for each lets several 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -32,6 +33,7 @@ from .lowering import FRAGMENT_LAYOUT, LANES, NvidiaEmitter, holds_whole_fragmen
 from .nvrtc import NVRTC
 from .render import STATIC_SHARED_BYTES, CUDARenderer
 
+RESIZED = "-large"  # ends the name of a target whose cubins have their shared section resized
 _WAIT = ptx.mbarrier_wait("test_wait")
 
 
@@ -116,16 +118,26 @@ def _by_whole_sectors(code: AmpereEmitter, tile: Held) -> Held:
     return traded
 
 
-def under_nv_runtime(target: Target) -> Target:
-    """tinygrad's NV device gives a kernel only its static shared memory, and at most 100 KB."""
-    target = replace(target, name=f"{target.name}-nv")
-    if int(target.arch.removeprefix("sm_")) >= 100:
-        return replace(target, shared_bytes=min(target.shared_bytes, 99 * 1024), arch=f"{target.arch}a")
-    return replace(target, shared_bytes=STATIC_SHARED_BYTES)
+def under_nv_runtime(target: Target, *, resized: bool = False) -> Target:
+    """tinygrad's NV device gives a kernel its cubin's shared section and 1 KB, and at most 100 KB in all."""
+    name = f"{target.name}-nv"
+    if int(target.arch.removeprefix("sm_")) >= 100:  # there the section has a reserved 1 KB too
+        return replace(target, name=name, shared_bytes=min(target.shared_bytes, 98 * 1024), arch=f"{target.arch}a")
+    if resized:
+        return replace(target, name=name + RESIZED, shared_bytes=min(target.shared_bytes, 99 * 1024))
+    return replace(target, name=name, shared_bytes=STATIC_SHARED_BYTES)
+
+
+def nearest(arch: str) -> Target | None:
+    """For a card that is not listed: the path of the last one before it, with the least shared memory that any has."""
+    found = re.fullmatch(r"sm_(\d+)", arch)
+    earlier = [number for number in _SHARED_KILOBYTES if found and number < int(found[1])]
+    least = min(_SHARED_KILOBYTES.values()) * 1024
+    return replace(_target(max(earlier)), arch=arch, shared_bytes=least) if earlier else None
 
 
 # What a block may have when the launch opts in.
-_SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 100: 227, 103: 227, 120: 99, 121: 99}
+_SHARED_KILOBYTES = {80: 163, 86: 99, 87: 163, 89: 99, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 
 
 def _target(number: int) -> Target:
@@ -135,9 +147,10 @@ def _target(number: int) -> Target:
 
 
 _TARGETS = tuple(map(_target, _SHARED_KILOBYTES))
+_RESIZED = (under_nv_runtime(_target(number), resized=True) for number in _SHARED_KILOBYTES if number < 100)
 
 FAMILY = Family(
-    targets=(*_TARGETS, *map(under_nv_runtime, _TARGETS)),
+    targets=(*_TARGETS, *map(under_nv_runtime, _TARGETS), *_RESIZED),
     hardware=Hardware(FRAGMENT_LAYOUT),
     emitter=AmpereEmitter,
     rules={

@@ -129,3 +129,21 @@ FAMILY = Family(
     reserve=_reserve,
     in_background=wgmma.suits,
 )
+
+# GeForce Blackwell has the copy engine, but not the warpgroup products.
+WITHOUT_WGMMA = replace(
+    FAMILY,
+    targets=(
+        replace(
+            _TARGET,
+            name="sm_120-tma",
+            shared_bytes=99 * 1024,
+            multiprocessors=108,
+            arch="sm_120a",
+            overlaps_products=False,
+            starts_early=False,
+        ),
+    ),
+    hardware=replace(FAMILY.hardware, rounds_fp8_sums=False),
+    in_background=lambda record, product: False,
+)

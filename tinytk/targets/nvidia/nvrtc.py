@@ -31,8 +31,14 @@ class NVRTC(Compiler):
     def usage(self, source: str, target: Target) -> tuple[int, int]:
         return usage(build(source, target.arch)[1])
 
-    def binary(self, source: str, target: Target, device: str) -> bytes:
-        return Compilation(source, target.arch) if device.startswith("CUDA") else self.compile(source, target)
+    def assembly(self, source: str, target: Target) -> str:
+        return build(source, target.arch, "PTX")[0].decode()
+
+    def binary(self, source: str, shared_bytes: int, target: Target, device: str) -> bytes:
+        if device.startswith("CUDA"):
+            return Compilation(source, target.arch)
+        cubin, is_dynamic = self.compile(source, target), dynamic_shared_bytes(shared_bytes, target)
+        return compilers.with_shared_section(cubin, shared_bytes) if is_dynamic else cubin
 
     def load(self, built: programs.Binary, shared_bytes: int, target: Target, device: str) -> object | None:
         if not isinstance(compilation := built.code, Compilation):
@@ -62,8 +68,8 @@ def version() -> tuple[int, int]:
     return _version_of(library())
 
 
-def build(source: str, arch: str) -> tuple[bytes, str]:
-    """The cubin, and ptxas's report of registers, spills and serialized products."""
+def build(source: str, arch: str, what: str = "CUBIN") -> tuple[bytes, str]:
+    """The cubin or the PTX, and ptxas's report of registers, spills and serialized products."""
     nvrtc, program = library(), ctypes.c_void_p()
     options = [f"--gpu-architecture={arch}".encode(), b"--minimal", b"--ptxas-options=-v"]
     if version() >= (12, 9):
@@ -74,7 +80,7 @@ def build(source: str, arch: str) -> tuple[bytes, str]:
         report = _fetch(program, "ProgramLog").decode().rstrip("\0")
         if status:
             raise compilers.CompileError(f"NVRTC failed with status {status}\n{report}")
-        return _fetch(program, "CUBIN"), report
+        return _fetch(program, what), report
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
 

@@ -210,10 +210,12 @@ def tensor_map_size(field: str, axis: int) -> Instruction:
     return _asm("tensor_map_size", text, [_shared(0), f'"{constraint}"($1)'], params=(field, axis))
 
 
-def tensor_load(rank: int) -> Instruction:
+def tensor_load(rank: int, in_cluster: bool) -> Instruction:
+    """Compilers before CUDA 12.8 know only the cluster's form, and sm_120 has no instruction for that."""
     return _asm(
         "tensor_load",
-        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        f"cp.async.bulk.tensor.{rank}d.shared::{'cluster' if in_cluster else 'cta'}.global"
+        ".mbarrier::complete_tx::bytes "
         f"[%0], [%2, {_list(3, rank)}], [%1];",
         [_shared(0), _shared(1), '"l"($2)', *_ints(3, rank)],
     )

@@ -1,4 +1,4 @@
-"""The baseline's mixers: tinytk's ops in plain tinygrad, as far as the model uses them.
+"""The ops in plain tinygrad, as baselines: here, and for the mixers of examples/train.py. They have few options.
 
 Sequences are [batch, heads, time, dim].
 """
@@ -14,6 +14,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     Otherwise tinygrad would fuse other work into the product, and lose the tensor cores.
     """
     return (a.contiguous() @ b).contiguous().contiguous_backward()
+
+
+def flash_attention(q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool) -> Tensor:
+    return q.scaled_dot_product_attention(k, v, is_causal=is_causal)
+
+
+def swiglu(x: Tensor, y: Tensor) -> Tensor:
+    return x.silu() * y
 
 
 def hgrn(x: Tensor, g: Tensor) -> tuple[Tensor, None]:

@@ -1,0 +1,1 @@
+"""`python -m tinytk --speed`: times the ops on the card that is present, with nothing but tinygrad."""
