@@ -39,6 +39,13 @@ def test_few_tokens_or_taps(native, length, taps, dtype):
     check(inputs(2, length, 7, taps, states=2), dtype, silu=True, output_final_state=True)
 
 
+@pytest.mark.parametrize("run", ["sim:sm_90", *GPU])
+@pytest.mark.parametrize("width, dtype", [(520, BF16), (515, F32)], ids=str)
+def test_wide_tokens_arrive_through_a_pipeline(run, width, dtype):
+    with running_on(run):
+        check(inputs(1, 140, width, 4, states=3), dtype, silu=True, output_final_state=True, cu_seqlens=[0, 2, 2, 137])
+
+
 def test_packed(native):
     bounds = [0, 1, 70, 70, 290]
     given = inputs(1, 300, 16, 3, states=4)

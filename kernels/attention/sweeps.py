@@ -199,17 +199,16 @@ def sweep_queries(
     out_grads = ker.stream(blocks, queries.do, stages=1) if tile.lean else None
     sources = queries.q, *[queries.do] * (not tile.lean), *queries.stats
     for rows, (q, *stats) in ker.pipeline(blocks, *sources, stages=tile.stages):
-        do = stats.pop(0) if out_grads is None else out_grads.take()
         products = ker.mma(held.keys, q.T)
+        do = stats.pop(0) if out_grads is None else out_grads.take()
         weight_grads = ker.mma(held.values, do.T)
         weights, score_grads = softmax_backward(products, weight_grads, rows, [column.T for column in stats])
         score_grads = score_grads.cast(q.dtype)
         ker.mma(weights.cast(do.dtype), do, into=held.value_grads)
+        shared_grads = None if queries.dq_sum is None else ker.share(score_grads)
         if out_grads is not None:
-            out_grads.release()
-        if queries.dq_sum is None:
-            ker.mma(score_grads, q, into=held.key_grads)
-        else:
-            query_grads = ker.mma(ker.share(score_grads).T, held.keys)
-            ker.mma(score_grads, q, into=held.key_grads)  # runs while dq is added
+            out_grads.release()  # right after that barrier, it needs none of its own
+        query_grads = None if shared_grads is None else ker.mma(shared_grads.T, held.keys)
+        ker.mma(score_grads, q, into=held.key_grads)  # runs while dq is added
+        if queries.dq_sum is not None and query_grads is not None:
             queries.dq_sum[rows].atomic_add(query_grads)

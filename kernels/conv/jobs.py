@@ -30,15 +30,33 @@ class Job:
         stop = tk.minimum(self.steps.stop, self.sequence.length)
         return tk.blocks(stop, self.tile.rows, self.steps.start)
 
-    def load(self, row: tk.Global) -> tk.RegisterTile:
+    def sweep(
+        self, groups: tk.Blocks, *sources: tuple[tk.Global, int]
+    ) -> Iterator[tuple[tk.Span, list[list[tk.RegisterTile]]]]:
+        """Each group with its tokens of each source, which is a tensor and how many tokens earlier it is read."""
+
+        def windows(group: tk.Span) -> tuple[tk.Global, ...]:
+            return tuple(self.token_of(x, group.start - lag, group.size) for x, lag in sources)
+
+        def rows_of(tile: tk.Global | tk.SharedTile) -> list[tk.RegisterTile]:
+            return [self.load(tile[tk.Span(row, 1)]) for row in range(self.tile.rows)]
+
+        if self.tile.stages:
+            for group, tiles in self.ker.pipeline(groups, windows, stages=self.tile.stages):
+                yield group, list(map(rows_of, tiles))
+        else:
+            for group in self.ker.range(groups):
+                yield group, list(map(rows_of, windows(group)))
+
+    def load(self, row: tk.Tile) -> tk.RegisterTile:
         return self.ker.load(row, wide=self.tile.run)
 
     def zeros(self) -> tk.RegisterTile:
         return self.ker.zeros(1, self.cols.size, wide=self.tile.run)
 
-    def token_of(self, x: tk.Global, step: tk.Int) -> tk.Global:
+    def token_of(self, x: tk.Global, step: tk.Int, count: int = 1) -> tk.Global:
         """x is [batch, time, width]. Outside the sequence, zeros load and nothing is stored."""
-        return x[self.sequence.batch, self.sequence.tokens][tk.Span(step, 1), self.cols]
+        return x[self.sequence.batch, self.sequence.tokens][tk.Span(step, count), self.cols]
 
     def entry_of(self, states: tk.Global, row: tk.Int) -> tk.Global:
         """`states` is [sequences, taps - 1, width]."""
@@ -46,7 +64,9 @@ class Job:
 
     def seen(self, x: tk.Global, initial: tk.Global | None, step: tk.Int) -> tk.RegisterTile:
         """The input at any step. The initial state holds those before step 0."""
-        token = self.load(self.token_of(x, step))
+        return self.with_state(self.load(self.token_of(x, step)), initial, step)
+
+    def with_state(self, token: tk.RegisterTile, initial: tk.Global | None, step: tk.Int) -> tk.RegisterTile:
         if initial is None:
             return token
         return token + self.load(self.entry_of(initial, step + initial.shape[1]))
@@ -84,6 +104,6 @@ def jobs(ker: tk.Block, tile: Tiles, x: tk.Global, cu_seqlens: tk.Global | None,
     batches, length, width = x.shape
     ker.launch(tile.warps, occupancy=tile.occupancy)
     sequences = Sequences(ker, cu_seqlens, batches, length)
-    for row, slot, cols in ker.work(*sequences.slots(steps), tk.blocks(width, tile.cols), persistent=False):
+    for row, slot, cols in ker.work(*sequences.slots(steps), tk.blocks(width, tile.cols), persistent=bool(tile.stages)):
         sequence, own_steps = sequences.block_at(row, slot, steps)
         yield Job(ker, tile, sequence, slot, own_steps, cols)

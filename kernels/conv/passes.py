@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import tinytk as tk
 
 from .jobs import Filter, Job, carry, jobs, weighted_sum
-from .tiles import BACKWARD_STEPS, FORWARD_STEPS, conv_tiles
+from .tiles import BACKWARD_STEPS, FORWARD_STEPS, backward_tiles, forward_tiles
 
 T = TypeVar("T")
 
@@ -57,12 +57,12 @@ def conv_forward(
     """
     x, initial = inputs
     width, taps = coefficients.weight.shape
-    tile = conv_tiles(ker.target, x.shape[1], width, taps, backward=False)
+    tile = forward_tiles(ker.target, x.shape[1], width, taps)
     for job in jobs(ker, tile, x, cu_seqlens, FORWARD_STEPS):
         earlier = [job.seen(x, initial, job.steps.start + i) * 1.0 for i in range(1 - taps, 0)]
         own_filter = Filter(job, *coefficients)
-        for group in ker.range(job.groups):
-            seen = earlier + [job.load(job.token_of(x, group.start + i)) for i in range(group.size)]
+        for group, (tokens,) in job.sweep(job.groups, (x, 0)):
+            seen = earlier + tokens
             for i in range(group.size):
                 z = own_filter.applied(seen[i : i + taps])
                 job.token_of(results.o, group.start + i).store(z * tk.sigmoid(z) if silu else z)
@@ -95,25 +95,25 @@ def conv_backward(
     """
     x, initial = inputs
     width, taps = coefficients.weight.shape
-    tile = conv_tiles(ker.target, x.shape[1], width, taps, backward=True)
+    tile = ker.choose(*backward_tiles(ker.target, x.shape[1], width, taps))
     for job in jobs(ker, tile, x, cu_seqlens, BACKWARD_STEPS):
         own_filter = Filter(job, *coefficients)
         reversed_taps = own_filter.taps[::-1]
         sums = [job.zeros() for _ in range(taps + 1)]
 
-        def z_grads(start: tk.Int, count: int, seen: list[tk.RegisterTile]) -> list[tk.RegisterTile]:
-            given = [job.load(job.token_of(results.o, start + i)) for i in range(count)]
+        def z_grads(given: list[tk.RegisterTile], seen: list[tk.RegisterTile]) -> list[tk.RegisterTile]:
             if not silu:
                 return [do * 1.0 for do in given]
             return [do * _silu_slope(own_filter.applied(seen[i : i + taps])) for i, do in enumerate(given)]
 
         stop = ker.let(job.steps.start + job.groups.count * tile.rows)
         around_stop = [job.seen(x, initial, stop + i) * 1.0 for i in range(1 - taps, taps - 1)]
-        later_dz = z_grads(stop, taps - 1, around_stop)
+        later_dz = z_grads([job.load(job.token_of(results.o, stop + i)) for i in range(taps - 1)], around_stop)
         later_seen = around_stop[: taps - 1]
-        for group in ker.range(job.groups.reversed()):
-            seen = [job.seen(x, initial, group.start + 1 - taps + i) for i in range(group.size)] + later_seen
-            dz = z_grads(group.start, group.size, seen) + later_dz
+        for group, (tokens, given) in job.sweep(job.groups.reversed(), (x, taps - 1), (results.o, 0)):
+            first = group.start - (taps - 1)
+            seen = [job.with_state(token, initial, first + i) for i, token in enumerate(tokens)] + later_seen
+            dz = z_grads(given, seen) + later_dz
             for i in range(group.size):
                 direct = _through_final_state(job, results.final, group.start + i)
                 job.token_of(grads.x, group.start + i).store(weighted_sum(direct, reversed_taps, dz[i : i + taps]))

@@ -21,16 +21,25 @@ class Tiles(NamedTuple):
     cols: int  # channels in a job
     rows: int  # tokens whose loads are in flight together
     occupancy: int = 1
+    stages: int = 0  # of a pipeline; with none, tokens load straight into registers
 
 
-def conv_tiles(target: tk.Target, length: Size | tk.Int, width: int, taps: int, *, backward: bool) -> Tiles:
-    """A thread holds two numbers for each tap of each of its channels, and in backward four."""
-    run = 8 if taps <= 4 else 4
-    rows = 1 if is_one(length) else 8
-    if backward:
-        run //= 2
+def forward_tiles(target: tk.Target, length: Size | tk.Int, width: int, taps: int) -> Tiles:
+    """A thread holds two numbers for each tap of each of its channels."""
+    return _direct(target, length, width, resident_warps=24 if taps <= 4 else 16)
+
+
+def backward_tiles(target: tk.Target, length: Size | tk.Int, width: int, taps: int) -> list[Tiles]:
+    """A thread holds four, and has too much arithmetic to keep enough loads in flight itself."""
+    direct = _direct(target, length, width, resident_warps=12, run=4 if taps <= 4 else 2)
+    if not target.overlaps_products or is_one(length) or direct.warps < _MOST_WARPS:
+        return [direct]
+    return [direct._replace(occupancy=2, stages=stages) for stages in (4, 2)] + [direct]
+
+
+def _direct(target: tk.Target, length: Size | tk.Int, width: int, resident_warps: int, run: int = 4) -> Tiles:
+    """`resident_warps` are on a multiprocessor at once, so that some load while the others compute."""
     if not target.is_gpu:
         return Tiles(run, 1, min(power_of_two_from(width), 256), 1)
     warps = min(power_of_two_from(ceildiv(width, run * target.lanes)), _MOST_WARPS)
-    resident_warps = 12 if backward else 16  # of a multiprocessor, so that some load while the others compute
-    return Tiles(run, warps, warps * target.lanes * run, rows, resident_warps // warps)
+    return Tiles(run, warps, warps * target.lanes * run, 1 if is_one(length) else 8, resident_warps // warps)

@@ -39,7 +39,8 @@ _WAIT = ptx.mbarrier_wait("test_wait")
 
 class AmpereEmitter(NvidiaEmitter):
     def barrier(self, warps: int) -> None:
-        self.add(ptx.SYNC_WARP() if warps == 1 else UOp(Ops.BARRIER))
+        if not (self._body and self._body[-1].uop.op is Ops.BARRIER):
+            self.add(ptx.SYNC_WARP() if warps == 1 else UOp(Ops.BARRIER))
 
     def atomic_add(self, target: UOp, values: Sequence[UOp]) -> None:
         self.add(*(ptx.atomic_add(1)(uops.advanced(target, 4 * i), value) for i, value in enumerate(values)))
