@@ -5,7 +5,6 @@ The formulas use the decay factors of decay.py. With `normalize`, V and dO are t
 
 from __future__ import annotations
 
-import operator
 from typing import Generic, NamedTuple
 
 import tinytk as tk
@@ -14,7 +13,7 @@ from ..factors import add_in_place
 from ..operands import narrow
 from ..segments import Timeline
 from .arguments import Entry, Inputs, Recurrence, T, Writes, sweep_kernel
-from .gate_backward import GateTerms, pair_terms, record_state, record_tokens
+from .gate_backward import record_state
 from .gates import gates_of
 from .normalize import Denominators, SharedDenominators
 from .state import State
@@ -23,7 +22,7 @@ from .sweep import Job, anticausal, causal, jobs
 
 class QueryGrads(NamedTuple, Generic[T]):
     dq: T
-    gate: GateTerms[T] | None
+    history: T | None  # of S, for the gate's gradient
 
 
 class KeyValueGrads(NamedTuple, Generic[T]):
@@ -31,7 +30,7 @@ class KeyValueGrads(NamedTuple, Generic[T]):
 
     dk: T | None = None
     dv: T | None = None
-    gate: GateTerms[T] | None = None  # only beside dk
+    history: T | None = None  # of dS, for the gate's gradient
     initial: T | None = None  # the initial state's gradient
 
 
@@ -39,7 +38,7 @@ class KeyValueGrads(NamedTuple, Generic[T]):
 def linear_query_backward(
     ker: tk.Block,
     grads: QueryGrads[tk.Global],
-    inputs: Inputs[tk.Global],
+    writes: Writes[tk.Global],
     do: tk.Global,
     entry: Entry[tk.Global],
     timeline: Timeline[tk.Global],
@@ -54,43 +53,32 @@ def linear_query_backward(
 
     The schedule is that of `linear_forward`.
     """
-    q, k, v, g = inputs
-    for job in jobs(ker, recurrence, Writes(k, v, g), timeline, reads=1, slices_keys=True):
+    k, v, g = writes
+    for job in jobs(ker, recurrence, writes, timeline, reads=1, slices_keys=True):
         state = State(job, entry, value_dim=v.shape[3])
         gates = gates_of(job, g)
         shared_denominators = SharedDenominators(job, denominators)
         inverses, offsets = shared_denominators.inverses, shared_denominators.offsets
-        sources = [job.keys_of(k), job.values_of(v), job.values_of(do)]
-        if grads.gate is not None:
-            sources.append(job.keys_of(q))
-        for chunk, (keys, values, out_grads, *queries) in job.pipeline(*sources):
+        for chunk, (keys, values, out_grads) in job.pipeline(job.keys_of(k), job.values_of(v), job.values_of(do)):
             narrowed = state.narrowed()
             ker.sync()  # every warp is done with what the last chunk shared
             score_grads = ker.mma(out_grads, values.T)
-            if grads.gate is not None:
-                scores = ker.mma(queries[0], keys.T)
             gates.share(chunk)
             shared_denominators.share(chunk)
             entering = state.share(narrowed)
             ker.sync()
-            if grads.gate is not None:
-                record_state(job, state, grads.gate, chunk)
+            if grads.history is not None:
+                record_state(job, state, grads.history, chunk)
 
             dq = ker.mma(out_grads, entering.matrix.T)  # inter-chunk
             add_in_place(score_grads, offsets)  # dO's last column, times V's
-            pair_grads = gates.between(score_grads)
-            weights = narrow(causal(pair_grads), recurrence.dtype)
+            weights = narrow(causal(gates.between(score_grads)), recurrence.dtype)
             entering.finish_read(dq, gates, last=offsets)
-            if grads.gate is not None:
-                as_query = pair_terms(pair_grads * scores, dq * queries[0], is_partner=operator.gt)
             weights.mma(ker, keys, into=dq)  # intra-chunk
             state.update(keys, values, gates)
 
-            scale = recurrence.read_scale if inverses is None else inverses * recurrence.read_scale
-            dq *= scale
+            dq *= recurrence.read_scale if inverses is None else inverses * recurrence.read_scale
             job.keys_of(grads.dq)[chunk] = dq
-            if grads.gate is not None:
-                record_tokens(job, as_query * scale, grads.gate, chunk)
 
 
 @sweep_kernel("grads.initial", "entry.per_sequence")
@@ -137,8 +125,7 @@ def _sweep_in_reverse(
     shared_denominators = SharedDenominators(job, denominators)
     writers = shared_denominators.writers
     sources = [job.keys_of(inputs.q), job.values_of(do)]
-    needs_scores = grads.dv is not None or grads.gate is not None
-    if needs_scores:
+    if grads.dv is not None:
         sources.append(job.keys_of(inputs.k))
     if grads.dk is not None:
         sources.append(job.values_of(inputs.v))
@@ -146,7 +133,7 @@ def _sweep_in_reverse(
     for chunk, (queries, out_grads, *readers) in job.pipeline(*sources):
         narrowed = state_grad.narrowed()
         ker.sync()  # every warp is done with what the last chunk shared
-        if needs_scores:
+        if grads.dv is not None:
             keys = readers[0]
             scores = ker.mma(keys, queries.T)
         if grads.dk is not None:
@@ -156,6 +143,8 @@ def _sweep_in_reverse(
         shared_denominators.share(chunk)
         entering = state_grad.share(narrowed)
         ker.sync()
+        if grads.history is not None:
+            record_state(job, state_grad, grads.history, chunk)
 
         if grads.dv is not None:
             dv = ker.mma(keys, entering.matrix)  # inter-chunk
@@ -167,11 +156,8 @@ def _sweep_in_reverse(
             weights.mma(ker, out_grads, into=dv)  # intra-chunk
         if grads.dk is not None:
             add_in_place(score_grads, writers.last)  # V's last column, times dO's
-            pair_grads = writers.weigh(gates.between(score_grads))
-            weights = narrow(anticausal(pair_grads), recurrence.dtype)
+            weights = narrow(anticausal(writers.weigh(gates.between(score_grads))), recurrence.dtype)
             entering.finish_read(dk, gates, last=1.0)
-            if grads.gate is not None:
-                as_key = pair_terms(pair_grads * scores, dk * keys, is_partner=operator.lt)
             weights.mma(ker, queries, into=dk)
         state_grad.update(queries, out_grads, gates, writers)
 
@@ -181,6 +167,3 @@ def _sweep_in_reverse(
         if grads.dk is not None:
             dk *= recurrence.read_scale
             job.keys_of(grads.dk)[chunk] = dk
-        if grads.gate is not None:
-            record_tokens(job, as_key, grads.gate, chunk)
-            record_state(job, state_grad, grads.gate, chunk)

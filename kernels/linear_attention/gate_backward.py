@@ -1,96 +1,184 @@
-"""The gate's gradient. Gate t decays every pair of a key j < t and a query i >= t, so dg[t] sums those pairs' terms.
+"""The gate's gradient, and the history of states that the backward sweeps keep for it.
 
-From one token to the next, a pair starts to count at its key, and stops at its query:
-
-    dg[t + 1] = dg[t] + as_key[t] - as_query[t]
-
-The two sweeps find these terms. They are k . dk and q . dq, without the token's pair with itself, and before a pair's
-weight is rounded, so that each pair within a chunk cancels exactly. Pairs that pass through the state do not, so the
-running sum starts afresh every PERIOD tokens, from dg[t] = sum(S * dS) for the state before token t.
+It is found for each chunk on its own, from the state that enters it and the gradient of the state that leaves it. A
+running sum of q . dq - k . dk would need neither, but its rounding errors grow with the length.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Generic, NamedTuple
 
 import tinytk as tk
 
-from ..decay import ERASING
+from ..decay import ERASING, Decay
+from ..factors import add_in_place
+from ..operands import narrow
 from ..packing import Sequences
 from ..segments import Timeline
-from ..sizes import power_of_two_from
-from .arguments import T, sweep_kernel
+from .arguments import Inputs, Recurrence, T, sweep_kernel
+from .normalize import Denominators
 from .state import State
 from .sweep import Job
-from .tiles import NARROWEST_SLICE, PERIOD
-
-_STATE_ELEMENTS = 4096  # that are summed at a time
+from .tiles import PERIOD, GateTiles, gate_tiles
 
 
-class GateTerms(NamedTuple, Generic[T]):
-    """What one sweep leaves for the gate's gradient."""
+class History(NamedTuple, Generic[T]):
+    """Each is [batch, heads, slots, K, V], with a slot for each PERIOD tokens."""
 
-    states: T  # [batch, heads, slots, K, V]: S or dS, before every PERIOD tokens
-    tokens: T  # [batch, heads, time, slices]: as_query or as_key, in parts that add up over the key dim
+    states: T  # S before those tokens
+    state_grads: T  # dS after them
 
 
-def record_state(job: Job, state: State, terms: GateTerms[tk.Global], chunk: tk.Span) -> None:
-    """`state` is the one before the chunk's first token."""
+def record_state(job: Job, state: State, history: tk.Global, chunk: tk.Span) -> None:
+    """Stores the state, if `chunk` is the first of its PERIOD tokens that the sweep meets."""
     sequence = job.segment.sequence
+    enters: tk.Scalar | bool
+    if chunk.size == PERIOD:
+        enters = True
+    elif job.recurrence.reverse:
+        enters = (chunk.stop % PERIOD == 0) | (chunk.stop >= sequence.length)
+    else:
+        enters = chunk.start % PERIOD == 0
     slot = sequence.first_slot(PERIOD) + chunk.start // PERIOD
-    with job.ker.when(chunk.start % PERIOD == 0):
-        state.store(terms.states[sequence.batch, job.head, slot])
+    with job.ker.when(enters):
+        state.store(history[sequence.batch, job.head, slot])
 
 
-def pair_terms(
-    pairs: tk.RegisterTile, through_state: tk.RegisterTile, is_partner: Callable[[tk.Tile, tk.Tile], tk.Tile]
-) -> tk.RegisterTile:
-    """For each token, the sum of its row of `through_state`, and of `pairs` with its partners in the chunk."""
-    position = tk.Span(0, pairs.shape[0]).indices
-    within = tk.where(is_partner(position, position.T), pairs, 0.0).sum(1, partial=True)
-    beyond = through_state.sum(1, partial=True)
-    return (within + beyond).sum(1) if within.shape == beyond.shape else within.sum(1) + beyond.sum(1)
+class _Chunk(NamedTuple):
+    """One job's windows: PERIOD tokens of one head, and their slot of the history."""
+
+    queries: tk.Global
+    keys: tk.Global
+    values: tk.Global
+    out_grads: tk.Global
+    history: History[tk.Global]
+    tile: GateTiles
 
 
-def record_tokens(job: Job, column: tk.RegisterTile, terms: GateTerms[tk.Global], chunk: tk.Span) -> None:
-    own = job.tokens_of(terms.tokens)[chunk]
-    first = job.key_dims.start // NARROWEST_SLICE
-    for number in range(job.key_dims.size // NARROWEST_SLICE):
-        own[:, tk.Span(first + number, 1)] = column.like(0.0) if number else column
+class _QueryScales(NamedTuple):
+    """What query i brings to its pairs is weights[i] * [do[i], offsets[i]]; without `normalize`, scale * do[i]."""
+
+    offsets: tk.RegisterTile | None
+    weights: tk.RegisterTile | float
 
 
 @sweep_kernel()
 def linear_gate_backward(
     ker: tk.Block,
     dg: tk.Global,
-    g: tk.Global,
-    of_queries: GateTerms[tk.Global],
-    of_keys: GateTerms[tk.Global],
+    inputs: Inputs[tk.Global],
+    do: tk.Global,
+    history: History[tk.Global],
     timeline: Timeline[tk.Global],
+    denominators: Denominators[tk.Global] | None,
+    *,
+    recurrence: Recurrence,
 ) -> None:
-    """The running sum. A job is PERIOD tokens of one head."""
-    batches, heads, length = g.shape
-    sequences = Sequences(ker, timeline.cu_seqlens, batches, length)
-    slices = tk.Span(0, power_of_two_from(of_keys.tokens.shape[3]))
+    """Gate t decays every pair of a key j < t and a query i >= t, so dg[t] is the sum of those pairs' terms.
 
-    for row, slot, head in ker.work(*sequences.slots(PERIOD), heads, persistent=False):
+    They are of four kinds, by which of a pair's tokens are in t's chunk. With the decay factors of decay.py:
+
+        both       pairs[i, j] = scale * between[i, j] * (q[i] . k[j]) * (do[i] . v[j])
+        the query  as_query[i] = scale * from_start[i] * q[i]^T S do[i]
+        the key    as_key[j]   = to_end[j] * k[j]^T dS v[j]
+        neither    passing     = whole * sum(S * dS)
+
+    All chunks run in parallel. Each streams S and dS in square blocks, and ends with a cumulative sum in reverse.
+    """
+    q, k, v, g = inputs
+    assert g is not None
+    batches, heads, length, key_dim = k.shape
+    tile = ker.choose(*gate_tiles(key_dim, v.shape[3]))
+    sequences = Sequences(ker, timeline.cu_seqlens, batches, length)
+
+    for row, slot, head in ker.work(*sequences.slots(PERIOD), heads):
         sequence, span = sequences.block_at(row, slot, PERIOD)
 
         def own(x: tk.Global) -> tk.Global:
             return x[sequence.batch, head, sequence.tokens][span]
 
+        queries, keys, values, out_grads = (own(x).cast(recurrence.dtype) for x in (q, k, v, do))
+        states = History(history.states[row, head, slot], history.state_grads[row, head, slot])
+        chunk = _Chunk(queries, keys, values, out_grads, states, tile)
         with ker.when(span.start < sequence.length):
-            first = _inner_product(ker, of_queries.states[row, head, slot], of_keys.states[row, head, slot])
-            as_key = ker.load(own(of_keys.tokens)[:, slices], wide=True)
-            changes = (as_key - own(of_queries.tokens)[:, slices]).sum(1)
-            (before,), _ = tk.scan(lambda a, b: (a[0] + b[0],), [changes], identity=[0], axis=0, exclusive=True)
-            own(dg).store(tk.where(own(g) < ERASING, 0.0, before + first))
+            decay = Decay(ker, PERIOD)
+            ker.sync()  # every warp is done with what the last job shared
+            decay.share(ker.load(own(g).T, wide=True))
+            ker.sync()
+            if denominators is None:
+                scales = _QueryScales(None, recurrence.read_scale)
+            else:
+                offsets = ker.load(own(denominators.offsets))
+                scales = _QueryScales(offsets, own(denominators.inverses) * recurrence.read_scale)
+            total = _sum_over_pairs(ker, chunk, decay, scales)
+            own(dg).store(tk.where(own(g) < ERASING, 0.0, total))
 
 
-def _inner_product(ker: tk.Block, a: tk.Global, b: tk.Global) -> tk.RegisterTile:
-    cols = tk.Span(0, power_of_two_from(a.shape[1]))
-    total = ker.zeros(_STATE_ELEMENTS // cols.size, cols.size, wide=True)
-    for rows in ker.range(tk.blocks(a.shape[0], total.shape[0])):
-        total += ker.load(a[rows, cols], wide=True) * b[rows, cols]
-    return total.sum(0).sum(1)
+def _sum_over_pairs(ker: tk.Block, chunk: _Chunk, decay: Decay, scales: _QueryScales) -> tk.RegisterTile:
+    as_query, as_key, passing = _through_states(ker, chunk, scales.offsets)
+    as_key *= decay.to_end.T
+
+    scores = _pair_products(ker, chunk.queries, chunk.keys, chunk.tile)
+    score_grads = _pair_products(ker, chunk.out_grads, chunk.values, chunk.tile)
+    add_in_place(score_grads, scales.offsets)  # dO's last column, times V's
+    position = tk.Span(0, PERIOD).indices
+    pairs = tk.where(position > position.T, decay.between(scores * score_grads) * scales.weights, 0.0)
+
+    # Walking back through the chunk, a pair starts to count at its query, and stops at its key.
+    change = as_query * decay.from_start.T * scales.weights + pairs.sum(1) - as_key - pairs.sum(0).T
+    within = change.cumsum(0, reverse=True)
+    from_later_queries = as_key.sum(0) + passing.sum(0) * decay.whole
+    return within + from_later_queries
+
+
+def _through_states(
+    ker: tk.Block, chunk: _Chunk, offsets: tk.RegisterTile | None
+) -> tuple[tk.RegisterTile, tk.RegisterTile, tk.RegisterTile]:
+    """q^T S do and k^T dS v for each token, and a column whose sum is sum(S * dS)."""
+    width, stages = chunk.tile
+    key_blocks = tk.blocks(chunk.keys.shape[1], width)
+    value_blocks = tk.blocks(chunk.history.states.shape[1], width)
+
+    def windows(step: tk.Scalar) -> tuple[tk.Global, ...]:
+        key_dims = key_blocks[step // value_blocks.count]
+        value_dims = value_blocks[step % value_blocks.count]
+        return (
+            chunk.queries[:, key_dims],
+            chunk.keys[:, key_dims],
+            chunk.out_grads[:, value_dims],
+            chunk.values[:, value_dims],
+            chunk.history.states[key_dims, value_dims],
+            chunk.history.state_grads[key_dims, value_dims],
+        )
+
+    def widened(block: tk.SharedTile, step: tk.Scalar, last: tk.Tile | float | None) -> tk.Tile:
+        """A block of do or v, with the last column that `normalize` gives it."""
+        if offsets is None:
+            return block
+        column = value_blocks[step % value_blocks.count].indices.T
+        return tk.where(column == chunk.values.shape[1], last, block)
+
+    as_query = ker.zeros(PERIOD, 1)
+    as_key = ker.zeros(PERIOD, 1)
+    passing = ker.zeros(width, 1)
+    for step, tiles in ker.pipeline(key_blocks.count * value_blocks.count, windows, stages=stages):
+        queries, keys, out_grads, values, state, state_grad = tiles
+        as_query += (_times_state(ker, queries, state) * widened(out_grads, step, offsets)).sum(1)
+        as_key += (_times_state(ker, keys, state_grad) * widened(values, step, 1.0)).sum(1)
+        passing += (ker.load(state) * state_grad).sum(1)
+    return as_query, as_key, passing
+
+
+def _times_state(ker: tk.Block, left: tk.SharedTile, state: tk.SharedTile) -> tk.RegisterTile:
+    if state.dtype == left.dtype:
+        return ker.mma(left, state)
+    narrowed = narrow(ker.load(state), left.dtype, by_row=False)
+    return narrowed.restored(ker.mma(left, narrowed.tile))
+
+
+def _pair_products(ker: tk.Block, a: tk.Global, b: tk.Global, tile: GateTiles) -> tk.RegisterTile:
+    """a @ b.T, summed over blocks of the head dim."""
+    total = ker.zeros(PERIOD, PERIOD)
+    for _, (left, right) in ker.pipeline(tk.blocks(a.shape[1], tile.width), a.T, b.T, stages=tile.stages):
+        ker.mma(left.T, right, into=total)
+    return total

@@ -12,13 +12,12 @@ import tinytk as tk
 
 from ..packing import slot_count
 from ..segments import Timeline
-from ..sizes import ceildiv
 from .arguments import Entry, Inputs, Recurrence, Writes
 from .backward import KeyValueGrads, QueryGrads, linear_key_value_backward, linear_query_backward
-from .gate_backward import GateTerms, linear_gate_backward
+from .gate_backward import History, linear_gate_backward
 from .normalize import Denominators, linear_offsets
 from .summaries import entry_states
-from .tiles import NARROWEST_SLICE, PERIOD, holds_whole_state, timeline_of
+from .tiles import PERIOD, holds_whole_state, timeline_of
 
 
 class Saved(NamedTuple):
@@ -51,18 +50,26 @@ def gradients(
         denominators = Denominators(saved.inverses, offsets)
 
     timeline = timeline_of(k, saved.cu_seqlens, parts)
-    outputs = QueryGrads(_gradient_of(q, saved), _gate_terms(saved, recurrence))
-    ((dq, of_queries),) = linear_query_backward(
-        outputs, saved.inputs, do, saved.entry, timeline, denominators, recurrence=recurrence
+    outputs = QueryGrads(_gradient_of(q, saved), _history(saved, recurrence))
+    ((dq, states),) = linear_query_backward(
+        outputs, Writes(k, v, g), do, saved.entry, timeline, denominators, recurrence=recurrence
     )
-    dk, dv, of_keys, initial_grad = _key_value_grads(_Given(do, final_grad, denominators), saved, recurrence, parts)
+    dk, dv, state_grads, initial_grad = _key_value_grads(_Given(do, final_grad, denominators), saved, recurrence, parts)
     assert dk is not None and dv is not None
 
     dg = None
-    if g is not None and of_keys is not None:
+    if g is not None and state_grads is not None:
         columns = v.max_shape[3] + recurrence.normalize
-        terms = (each._replace(states=each.states[..., :columns]) for each in (of_queries, of_keys))
-        (dg,) = linear_gate_backward(_gradient_of(g, saved), g, *terms, Timeline(saved.cu_seqlens))
+        history = History(states[..., :columns], state_grads[..., :columns])
+        (dg,) = linear_gate_backward(
+            _gradient_of(g, saved),
+            saved.inputs,
+            do,
+            history,
+            Timeline(saved.cu_seqlens),
+            denominators,
+            recurrence=recurrence,
+        )
     return Inputs(dq, dk, dv, dg), initial_grad
 
 
@@ -86,7 +93,7 @@ def _key_value_grads(given: _Given, saved: Saved, recurrence: Recurrence, parts:
     outputs = KeyValueGrads(
         dk=_gradient_of(k, saved),
         dv=_gradient_of(v, saved),
-        gate=_gate_terms(saved, recurrence),
+        history=_history(saved, recurrence),
         initial=None if initial is None else tk.Output(initial.shape, initial.dtype),
     )
     if holds_whole_state(tk.target_for(q.device), k.max_shape[3], v.max_shape[3]):
@@ -100,14 +107,12 @@ def _gradient_of(x: Tensor, saved: Saved) -> tk.Output:
     return tk.Output.like(x, zeroed=saved.cu_seqlens is not None)
 
 
-def _gate_terms(saved: Saved, recurrence: Recurrence) -> GateTerms[tk.Output] | None:
-    """If there are gates. A state's rows are padded, so that each is aligned."""
+def _history(saved: Saved, recurrence: Recurrence) -> tk.Output | None:
+    """Room for a state every PERIOD tokens, if there are gates. Rows are padded, so that each is aligned."""
     if saved.inputs.g is None:
         return None
     batches, heads, length, key_dim = saved.inputs.k.max_shape
     slots = max(slot_count(length, PERIOD, saved.cu_seqlens), 2)  # a size of 1 would be a kernel of its own
     columns = round_up(saved.inputs.v.max_shape[3] + recurrence.normalize, 8)
     dtype = dtypes.bfloat16 if recurrence.dtype == dtypes.bfloat16 else dtypes.float32
-    states = tk.Output((batches, heads, slots, key_dim, columns), dtype)
-    slices = ceildiv(key_dim, NARROWEST_SLICE)
-    return GateTerms(states, tk.Output((*saved.inputs.k.shape[:3], slices), dtypes.float32))
+    return tk.Output((batches, heads, slots, key_dim, columns), dtype)

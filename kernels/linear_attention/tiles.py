@@ -9,11 +9,11 @@ from tinygrad.helpers import ceildiv, round_up
 
 import tinytk as tk
 
+from ..families import is_rdna
 from ..segments import Timeline, timeline_for
 
-CHUNK = 64  # tokens. Every smaller chunk divides it, and it divides every segment
-PERIOD = 256  # tokens between the states saved for the gate's gradient
-NARROWEST_SLICE = 32  # of the state; it divides the others
+# Tokens between the states saved for the gate's gradient. Every chunk size divides it, and it divides every segment.
+PERIOD = 64
 SHORTEST_SEGMENT = 256
 SHORTEST_SPLIT = 1024  # below this length, two more launches cost more than they save
 MOST_STAGES = 2
@@ -30,6 +30,11 @@ class Tiles(NamedTuple):
     occupancy: int = 1
 
 
+class GateTiles(NamedTuple):
+    width: int  # of a square block of the state
+    stages: int
+
+
 def padded(dim: int) -> int:
     return 32 if dim <= 32 else round_up(dim, 64)
 
@@ -39,27 +44,33 @@ def sweep_tiles(target: tk.Target, whole_dim: int, sliced_dim: int, reads: int, 
     whole, sliced = padded(whole_dim), padded(sliced_dim)
     width = min(sliced, 128 if whole <= 128 and sliced % 128 == 0 else 64)
     if not target.is_gpu:
-        return [Tiles(CHUNK, width, 1)]
-    is_cramped = reads == 2 and target.lanes == 32 and not target.loads_ahead  # RDNA's operands take more registers
+        return [Tiles(PERIOD, width, 1)]
+    is_cramped = reads == 2 and is_rdna(target)  # whose operands take more registers
     small = whole * width <= (1 if is_cramped else 2) * _STATE_PER_WARP
     warps = 4 if small else 8
     occupancy = 2 if small and target.shared_bytes >= _ROOMY else 1
 
     # The stages are as many as fit beside everything else that is shared.
     state_bytes = 2 * whole * width if reads else 0
-    score_bytes = 0 if small else 4 * CHUNK * CHUNK * reads
+    score_bytes = 0 if small else 4 * PERIOD * PERIOD * reads
     store_bytes = 4096 * warps if target.overlaps_products else 0
     other_bytes = 8192 if reduces else 2048
     spare_bytes = target.shared_bytes // occupancy - state_bytes - score_bytes - store_bytes - other_bytes
     reader_dims = {0: 0, 1: whole, 2: whole + width}[reads]
-    stage_bytes = 2 * CHUNK * (whole + width + reader_dims)
+    stage_bytes = 2 * PERIOD * (whole + width + reader_dims)
     fewest_stages = 2 if target.overlaps_products else 1
     stages = min(max(spare_bytes // stage_bytes, fewest_stages), MOST_STAGES)
 
-    full_chunks = [Tiles(CHUNK, width, warps, stages, occupancy), Tiles(CHUNK, width, warps)]
+    full_chunks = [Tiles(PERIOD, width, warps, stages, occupancy), Tiles(PERIOD, width, warps)]
     if reads == 2:  # both dims are summed over, so neither can be sliced
         return [*full_chunks, Tiles(32, width, warps)]
     return [*full_chunks, Tiles(32, min(width, 64), warps), Tiles(32, 32, 4), Tiles(16, 32, 4)]
+
+
+def gate_tiles(key_dim: int, value_dim: int) -> list[GateTiles]:
+    """From the fastest to the smallest, for `ker.choose`."""
+    narrow = [GateTiles(32, 2), GateTiles(32, 1), GateTiles(16, 1)]
+    return [GateTiles(64, 2), *narrow] if max(key_dim, value_dim) > 32 else narrow
 
 
 def holds_whole_state(target: tk.Target, key_dim: int, value_dim: int) -> bool:
@@ -84,4 +95,4 @@ def time_parts(
 
 
 def timeline_of(k: Tensor, cu_seqlens: Tensor | None, parts: int) -> Timeline[Tensor]:
-    return timeline_for(cu_seqlens, k.shape[2], parts, shortest=SHORTEST_SEGMENT, step=CHUNK)
+    return timeline_for(cu_seqlens, k.shape[2], parts, shortest=SHORTEST_SEGMENT, step=PERIOD)
