@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from . import hooks
+
+FP8 = "fp8e4m3"
 EXAMPLES = Path(__file__).parents[1] / "examples"
 _POOL = 2**22 + 15  # random values are drawn once and repeated; a prime, so that no two rows of a tensor match
 
@@ -22,14 +25,14 @@ class Input:
     shape: tuple[int, ...]
     checked: tuple[slice, ...] = ()  # the part from which the checked part of the result can be computed
     kind: str = "normal"
-    is_float32: bool = False
+    dtype: str = "bfloat16"
 
     @property
     def bytes(self) -> int:
-        return (4 if self.is_float32 else 2) * math.prod(self.shape)
+        return {"float32": 4, "bfloat16": 2, FP8: 1}[self.dtype] * math.prod(self.shape)
 
     def values(self, seed: str) -> NDArray[Any]:
-        """float32, or bfloat16 as bit patterns."""
+        """float32, or the bit patterns of a narrower dtype."""
         pool = np.random.default_rng(zlib.crc32(seed.encode())).standard_normal(_POOL, np.float32)
         if self.kind == "log gate":
             pool = -np.logaddexp(0, -pool - 2)
@@ -41,7 +44,10 @@ class Input:
         return self._stored(rows / np.linalg.norm(rows, axis=-1, keepdims=True))
 
     def _stored(self, values: NDArray[Any]) -> NDArray[Any]:
-        return values if self.is_float32 else (values.view(np.int32) >> 16).astype(np.int16)
+        if self.dtype == FP8:
+            bits = (values * np.float32(2**-120)).view(np.uint32)  # which has e4m3's exponent in its lowest four bits
+            return (bits >> 24 & 0x80 | bits >> 20 & 0x7F).astype(np.uint8)
+        return values if self.dtype == "float32" else (values.view(np.int32) >> 16).astype(np.int16)
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class Case:
     against: str | None = None  # another of our own cases, where that is the comparison
     like: str | None = None  # the group whose peers it has, if not its own
     by_name: tuple[str, ...] = ()  # the inputs that we and the peers take in different places
+    transposed: tuple[str, ...] = ()  # the inputs that the op gets as transposed views
+    recipe: Callable[..., dict[str, Any]] | None = None  # which takes the inputs `by_name`, and gives attention's hooks
 
     @property
     def name(self) -> str:
@@ -66,9 +74,16 @@ class Case:
     def call(self, op: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
         """The op's output. `options` replace the case's own."""
         given = dict(zip(self.inputs, inputs, strict=True))
+        given |= {name: given[name].T for name in self.transposed}
         named = {name: given.pop(name) for name in self.by_name}
         result = op(*given.values(), **named, **(self.options | options))
         return result[0] if isinstance(result, tuple) else result
+
+    def hooked(self, op: Callable[..., Any], framework: hooks.Framework) -> Callable[..., Any]:
+        if (recipe := self.recipe) is None:
+            return op
+        setting = hooks.setting_for(framework, *self.output.shape[:3])
+        return lambda *inputs, **learned: op(*inputs, **recipe(setting, **learned))
 
     @property
     def bytes(self) -> tuple[int, int]:
@@ -161,6 +176,28 @@ def sparse_attention() -> Iterator[Case]:
         )
 
 
+def programmed_attention(batch: int, heads: int, length: int, dim: int) -> Iterator[Case]:
+    """What is checked is the first head of every sequence, so that the hooks see the same indices there."""
+    plain = attention(batch, heads, heads, length, dim, causal=False)
+    x = replace(plain.output, checked=np.s_[:, :1])
+    base = replace(plain, group="flex", inputs=dict.fromkeys("qkv", x), output=x, flops=(0, 0))
+    for recipe in hooks.alibi, hooks.prefix, hooks.documents, hooks.neighbourhood:
+        yield replace(base, shape=f"{recipe.__name__} {plain.shape}", recipe=recipe)
+    learned = base.inputs | {"biases": Input((heads, 2 * hooks.T5_REACH + 1), np.s_[:1,], dtype="float32")}
+    yield replace(base, shape=f"t5 {plain.shape}", recipe=hooks.t5, inputs=learned, by_name=("biases",))
+
+
+def causal_by_hook(batch: int, heads: int, length: int, dim: int) -> Case:
+    plain = attention(batch, heads, heads, length, dim, causal=True)
+    return replace(plain, group="mask_mod", options={}, recipe=hooks.causal, against=plain.name)
+
+
+def fp8_attention(plain: Case) -> Case:
+    inputs = {name: replace(x, dtype=FP8) for name, x in plain.inputs.items()}
+    flops = plain.flops[0] / 2, 0  # the floor counts at bfloat16's rate
+    return replace(plain, group="fp8 attention", inputs=inputs, flops=flops, passes=("forward",), against=plain.name)
+
+
 def linear(batch: int, length: int, heads: int, dim: int) -> Case:
     x, flops = Input((batch, length, heads, dim), np.s_[-1:, :, -1:]), 4 * batch * length * heads * dim * dim
     return Case(
@@ -185,7 +222,7 @@ def delta(batch: int, length: int, heads: int, dim: int) -> Case:
     """With a gate per head. A token reads the state twice, and writes it once."""
     x = Input((batch, length, heads, dim), np.s_[-1:, :, -1:])
     unit = replace(x, kind="unit rows")
-    beta = Input(x.shape[:3], x.checked, "beta", is_float32=True)
+    beta = Input(x.shape[:3], x.checked, "beta", dtype="float32")
     flops = 6 * batch * length * heads * dim * dim
     return Case(
         "delta",
@@ -217,8 +254,8 @@ def conv(batch: int, length: int, width: int, taps: int) -> Case:
 def path(batch: int, length: int, heads: int, dim: int) -> Case:
     x, flops = Input((batch, length, heads, dim), np.s_[-1:, :, -1:]), 2 * batch * heads * length * length * dim
     inputs = dict.fromkeys("qkv", x) | {
-        "w": replace(x, kind="unit rows", is_float32=True),
-        "beta": Input(x.shape[:3], x.checked, "beta", is_float32=True),
+        "w": replace(x, kind="unit rows", dtype="float32"),
+        "beta": Input(x.shape[:3], x.checked, "beta", dtype="float32"),
     }
     return Case(
         "path",
@@ -249,6 +286,23 @@ def matmul(m: int, n: int, k: int) -> Case:
         {"a": Input((m, k)), "b": Input((k, n))},
         Input((m, n)),
         (2 * m * n * k, 6 * m * n * k),
+    )
+
+
+def fp8_matmul(m: int, n: int, k: int, scaling: str) -> Case:
+    """Both operands have the summed axis last in memory, as `torch._scaled_mm` needs."""
+    shapes = ((m, 1), (1, n)) if scaling == "row" else ((1, 1), (1, 1))
+    scale_a, scale_b = (Input(shape, kind="beta", dtype="float32") for shape in shapes)
+    return Case(
+        "fp8 matmul",
+        f"{m},{n},{k} by {scaling}",
+        "matmul",
+        {"a": Input((m, k), dtype=FP8), "b": Input((n, k), dtype=FP8), "scale_a": scale_a, "scale_b": scale_b},
+        Input((m, n)),
+        (m * n * k, 0),
+        passes=("forward",),
+        by_name=("scale_a", "scale_b"),
+        transposed=("b",),
     )
 
 
@@ -289,6 +343,10 @@ def all_cases() -> Iterator[Case]:
     yield from (forced(case, target) for target in FORCED for case in dense)
     yield from itertools.starmap(decode, [(16, 32, 8, 8192, 128), (1, 32, 8, 131072, 128)])
     yield from sparse_attention()
+    programmed = (4, 16, 4096, 128), (16, 12, 1024, 64)
+    yield from itertools.chain(*itertools.starmap(programmed_attention, programmed))
+    yield from itertools.starmap(causal_by_hook, programmed)
+    yield from (fp8_attention(case) for case in dense if not case.options["is_causal"])
     yield from itertools.starmap(linear, [(8, 4096, 16, 128), (8, 4096, 32, 64), (1, 32768, 8, 128)])
     yield gla(8, 4096, 16, 128)
     yield from itertools.starmap(delta, [(8, 4096, 16, 128), (1, 32768, 16, 128)])
@@ -297,10 +355,15 @@ def all_cases() -> Iterator[Case]:
     yield from itertools.starmap(path, [(4, 4096, 16, 64), (2, 4096, 16, 128), (1, 16384, 16, 64)])
     yield from itertools.starmap(hgrn, [(4, 2048, 512), (8, 4096, 2048), (1, 32768, 1024)])
     yield from itertools.starmap(swiglu, [(16384, 14336), (8192, 2816)])
-    yield from itertools.starmap(matmul, [(8192, 8192, 8192), (16384, 3072, 768), (16384, 768, 3072)])
+    products = (8192, 8192, 8192), (16384, 3072, 768), (16384, 768, 3072)
+    yield from itertools.starmap(matmul, products)
+    yield from (fp8_matmul(*sizes, scaling) for scaling in ("tensor", "row") for sizes in products)
     yield from between()
     yield from ten_times_longer()
 
 
 def chosen(patterns: list[str]) -> list[Case]:
-    return [case for case in all_cases() if not patterns or any(case.name.startswith(pattern) for pattern in patterns)]
+    """The cases whose names start with a pattern, and those of our own that they are compared with."""
+    named = [case for case in all_cases() if not patterns or case.name.startswith(tuple(patterns))]
+    names = {name for case in named for name in (case.name, case.against)}
+    return [case for case in all_cases() if case.name in names]

@@ -16,13 +16,16 @@ import tinytk.kernels
 
 # isort: split
 import numpy as np
-from tinygrad import Device, GlobalCounters, Tensor, TinyJit, dtypes
+from tinygrad import Device, GlobalCounters, Tensor, TinyJit
 from tinygrad.device import Buffer
 from tinygrad.runtime.autogen import cuda
 from tinygrad.runtime.ops_cuda import check, cu_time_execution
 
 from .cases import Case, Input, chosen
+from .hooks import Framework
 from .method import HOLD_CYCLES, measure
+
+_TINYTK = Framework(lambda x: Tensor(x).realize(), lambda x, low, high: tinytk.minimum(tinytk.maximum(x, low), high))
 
 
 @functools.cache
@@ -44,7 +47,7 @@ def time_replays(replay: Callable[[], object]) -> dict[str, float]:
 
 
 def upload(name: str, described: Input) -> Tensor:
-    tensor = Tensor.empty(described.shape, dtype=dtypes.float32 if described.is_float32 else dtypes.bfloat16)
+    tensor = Tensor.empty(described.shape, dtype=described.dtype)
     buffer: Any = tensor.uop.base.buffer
     buffer.ensure_allocated().allocator._copyin(buffer._buf, described.values(name).data.cast("B"))
     return tensor
@@ -55,6 +58,7 @@ def uploaded(case: Case) -> list[Tensor]:
 
 
 def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Tensor]]]:
+    op = case.hooked(op, _TINYTK)
     # A position or a packing lives on the GPU, as it would in a model.
     options = {
         name: Tensor(np.array(case.options[name], np.int32, ndmin=1)).realize()

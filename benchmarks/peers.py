@@ -17,13 +17,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
-from .cases import FORCED, Case, Input, chosen
+from .cases import FORCED, FP8, Case, Input, chosen
+from .hooks import Framework
 from .method import COPY_BYTES, HOLD_CYCLES, PRODUCT_SIZE, measure
 
 FAILURES: list[str] = []
 _FOLDERS = {"flash_attention": "attention", "delta_rule": "delta", "causal_conv1d": "conv"}  # if not the op's name
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, FP8: torch.float8_e4m3fn}
+_TORCH = Framework(lambda x: torch.from_numpy(x).cuda(), lambda x, low, high: x.clamp(low, high))
+_BLOCK_MASKS: dict[Any, Any] = {}
 
 
 def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
@@ -31,6 +35,25 @@ def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
         return torch.nn.functional.scaled_dot_product_attention(
             q, k, v, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1]
         )
+
+
+def _causal(batch: Any, head: Any, row: Any, col: Any) -> Any:
+    return col <= row
+
+
+@functools.cache
+def _compiled_flex() -> Any:
+    torch._dynamo.config.recompile_limit = 100  # past its limit, a case would run uncompiled
+    return torch.compile(flex_attention.flex_attention, dynamic=False, fullgraph=True)
+
+
+def _flex(q: Any, k: Any, v: Any, score_mod: Any = None, mask_mod: Any = None, is_causal: bool = False) -> Any:
+    """The block mask is built by the first call, which is not timed."""
+    mask_mod = _causal if is_causal else mask_mod
+    key = mask_mod and (mask_mod.__code__, q.shape)
+    if key and key not in _BLOCK_MASKS:
+        _BLOCK_MASKS[key] = flex_attention.create_block_mask(mask_mod, q.shape[0], None, q.shape[2], k.shape[2])
+    return _compiled_flex()(q, k, v, score_mod=score_mod, block_mask=_BLOCK_MASKS.get(key))
 
 
 def _imported(module: str, name: str, **fixed: Any) -> Callable[..., Any]:
@@ -54,11 +77,16 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     "path": {"FLA": _imported("fla.ops.path_attn", "parallel_path_attn")},
     "swiglu": {"Liger": _imported("liger_kernel.ops.swiglu", "LigerSiLUMulFunction.apply")},
     "matmul": {"cuBLAS": torch.matmul},
+    "flex": {"FlexAttention": _flex},
+    "fp8 matmul": {
+        name: functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
+        for name, is_fast in (("_scaled_mm", False), ("_scaled_mm with fast sums", True))
+    },
 }
 
 
 def peers_of(case: Case) -> dict[str, Callable[..., Any]]:
-    return PEERS.get(case.like or case.group, {})
+    return {who: case.hooked(op, _TORCH) for who, op in PEERS.get(case.like or case.group, {}).items()}
 
 
 def _hold() -> None:
@@ -88,12 +116,13 @@ def time_graph(step: Callable[[], Any]) -> tuple[dict[str, float], Any]:
 
 
 def upload(name: str, described: Input) -> Any:
-    return (
-        torch.from_numpy(described.values(name)).cuda().view(torch.float32 if described.is_float32 else torch.bfloat16)
-    )
+    return torch.from_numpy(described.values(name)).cuda().view(_DTYPES[described.dtype])
 
 
-def with_gradients(op: Callable[..., Any], case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
+def results_of(op: Callable[..., Any], case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
+    """The output, and the gradients if the case has a backward pass."""
+    if "both" not in case.passes:
+        return [case.call(op, *inputs)]
     leaves = [x.detach().requires_grad_() for x in inputs]
     output = case.call(op, *leaves)
     return [x.detach() for x in (output, *torch.autograd.grad(output, leaves, gradient))]
@@ -105,10 +134,10 @@ def exact(case: Case, gradient: Any, inputs: list[Any]) -> list[Any]:
         if case.op == "path_attention"
         else f"tinytk.kernels.{_FOLDERS.get(case.op, case.op)}.reference"
     )
-    reference = getattr(importlib.import_module(module), case.op)
+    reference = case.hooked(functools.partial(getattr(importlib.import_module(module), case.op), torch), _TORCH)
     parts = [x[described.checked].double() for x, described in zip(inputs, case.inputs.values(), strict=True)]
     with torch.device("cuda"):
-        return with_gradients(functools.partial(reference, torch), case, gradient[case.output.checked].double(), parts)
+        return results_of(reference, case, gradient[case.output.checked].double(), parts)
 
 
 def worst_error(samples: list[Any], wanted: list[Any]) -> float:
@@ -125,16 +154,16 @@ def run_peer(case: Case, who: str, gradient: Any, inputs: list[Any]) -> dict[str
     forward, _ = time_graph(functools.partial(case.call, op, *inputs))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    with_gradients(op, case, gradient, [x.clone() for x in inputs])
+    results_of(op, case, gradient, [x.clone() for x in inputs])
     peak = torch.cuda.max_memory_allocated() - before - sum(x.bytes for x in case.inputs.values())
-    both, (results, graph) = time_graph(functools.partial(with_gradients, op, case, gradient, inputs))
+    both, (results, graph) = time_graph(functools.partial(results_of, op, case, gradient, inputs))
     for x, original in zip(inputs, fresh, strict=True):
         x.data.copy_(original)
     graph.replay()
-    samples = [
-        x[described.checked].clone() for x, described in zip(results, (case.output, *case.inputs.values()), strict=True)
-    ]
-    return {"case": case.name, "who": who, "forward": forward, "both": both, "peak_bytes": peak, "samples": samples}
+    described = case.output, *case.inputs.values()
+    samples = [x[each.checked].clone() for x, each in zip(results, described, strict=False)]
+    times = dict(zip(case.passes, (forward, both), strict=False))
+    return {"case": case.name, "who": who, **times, "peak_bytes": peak, "samples": samples}
 
 
 @contextlib.contextmanager
@@ -169,13 +198,17 @@ def run(case: Case, ours: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _compile(case: Case, who: str) -> None:
     with _noting_failure(who, case):
-        with_gradients(peers_of(case)[who], case, *uploaded(case))
+        op, (gradient, inputs) = peers_of(case)[who], uploaded(case)
+        case.call(op, *inputs)
+        results_of(op, case, gradient, inputs)
         torch.cuda.synchronize()
 
 
 def compile_all(cases: list[Case]) -> None:
     """Triton's kernels take minutes, so they go into its cache from many processes first."""
-    if jobs := [(case, who) for case in reversed(cases) for who in peers_of(case) if who.startswith("FLA")]:
+    everyone = [(case, who) for case in reversed(cases) for who in PEERS.get(case.like or case.group, {})]
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool's workers cannot start pools
+    if jobs := [(case, who) for case, who in everyone if who.startswith(("FLA", "Flex"))]:
         with multiprocessing.get_context("spawn").Pool(min(len(jobs), os.cpu_count() or 1)) as pool:
             pool.starmap(_compile, jobs, chunksize=1)
 

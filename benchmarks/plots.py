@@ -20,8 +20,8 @@ def ratios(run: dict[str, Any], path: Path) -> None:
     groups: dict[str, dict[str, list[float]]] = {}
     for row in (row for row in comparisons(run) if row.peers and not row.case.like and not row.case.against):
         group = f"attention, {row.case.target} path" if row.case.target else row.case.group
-        label = f"{group} vs {row.fastest('both')['who'].split()[0]}"
-        for name in PASSES:
+        label = f"{group} vs {row.fastest(row.case.passes[-1])['who'].split()[0]}"
+        for name in row.case.passes:
             groups.setdefault(label, {}).setdefault(name, []).append(row.ratio(name))
     for who, peer in training_peers(run).items():
         groups[f"training step vs {who}"] = {"both": [peer["ms"] / run["training"]["tinytk"]["ms"]]}

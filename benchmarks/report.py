@@ -50,7 +50,7 @@ class Comparison(NamedTuple):
 
     def cells(self, machine: dict[str, Any]) -> list[list[str]]:
         times, compared = [self.ours[name]["ms"] for name in self.case.passes], self.case.passes if self.peers else ()
-        both, floors = [self.ours, *([self.fastest("both")] if self.peers else [])], self.floors(machine)
+        both, floors = [self.ours, *([self.fastest(self.case.passes[-1])] if self.peers else [])], self.floors(machine)
         return [
             [self.case.name],
             [f"{ms:.3f}" for ms in times],
@@ -69,7 +69,7 @@ def comparisons(run: dict[str, Any]) -> list[Comparison]:
     for case in all_cases():
         if rows := [row for row in run["rows"] if row["case"] == case.name]:
             peers = [row for row in rows if row["who"] != "tinytk"]
-            peers += [row | {"who": "our causal 16k"} for row in run["rows"] if row["case"] == case.against]
+            peers += [row | {"who": f"our {case.against}"} for row in run["rows"] if row["case"] == case.against]
             found.append(Comparison(case, next(row for row in rows if row["who"] == "tinytk"), peers))
     return found
 
@@ -124,7 +124,8 @@ def _op_lines(run: dict[str, Any]) -> Iterator[str]:
         rows = list(members)
         yield from (_line(*map(" / ".join, row.cells(run["machine"]))) for row in rows)
         if all(row.peers and not row.case.like for row in rows):
-            means = " / ".join(f"{statistics.geometric_mean(row.ratio(name) for row in rows):.2f}" for name in PASSES)
+            ratios = [[row.ratio(name) for row in rows] for name in rows[0].case.passes]
+            means = " / ".join(f"{statistics.geometric_mean(each):.2f}" for each in ratios)
             yield _line(f"**{group}, geometric mean**", "", "", "", f"**{means}**")
         for row in rows:
             if slower := [peer for peer in row.peers if peer["who"] == "tinygrad"]:

@@ -5,7 +5,7 @@ from .conv import causal_conv1d
 from .delta import delta_rule
 from .hgrn import hgrn
 from .linear_attention import linear_attention
-from .matmul import matmul
+from .matmul import matmul, quantize_fp8
 from .path import path_attention, path_attention_step
 from .swiglu import swiglu, swiglu_backward
 
@@ -18,6 +18,7 @@ __all__ = [
     "matmul",
     "path_attention",
     "path_attention_step",
+    "quantize_fp8",
     "replace_tinygrad_attention",
     "swiglu",
     "swiglu_backward",

@@ -15,15 +15,14 @@ import tinytk as tk
 from .sizes import Size
 
 FLOATS = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
+FP8 = (dtypes.fp8e4m3, dtypes.fp8e5m2)
 _LAYOUTS = {True: "[batch, heads, time, dim]", False: "[batch, time, heads, dim]"}  # by head_first
 
 
-def check_tensors(*, bool_allowed: bool = False, **tensors: object) -> None:
-    allowed = [*FLOATS, dtypes.weakfloat]
-    in_words = "bfloat16, float16 or float32"
-    if bool_allowed:
-        allowed.append(dtypes.bool)
-        in_words = f"bool, {in_words}"
+def check_tensors(also: tuple[DType, ...] = (), /, **tensors: object) -> None:
+    """Each is a float of 16 or 32 bits, or has one of the dtypes in `also`."""
+    allowed = [*also, *FLOATS, dtypes.weakfloat]
+    in_words = "".join(f"{str(dtype).removeprefix('dtypes.')}, " for dtype in also) + "bfloat16, float16 or float32"
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tinygrad Tensor, got {type(tensor).__name__}")

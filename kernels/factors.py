@@ -5,7 +5,7 @@ from __future__ import annotations
 import tinytk as tk
 
 
-def times(tile: tk.RegisterTile, factor: tk.Tile | None) -> tk.RegisterTile:
+def times(tile: tk.RegisterTile, factor: tk.Tile | tk.Scalar | None) -> tk.RegisterTile:
     return tile if factor is None else tile * factor
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
+import reprlib
 from typing import NamedTuple
 
 from tinygrad import Tensor, dtypes
@@ -14,39 +15,41 @@ from .checks import as_int32, int_tensor
 from .sizes import AnySize, at_least, ceildiv, clamped
 
 
-def check_cu_seqlens(cu_seqlens: object, batch: int, length: int, like: Tensor, state: object = None) -> Tensor | None:
+def check_cu_seqlens(
+    cu_seqlens: object, batch: int, length: int, like: Tensor, state: object = None, name: str = "cu_seqlens"
+) -> Tensor | None:
     """As an int32 Tensor on `like`'s device. A list's contents are checked here; a Tensor's are clamped in kernels."""
     if cu_seqlens is None:
         return None
     if batch != 1:
-        raise ValueError(f"cu_seqlens packs sequences end to end along time, so the batch size must be 1, got {batch}")
+        raise ValueError(f"{name} packs sequences end to end along time, so the batch size must be 1, got {batch}")
     if isinstance(state, Tensor) and isinstance(state.device, tuple) and state.uop.axis == 0:
         raise ValueError(
             "with cu_seqlens, initial_state must not be sharded along its sequences, since their tokens are not; "
             "got axis 0"
         )
     if isinstance(cu_seqlens, Tensor):
-        return as_int32(_checked_tensor(cu_seqlens))
-    return int_tensor(_checked_list(cu_seqlens, length), like)
+        return as_int32(_checked_tensor(cu_seqlens, name))
+    return int_tensor(_checked_list(cu_seqlens, length, name), like)
 
 
-def _checked_tensor(cu_seqlens: Tensor) -> Tensor:
+def _checked_tensor(cu_seqlens: Tensor, name: str) -> Tensor:
     if not dtypes.is_int(cu_seqlens.dtype):
-        raise TypeError(f"cu_seqlens must hold integers, got {cu_seqlens.dtype}")
+        raise TypeError(f"{name} must hold integers, got {cu_seqlens.dtype}")
     shape = cu_seqlens.shape
     if len(shape) != 1 or not isinstance(shape[0], int) or shape[0] < 2:
-        raise ValueError(f"cu_seqlens must have one axis of at least two entries, [0, ..., total], got shape {shape}")
+        raise ValueError(f"{name} must have one axis of at least two entries, [0, ..., total], got shape {shape}")
     return cu_seqlens
 
 
-def _checked_list(cu_seqlens: object, length: int) -> list[int]:
+def _checked_list(cu_seqlens: object, length: int, name: str) -> list[int]:
     if not isinstance(cu_seqlens, list | tuple) or not all(isinstance(n, numbers.Integral) for n in cu_seqlens):
-        raise TypeError(f"cu_seqlens must be an int Tensor or a list of ints, got {cu_seqlens!r}")
+        raise TypeError(f"{name} must be an int Tensor or a list of ints, got {reprlib.repr(cu_seqlens)}")
     bounds = [int(n) for n in cu_seqlens]
     falls = any(start > stop for start, stop in itertools.pairwise(bounds))
     if len(bounds) < 2 or bounds[0] != 0 or falls or bounds[-1] > length:
         raise ValueError(
-            f"cu_seqlens must start at 0, never fall, and end at or before the length {length}, got {list(cu_seqlens)}"
+            f"{name} must start at 0, never fall, and end at or before the length {length}, got {reprlib.repr(bounds)}"
         )
     return bounds
 

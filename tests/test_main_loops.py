@@ -126,3 +126,9 @@ def test_the_nv_device_reads_enough_shared_memory_off_each_cubin_and_not_too_muc
         sizes.append(sum(each.header.sh_size for each in elf_loader(cubin)[1] if each.name.startswith(".nv.shared.tk")))
         assert needed <= sizes[-1] <= 99 * 1024
     assert (max(sizes) > 48 * 1024) == (target != "sm_89-nv")
+
+
+@pytest.mark.parametrize("run", AMD)
+def test_a_stream_converts_as_it_transposes(run):
+    with running_on(run):
+        check_op(kernels.matmul, lambda xp, a, b: a @ b, {"a": randn(70, 72), "b": randn(72, 80)}, F32)

@@ -138,7 +138,7 @@ def test_the_speed_report_checks_and_times_an_untried_target():
 def test_the_verdict_on_an_untried_target(outcome, words):
     answer = outcome if isinstance(outcome, Exception) else [{"rows": [outcome | {"op": "matmul"}]}]
     with mock.patch.object(report, "_measured", side_effect=answer):
-        assert re.search(words, report._verdict("gfx950-tr", [{"both": 1.0}]))
+        assert re.search(words, report._verdict("gfx950-tr", [{"both": 1.0}], patience=1))
 
 
 def test_the_demo_moves_to_the_cpu_from_a_gpu_without_a_target():

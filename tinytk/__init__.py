@@ -36,6 +36,7 @@ from .language.functions import (
     where,
 )
 from .language.global_memory import Global
+from .language.inlined import Inlined, Read, inline
 from .language.random_numbers import threefry, uniform
 from .language.rows import apply_rows
 from .language.scope import Scope
@@ -53,10 +54,10 @@ from .rewrite.switch import Switch, accelerate  # isort: skip  (last, since its 
 _toolchain.offer_wheels()
 
 __all__ = [
-    "Block", "Blocks", "Disagreement", "Global", "InPlace", "Int", "Kernel", "KernelError", "MainLoop", "Op", "Output",
-    "Placement", "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile", "SimulationError", "Span", "Stream",
-    "Switch", "Target", "TargetError", "Tile", "Variable", "abs", "accelerate", "apply", "apply_rows", "blocks",
-    "concatenate", "cos", "erf", "exp", "exp2", "floor", "fmod", "kernel", "log", "log2", "maximum", "minimum", "op",
-    "placement", "reduce", "round", "rsqrt", "scan", "sigmoid", "sin", "sqrt", "tanh", "target_for", "threefry", "topk",
-    "trunc", "uniform", "use_target", "where",
+    "Block", "Blocks", "Disagreement", "Global", "InPlace", "Inlined", "Int", "Kernel", "KernelError", "MainLoop", "Op",
+    "Output", "Placement", "Read", "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile", "SimulationError",
+    "Span", "Stream", "Switch", "Target", "TargetError", "Tile", "Variable", "abs", "accelerate", "apply", "apply_rows",
+    "blocks", "concatenate", "cos", "erf", "exp", "exp2", "floor", "fmod", "inline", "kernel", "log", "log2", "maximum",
+    "minimum", "op", "placement", "reduce", "round", "rsqrt", "scan", "sigmoid", "sin", "sqrt", "tanh", "target_for",
+    "threefry", "topk", "trunc", "uniform", "use_target", "where",
 ]  # fmt: skip

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from tinygrad import Tensor, UOp, dtypes
 
 import tinytk as tk
 
-from ..checks import as_int32, check_head_dim, check_shape, check_tensors, concrete, int_tensor
-from .scores import FARTHEST, Scoring
-from .tensors import Inputs, key_count
+from ..checks import FP8, as_int32, check_head_dim, check_shape, check_tensors, concrete, int_tensor
+from ..packing import check_cu_seqlens
+from .scoring import FARTHEST, Scoring, capped_at
+from .tensors import Closed, Descales, Inputs, Numbering, key_count
 from .tiles import WIDEST_USUAL_HEAD, least_shared_bytes, widest_head
 
 _PAGE_UNIT = 16  # rows
@@ -20,7 +23,7 @@ _WIDEST_KEY, _WIDEST_VALUE = 576, 512
 
 
 def heads_first(q: Tensor, k: Tensor, v: Tensor, head_first: bool, *, paged: bool) -> tuple[Tensor, Tensor, Tensor]:
-    check_tensors(q=q, k=k, v=v)
+    check_tensors(FP8, q=q, k=k, v=v)
     given = f"got q {q.shape}, k {k.shape} and v {v.shape}"
     if paged and not q.ndim == k.ndim == v.ndim == 4:
         raise ValueError(f"with block_table, q, k and v must all have 4 axes; {given}")
@@ -85,9 +88,11 @@ def check_differentiable(inputs: Inputs[Tensor], table: Tensor | None) -> None:
         raise ValueError(
             "flash_attention has no gradient with block_table. Pass k and v unpaged, or detach() the result"
         )
-    if widest_head(inputs.k, inputs.v) > WIDEST_USUAL_HEAD:
+    if any(x.dtype in FP8 for x in (inputs.q, inputs.k, inputs.v)):
+        raise ValueError("flash_attention has no gradient with fp8 inputs. Cast them, or detach() the result")
+    if widest_head(inputs.k, inputs.v) > _WIDEST_VALUE:
         raise ValueError(
-            f"flash_attention has a gradient only for head dims up to {WIDEST_USUAL_HEAD}, "
+            f"flash_attention has a gradient only for head dims up to {_WIDEST_VALUE}, "
             f"got {inputs.q.shape[3]} for q and {inputs.v.shape[3]} for v"
         )
 
@@ -98,7 +103,7 @@ def values_in_keys(q: Tensor, k: Tensor, v: Tensor) -> bool:
         return False
     target = tk.target_for(q.device)
     rounded_alike = target.operand_dtype(q.dtype, k.dtype) == target.operand_dtype(v.dtype)
-    return rounded_alike and v.uop is k[..., : v.shape[-1]].uop
+    return rounded_alike and k.dtype not in FP8 and v.uop is k[..., : v.shape[-1]].uop
 
 
 def check_heads_fit(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> None:
@@ -116,7 +121,7 @@ def check_heads_fit(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> None:
 def mask(given: Tensor | None, q: Tensor, k: Tensor, table: Tensor | None = None) -> Tensor | None:
     if given is None:
         return None
-    check_tensors(attn_mask=given, bool_allowed=True)
+    check_tensors((dtypes.bool,), attn_mask=given)
     shape = (1,) * (4 - given.ndim) + given.shape
     scores = (*q.shape[:3], key_count(k, table))
     if given.ndim > 4 or any(size not in (1, full) for size, full in zip(shape, scores, strict=True)):
@@ -124,8 +129,57 @@ def mask(given: Tensor | None, q: Tensor, k: Tensor, table: Tensor | None = None
     return concrete(given).reshape(shape)
 
 
-def q_offset(given: object, q: Tensor) -> Tensor | None:
-    """[batch or 1, 1]. Any offset but 0 is a run-time value, so that a growing cache never recompiles."""
+def packing(cu_seqlens: object, cu_seqlens_k: object, q: Tensor, k: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    batch = q.max_shape[0]
+    if cu_seqlens_k is None:
+        return check_cu_seqlens(cu_seqlens, batch, k.max_shape[2], q), None
+    of_queries = check_cu_seqlens(cu_seqlens, batch, q.max_shape[2], q)
+    of_keys = check_cu_seqlens(cu_seqlens_k, batch, k.max_shape[2], q, name="cu_seqlens_k")
+    if of_queries is None or of_keys is None or of_queries.shape != of_keys.shape:
+        entries = "None" if of_queries is None else of_queries.shape[0]
+        raise ValueError(f"cu_seqlens_k needs a cu_seqlens with as many entries, for the queries; got {entries}")
+    return of_queries, of_keys
+
+
+def hooks(
+    score_mod: Callable[..., Any] | None, mask_mod: Callable[..., Any] | None
+) -> tuple[tk.Inlined | None, tk.Inlined | None, Closed[Tensor] | None]:
+    places = dict.fromkeys(("batch", "head", "row", "col"), dtypes.int32)
+    for name, hook in ("score_mod", score_mod), ("mask_mod", mask_mod):
+        if hook is not None and not callable(hook):
+            raise TypeError(f"{name} must be a function or None, got {type(hook).__name__}")
+    none: tuple[None, tuple[Tensor, ...]] = None, ()
+    score, by_score = (
+        none if score_mod is None else tk.inline(score_mod, dtypes.float32, score=dtypes.float32, **places)
+    )
+    mask, by_mask = none if mask_mod is None else tk.inline(mask_mod, dtypes.bool, **places)
+    return score, mask, Closed(by_score, by_mask) if by_score or by_mask else None
+
+
+def numbering(*tensors: Tensor) -> Numbering[Tensor] | None:
+    if (device := next((x.device for x in tensors if isinstance(x.device, tuple)), None)) is None:
+        return None
+    batches, heads = (list(range(size)) for size in tensors[0].max_shape[:2])
+    return Numbering(*(Tensor(x, dtype=dtypes.int32).to(device) for x in ([[n] for n in batches], [heads])))
+
+
+def descales(inputs: Inputs[Tensor], given: Descales[Tensor]) -> Descales[Tensor] | None:
+    full = inputs.q.shape[0], inputs.k.shape[1]
+    found: list[Tensor | None] = []
+    for name, x, descale in zip(given._fields, (inputs.q, inputs.k, inputs.v), given, strict=True):
+        if descale is not None:
+            check_tensors(**{f"{name}_descale": descale})
+            if x.dtype not in FP8:
+                raise ValueError(f"{name}_descale is for an fp8 {name}")
+            shape = (1,) * (2 - descale.ndim) + descale.shape
+            if descale.ndim > 2 or any(size not in (1, whole) for size, whole in zip(shape, full, strict=True)):
+                raise ValueError(f"{name}_descale must broadcast to [batch, key heads] = {full}, got {descale.shape}")
+        found.append(None if descale is None else concrete(descale).reshape(shape))
+    return Descales(*found) if any(x is not None for x in found) else None
+
+
+def q_offset(given: object, q: Tensor, key_bounds: Tensor | None = None) -> Tensor | None:
+    """[sequences or 1, 1]. Any offset but 0 is a run-time value, so that a growing cache never recompiles."""
     if isinstance(given, numbers.Integral) and not isinstance(given, bool):
         if abs(int(given)) > FARTHEST:
             raise ValueError(f"q_offset must be within {FARTHEST} of 0, got {given}")
@@ -133,10 +187,10 @@ def q_offset(given: object, q: Tensor) -> Tensor | None:
     if not isinstance(given, UOp | Tensor) or not dtypes.is_int(given.dtype):
         kind = getattr(given, "dtype", type(given).__name__)
         raise TypeError(f"q_offset must be an int, a bound Variable or an int Tensor, got {kind}")
-    if given.shape not in ((), (1,), q.shape[:1]):
-        raise ValueError(
-            f"q_offset must have one entry, or one for each of the batch's {q.shape[0]}; got shape {given.shape}"
-        )
+    count = q.shape[0] if key_bounds is None else key_bounds.shape[0] - 1
+    if given.shape not in ((), (1,), (count,)):
+        owners = f"the batch's {count}" if key_bounds is None else f"the {count} sequences"
+        raise ValueError(f"q_offset must have one entry, or one for each of {owners}; got shape {given.shape}")
     offsets = Tensor(given) if isinstance(given, UOp) else given
     return as_int32(offsets).reshape(given.numel(), 1)
 
@@ -169,10 +223,10 @@ def _number(name: str, given: object) -> float:
     return float(given)
 
 
-def softcap(given: float | None) -> float | None:
+def softcap(given: float | None) -> tk.Inlined | None:
     if given is not None and not 0 < _number("softcap", given) < math.inf:
         raise ValueError(f"softcap must be positive and finite, or None for no cap; got {given}")
-    return None if given is None else float(given)
+    return None if given is None else capped_at(float(given))
 
 
 def dropout(given: float) -> float:

@@ -10,10 +10,11 @@ import tinytk as tk
 from ..checks import gradient_dtype
 from . import work
 from .jobs import Jobs
-from .scores import Patch, Scoring
+from .scores import Patch
+from .scoring import Scoring
 from .softmax_backward import SoftmaxGradient
-from .sweeps import KeyBlock, Queries, sweep_queries
-from .tensors import Inputs, KeyGrads, runtime_axes
+from .sweeps import KeyBlock, Queries, pipeline, sweep_queries
+from .tensors import WHOLE, Inputs, KeyGrads, runtime_axes
 from .tiles import COPIED_ROWS, backward_tiles, head_span, padded, query_backward_tiles, widest_head
 
 
@@ -31,7 +32,7 @@ def _operations(*arguments: object, scoring: Scoring) -> int:
     return count(*arguments, scoring=scoring)
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(stats=(0, 3)), operations=_operations)
+@tk.kernel(independent=2, whole=WHOLE, runtime=runtime_axes(stats=(0, 3)), operations=_operations)
 def attention_backward(
     ker: tk.Block,
     grads: KeyGrads[tk.Global],
@@ -72,7 +73,7 @@ def attention_backward(
                     tile,
                     KeyBlock(keys, values, key_grads, value_grads),
                     queries,
-                    scores.query_blocks(cols, tile.rows),
+                    scores.query_steps(cols, tile.rows),
                     lambda products, weight_grads, rows, row_stats: softmax.of_scaled_products(
                         products, weight_grads, Patch(rows, cols, transposed=True), row_stats
                     ),
@@ -89,7 +90,7 @@ def attention_finish(ker: tk.Block, dq: tk.Global, dq_sum: tk.Global, *, scale: 
         dq[here] = ker.load(dq_sum[here], wide=True) * scale
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(stats=(0, 3)), operations=work.products(2, 1))
+@tk.kernel(independent=2, whole=WHOLE, runtime=runtime_axes(stats=(0, 3)), operations=work.products(2, 1))
 def attention_query_backward(
     ker: tk.Block,
     dq: tk.Global,
@@ -117,8 +118,8 @@ def attention_query_backward(
         seen_keys = padded(scores.of_seen_keys(k), dtype)
         seen_values = padded(scores.of_seen_keys(v), dtype)
         with ker.fetch(own_queries, own_out_grads) as (queries, out_grads):
-            blocks = scores.key_blocks(rows, tile.cols)
-            for cols, (keys, values) in ker.pipeline(blocks, seen_keys, seen_values, stages=tile.stages):
+            blocks = scores.key_steps(rows, tile.cols)
+            for cols, (keys, values) in pipeline(ker, blocks, seen_keys, seen_values, stages=tile.stages):
                 products = ker.mma(queries, keys.T)
                 weight_grads = ker.mma(out_grads, values.T)
                 _, score_grads = softmax.of_scaled_products(products, weight_grads, Patch(rows, cols), row_stats)

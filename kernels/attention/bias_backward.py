@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from tinygrad.dtype import DType
-
 import tinytk as tk
 
 from ..sizes import is_one
 from . import work
 from .backward import operand_dtype
 from .jobs import Jobs
-from .scores import Patch, Scores, Scoring
+from .patches import recomputed
+from .scores import Patch, Scores
+from .scoring import Scoring
 from .softmax_backward import SoftmaxGradient
-from .tensors import Inputs, runtime_axes
-from .tiles import padded
+from .tensors import WHOLE, Inputs, runtime_axes
 
 _Axis: TypeAlias = tk.Blocks | tk.Int
 _SINK_TERMS = 1024  # summed at a time
@@ -24,7 +23,7 @@ _SINK_TERMS = 1024  # summed at a time
 
 @tk.kernel(
     independent=2,
-    whole=["cu_seqlens"],
+    whole=WHOLE,
     runtime=runtime_axes(stats=(0, 3), bias_grad=(0, 2, 3)),
     operations=work.products(1, 1),
 )
@@ -42,7 +41,7 @@ def attention_bias_backward(
 
     A job owns a tile of `bias_grad`. It loops over those axes, and computes each patch of scores again.
     """
-    q, k, v, bias = inputs.q, inputs.k, inputs.v, inputs.mask
+    q, k, bias = inputs.q, inputs.k, inputs.mask
     assert bias is not None
     dtype = operand_dtype(ker.target, scoring, inputs, do)
     size = ker.choose(64, 32, 16)
@@ -55,12 +54,9 @@ def attention_bias_backward(
         total = ker.zeros(size, size)
         for scores, patch in _patches(ker, jobs, summed, (batch, head, rows, cols)):
             with ker.when(scores.overlaps(patch)):
-                products = _product(scores, patch, q, k, dtype)
-                weight_grads = _product(scores, patch, do, v, dtype)
                 softmax = SoftmaxGradient(scores, stats)
-                row_stats = [vector[patch.rows] for vector in softmax.stats]
-                _, logit_grads = softmax.of_logits(products, weight_grads, patch, row_stats)
-                total += logit_grads
+                _, logit_grads, unhooked = softmax.of_logits(*recomputed(scores, softmax, patch, do, dtype))
+                total += softmax.through(scoring.score_mod, logit_grads, unhooked.score_mod, patch)
         _store_summed(bias_grad[batch, head], rows, cols, total)
 
 
@@ -78,15 +74,6 @@ def _patches(
                     rows_in_sequence = tk.Span(rows.start - scores.queries.tokens.start, rows.size)
                     cols_in_sequence = tk.Span(cols.start - scores.keys.tokens.start, cols.size)
                     yield scores, Patch(rows_in_sequence, cols_in_sequence)
-
-
-def _product(scores: Scores, patch: Patch, by_query: tk.Global, by_key: tk.Global, dtype: DType) -> tk.RegisterTile:
-    """One patch of by_query @ by_key.T."""
-    left = padded(scores.of_queries(by_query), dtype)[patch.rows]
-    right = padded(scores.of_seen_keys(by_key), dtype)[patch.cols]
-    with scores.ker.fetch(left, right) as (left_tile, right_tile):
-        product = scores.ker.mma(left_tile, right_tile.T)
-    return product
 
 
 def _store_summed(matrix: tk.Global, rows: tk.Span, cols: tk.Span, tile: tk.RegisterTile) -> None:

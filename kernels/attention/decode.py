@@ -13,8 +13,9 @@ from ..sizes import ceildiv, clamped, largest, size_class
 from . import work
 from .forward import Unnormalised, attend, normalise
 from .jobs import Jobs
-from .scores import Scoring
-from .tensors import Inputs, Outputs, key_count, runtime_axes
+from .scoring import Scoring
+from .skipping import with_visits
+from .tensors import WHOLE, Inputs, Outputs, key_count, runtime_axes
 from .tiles import decode_splits, decode_tiles, head_span, merge_tile, widest_head
 
 _MOST_QUERIES = 16
@@ -42,12 +43,13 @@ def in_parts(
     splits = decode_splits(tk.target_for(q.device), q.max_shape[0] * q.max_shape[1], keys)
     if splits == 1 and not scoring.shared_position:
         return None
+    scoring = replace(scoring, sees_last_key=False, ends_on_diagonal=False)
     values, stats = attention_parts(
         tk.Output((*q.shape[:3], splits, v.shape[-1]), dtypes.float32),
         tk.Output((*q.shape[:3], splits, 2), dtypes.float32),
-        inputs,
+        with_visits(inputs, None, block_table, scoring, by_keys=False),
         block_table,
-        scoring=replace(scoring, sees_last_key=False, ends_on_diagonal=False),
+        scoring=scoring,
     )
     by_head = (batch, heads, length, splits, -1)
     factor = scoring.factor(inputs.mask)
@@ -64,10 +66,14 @@ def _heads_as_rows(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
     mask = inputs.mask
     if mask is not None and mask.shape[1] != 1:
         mask = mask.reshape(mask.shape[0], key_heads, group, mask.shape[3])
-    return inputs._replace(q=inputs.q.reshape(batch, key_heads, group, dim), mask=mask)
+    if (numbering := inputs.numbering) is not None:
+        numbering = numbering._replace(heads=numbering.heads[:, ::group].contiguous())
+    return inputs._replace(q=inputs.q.reshape(batch, key_heads, group, dim), mask=mask, numbering=numbering)
 
 
-@tk.kernel(independent=2, runtime=runtime_axes(values=(0, 2, 3), stats=(0, 2, 3)), operations=work.FORWARD)
+@tk.kernel(
+    independent=2, whole=WHOLE[1:], runtime=runtime_axes(values=(0, 2, 3), stats=(0, 2, 3)), operations=work.FORWARD
+)
 def attention_parts(
     ker: tk.Block,
     values: tk.Global,
@@ -86,8 +92,8 @@ def attention_parts(
     ker.launch(tile.warps, early=True)
     jobs = Jobs(ker, scoring, inputs, None, block_table)
     for scores, rows, split in jobs.by_queries_and_splits(tile.rows, splits):
-        share = _share_of_keys(ker, scores.seen, tile.cols, split, splits)
-        found = attend(ker, tile, replace(scores, seen=share), rows)
+        share = _share_of_keys(ker, scores.seen, tile.cols, split, splits) if inputs.visits is None else scores.seen
+        found = attend(ker, tile, replace(scores, seen=share), rows, split, splits)
         here = (scores.batch, scores.head, rows, split)
         values[*here, head_span(inputs.v)] = found.out
         stats[*here, _PEAK] = found.peak

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,17 +12,22 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
+from ..checks import FP8
+from ..factors import times
 from ..repack import loadable
 from ..units import FLOAT16_HEADROOM, unit_for
 from . import work
 from .jobs import Jobs
 from .pages import PagedTokens
-from .scores import Patch, Scores, Scoring
+from .scores import Patch, Scores
+from .scoring import Scoring
+from .skipping import with_visits
 from .sweeps import LOG2_E, OnlineSoftmax, Operands, offset_for, sweep_keys, sweep_latents
-from .tensors import Inputs, Outputs, runtime_axes
+from .tensors import WHOLE, Inputs, Outputs, runtime_axes
 from .tiles import Tiles, forward_tiles, head_span, padded, wants_tall_tiles, widest_head
 
 _SLACK = 4  # weights reach 2 ** this
+_LEAST_DESCALE = 2.0**-100  # so that the softmax can divide by it
 
 
 class Unnormalised(NamedTuple):
@@ -37,7 +43,11 @@ def empty_outputs(inputs: Inputs[Tensor], sinks: Tensor | None, *, with_lse: boo
     rows = inputs.q.shape[:3]
     per_query = tk.Output(rows, dtypes.float32)
     return Outputs(
-        o=tk.Output.like(inputs.q, shape=(*rows, inputs.v.shape[-1])),
+        o=tk.Output.like(
+            inputs.q,
+            shape=(*rows, inputs.v.shape[-1]),
+            dtype=dtypes.bfloat16 if inputs.q.dtype in FP8 else inputs.q.dtype,
+        ),
         lse=per_query if with_lse else None,
         offset=per_query,
         log_total=per_query,
@@ -62,13 +72,14 @@ def in_one_sweep(
         v = v if scoring.values_in_keys else loadable(v, value_dtype, q)
     else:  # most pages may be other sequences', so they are never copied
         q = loadable(q, key_dtype, k.flatten(2, 3))
-    repacked = inputs._replace(q=q, k=k, v=v)
-    tall = block_table is None and wants_tall_tiles(tk.target_for(q.device), widest_head(k, v), q.shape[2])
+    repacked = with_visits(inputs, cu_seqlens, block_table, scoring, by_keys=False)._replace(q=q, k=k, v=v)
+    is_plain = block_table is None and repacked.visits is None
+    tall = is_plain and wants_tall_tiles(tk.target_for(q.device), widest_head(k, v), q.shape[2])
     (found,) = attention_forward(outputs, repacked, sinks, cu_seqlens, block_table, scoring=scoring, tall=tall)
     return found
 
 
-@tk.kernel(independent=2, whole=["cu_seqlens"], runtime=runtime_axes(), operations=work.FORWARD)
+@tk.kernel(independent=2, whole=WHOLE, runtime=runtime_axes(), operations=work.FORWARD)
 def attention_forward(
     ker: tk.Block,
     outputs: Outputs[tk.Global],
@@ -93,8 +104,10 @@ def attention_forward(
         normalise(outputs, lambda x: scores.of_queries(x)[rows], found, sink)
 
 
-def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnormalised:
-    """The queries in `rows`, against the keys that `scores` has as seen."""
+def attend(
+    ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span, split: tk.Int = 0, splits: tk.Int = 1
+) -> Unnormalised:
+    """The queries in `rows`, against the keys that `scores` has as seen. Listed blocks are cut into `splits`."""
     inputs = scores.inputs
     key_dtype, value_dtype = _operand_dtypes(ker.target, scores.scoring, inputs)
     q: tk.Global | tk.SharedTile = padded(scores.of_queries(inputs.q), key_dtype)[rows]
@@ -108,16 +121,18 @@ def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnorma
         k=_seen_tokens(scores, inputs.k, key_dtype),
         v=_seen_tokens(scores, inputs.v, value_dtype),
     )
+    early_descale, late_descale = _descales(scores)
     slack = 0 if scores.scoring.dropout else _SLACK  # dropout enlarges the weights too, and they must fit in float16
     out = ker.zeros(tile.rows, head_span(inputs.v).size)
-    softmax = OnlineSoftmax(ker, tile, scores.factor, slack=slack, unbounded=True)
-    blocks = scores.key_blocks(rows, tile.cols).reversed()
+    factor = scores.factor if late_descale is None else ker.let(scores.factor * late_descale)
+    softmax = OnlineSoftmax(ker, tile, factor, slack=slack, unbounded=True)
+    steps = scores.key_steps(rows, tile.cols, split, splits)
+    blocks = steps.reversed() if isinstance(steps, tk.Blocks) else steps
 
-    def logits(products: tk.RegisterTile, cols: tk.Span) -> tk.RegisterTile:
-        return scores.logits(products if units is None else products * units, Patch(rows, cols))
-
-    def later_logits(products: tk.RegisterTile, cols: tk.Span) -> tk.RegisterTile:
-        return scores.logits(products if units is None else products * units, Patch(rows, cols, before_last_key=True))
+    def logits(products: tk.RegisterTile, cols: tk.Span, before_last_key: bool = False) -> tk.RegisterTile:
+        products = times(times(products, units), early_descale)
+        scores.logits(products, Patch(rows, cols, before_last_key=before_last_key))
+        return products
 
     def dropped(weights: tk.RegisterTile, cols: tk.Span) -> tk.RegisterTile:
         return scores.dropped(weights, Patch(rows, cols))
@@ -125,8 +140,21 @@ def attend(ker: tk.Block, tile: Tiles, scores: Scores, rows: tk.Span) -> Unnorma
     if scores.scoring.values_in_keys:
         sweep_latents(ker, tile, out, softmax, operands, blocks, logits, dropped)
     else:
+        later_logits = functools.partial(logits, before_last_key=True)
         sweep_keys(ker, tile, out, softmax, operands, blocks, logits, dropped, later_logits)
-    return Unnormalised(out, softmax.peak, softmax.total.sum(1), scores.factor)
+    if inputs.descales is not None:
+        out *= scores.descale("v")
+    return Unnormalised(out, times(softmax.peak, late_descale), softmax.total.sum(1), scores.factor)
+
+
+def _descales(scores: Scores) -> tuple[tk.Scalar | None, tk.Scalar | None]:
+    """q's times k's, for the products; or, if the scale waits for the exponential, for that."""
+    if scores.inputs.descales is None:
+        return None, None
+    both = scores.ker.let(scores.descale("q") * scores.descale("k"))
+    if scores.factor == LOG2_E:
+        return both, None
+    return None, scores.ker.let(tk.where(both >= 0, tk.maximum(both, _LEAST_DESCALE), math.nan))
 
 
 def normalise(
@@ -174,5 +202,7 @@ def _operand_dtypes(
     """Of the product with the keys, and of that with the values."""
     if scoring.tf32 and not rescales_queries(scoring, inputs):
         return dtypes.float32, dtypes.float32
+    if inputs.q.dtype == inputs.k.dtype and inputs.q.dtype in set(FP8).intersection(target.native_operands):
+        return inputs.q.dtype, target.operand_dtype(inputs.v.dtype)
     key_dtype = scoring.key_dtype or target.operand_dtype(inputs.q.dtype, inputs.k.dtype)
     return key_dtype, target.operand_dtype(inputs.v.dtype)

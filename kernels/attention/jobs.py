@@ -10,14 +10,16 @@ import tinytk as tk
 
 from ..packing import Sequence, Sequences
 from ..sizes import clamped, is_one
-from .scores import FARTHEST, Scores, Scoring
+from .scores import Scores
+from .scoring import FARTHEST, Scoring
 from .tensors import Inputs
 
 
 class Jobs:
     """A job is one block of tokens, of one head of one sequence.
 
-    `cu_seqlens` divides the positions. The padding after it counts as one more sequence, in which nothing is seen.
+    `cu_seqlens` divides the positions, or beside `key_bounds` the queries alone. The padding after it counts as one
+    more sequence, in which nothing is seen.
     """
 
     def __init__(
@@ -39,9 +41,12 @@ class Jobs:
             page_size = inputs.k.shape[3]
             keys = tk.minimum(block_table.shape[2], FARTHEST // page_size) * page_size
         self._group = max(self._heads // max(self._key_heads, 1), 1)
-        shift = self._q_offset(0) if self._packed else 0
+        self._packed_apart = inputs.key_bounds is not None
+        shift = self._q_offset(0) if self._packed and not self._packed_apart else 0
         self._of_queries = Sequences(ker, cu_seqlens, batch, queries, shift=shift, with_padding=True)
-        self._of_keys = Sequences(ker, cu_seqlens, batch, keys, with_padding=True)
+        self._of_keys = Sequences(
+            ker, inputs.key_bounds if self._packed_apart else cu_seqlens, batch, keys, with_padding=True
+        )
 
     @property
     def sequence_count(self) -> tk.Int:
@@ -63,14 +68,21 @@ class Jobs:
             with self._ker.when(rows.start < sequence.length):
                 yield self.scores(sequence.number, head), rows, split
 
-    def by_keys(self, size: int) -> Iterator[tuple[Scores, tk.Span]]:
+    def by_keys(self, size: int, *, persistent: bool = True) -> Iterator[tuple[Scores, tk.Span]]:
         """The scores are those of the first head that reads these keys. `heads_of_group` goes on from there."""
+        for scores, cols, _ in self.by_keys_and_splits(size, 1, persistent=persistent):
+            yield scores, cols
+
+    def by_keys_and_splits(
+        self, size: int, splits: tk.Int, *, persistent: bool = True
+    ) -> Iterator[tuple[Scores, tk.Span, tk.Scalar]]:
         batches, slots = self._of_keys.slots(size)
-        costs: Literal["falling"] | None = "falling" if self._is_triangular else None
-        for batch, key_head, slot in self._ker.work(batches, self._key_heads, slots, costs=costs):
+        costs: Literal["falling"] | None = "falling" if persistent and self._is_triangular else None
+        work = self._ker.work(batches, self._key_heads, splits, slots, costs=costs, persistent=persistent)
+        for batch, key_head, split, slot in work:
             sequence, cols = self._of_keys.block_at(batch, slot, size)
             with self._ker.when(cols.start < sequence.length):
-                yield self.scores(sequence.number, key_head * self._group), cols
+                yield self.scores(sequence.number, key_head * self._group), cols, split
 
     def heads_of_group(self, first: Scores) -> Iterator[Scores]:
         """A loop over the heads that share a key head."""
@@ -82,7 +94,10 @@ class Jobs:
         ker = self._ker
         queries = self._of_queries[number]
         keys = self._of_keys[number]
-        first_position = ker.let(queries.tokens.start + self._q_offset(queries.batch) - keys.tokens.start)
+        if self._packed_apart:
+            first_position = self._q_offset(number)
+        else:
+            first_position = ker.let(queries.tokens.start + self._q_offset(queries.batch) - keys.tokens.start)
         return Scores(
             ker,
             self._scoring,
@@ -99,7 +114,9 @@ class Jobs:
 
     @property
     def _is_triangular(self) -> bool:
-        return self._scoring.right is not None and self._scoring.left is None and not self._packed
+        """Listed blocks often are, and ordering the jobs so costs nothing if they are not."""
+        is_causal = self._scoring.right is not None and self._scoring.left is None
+        return (is_causal or self._inputs.visits is not None) and not self._packed
 
     def _seen(self, keys: Sequence, first_position: tk.Int, query_count: tk.Int) -> slice:
         left, right = self._scoring.left, self._scoring.right

@@ -16,7 +16,7 @@ from tinytk.adapter import deferred
 from .idioms import without_repeats
 from .passes import Results, Saved, backward_pass, forward_pass
 from .plain import plain_attention
-from .scores import Scoring, is_bias
+from .scoring import Scoring, is_bias
 from .tensors import Inputs
 
 
@@ -25,7 +25,7 @@ def late_attention(inputs: Inputs[Tensor], scoring: Scoring, plain: Tensor | Non
     order = tk.Output.like(inputs.q).order
     call = Forward(scoring, tk.target_for(inputs.q.device), tuple(x is not None for x in inputs), order)
     plain = (plain_attention(inputs, scoring) if plain is None else plain).permute(order)
-    arguments = [x.uop for x in inputs if x is not None]
+    arguments = [x.uop for x in inputs if isinstance(x, Tensor)]
     result = deferred.defer(plain.uop, call, arguments, grad_fxn=_Gradient(call))
     return Tensor(result).permute(argsort(order))
 
@@ -98,7 +98,8 @@ class _Gradient:
         do = gradient.permute(argsort(self.forward.order)).shrink_to(shape)
         real = _differentiable(inputs)
         stand_ins = [_stand_in(x, inputs.q) for x in real]
-        result = plain_attention(Inputs(*stand_ins, *inputs[len(real) :]), self.forward.scoring)
+        replaced: dict[str, Any] = dict(zip(inputs._fields, stand_ins, strict=False))
+        result = plain_attention(inputs._replace(**replaced), self.forward.scoring)
         grads = UOp.sink(*(x.uop for x in result.gradient(*stand_ins, gradient=Tensor(do))))
         plain = grads.substitute({x.uop: y.uop for x, y in zip(stand_ins, real, strict=True)}, walk=True).src
         found = [deferred.defer(u, Backward(self.forward, i), [do, *arguments]) for i, u in enumerate(plain)]

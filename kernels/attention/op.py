@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal, TypedDict, Unpack, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 from tinygrad import Tensor, UOp
 from tinygrad.helpers import TRAINING
 
 from ..checks import check_flags, scale_or_default, warn_if_swapped
-from ..packing import check_cu_seqlens
 from . import arguments
 from .passes import attention
-from .scores import Scoring
-from .tensors import Inputs
+from .scoring import Scoring
+from .tensors import Descales, Inputs
 
 
 class _Options(TypedDict, total=False):
@@ -29,6 +28,12 @@ class _Options(TypedDict, total=False):
     deterministic: bool
     head_first: bool
     block_table: Tensor | None
+    cu_seqlens_k: Tensor | Sequence[int] | None
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
+    q_descale: Tensor | None
+    k_descale: Tensor | None
+    v_descale: Tensor | None
 
 
 @overload
@@ -71,6 +76,12 @@ def flash_attention(
     deterministic: bool = False,
     head_first: bool = True,
     block_table: Tensor | None = None,
+    cu_seqlens_k: Tensor | Sequence[int] | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(scale * q @ k.T + attn_mask) @ v, without ever holding the scores.
 
@@ -81,38 +92,46 @@ def flash_attention(
     Query i stands at position p = i + q_offset: `is_causal` shows it the keys up to p, and `window` those from
     p - left to p + right. A query that sees no key gives zeros.
 
+    `score_mod(score, batch, head, row, col)` changes each score, and `mask_mod(batch, head, row, col)` says whether it
+    is seen. Both are inlined, and may index Tensors that they close over.
+
     With `block_table`, int [B, P], k and v are [pages, Hk, page, dim]: sequence b's key j is row j % page of page
-    block_table[b, j // page]. That has no gradient, and nor have head dims over 256, which go up to 576 for k and 512
-    for v. docs/attention.md has the rest.
+    block_table[b, j // page]. That has no gradient, and nor have fp8 inputs, or keys of 513 to 576 dims.
+    docs/attention.md has the rest.
     """
     check_flags(is_causal=is_causal, return_lse=return_lse, deterministic=deterministic, head_first=head_first)
     batched = getattr(q, "ndim", 4) == 4
     as_given = q, k, v
     q, k, v = arguments.heads_first(q, k, v, head_first, paged=block_table is not None)
     table = arguments.block_table(block_table, q, k, cu_seqlens)
-    batch, heads, length, dim = q.max_shape
+    _, heads, length, dim = q.max_shape
     if table is None and length == k.max_shape[2]:
         warn_if_swapped(heads, length, head_first)
     left, right = arguments.window(window)
     dropout = arguments.dropout(dropout_p)
+    inlined_score, inlined_mask, closed = arguments.hooks(score_mod, mask_mod)
     scoring = Scoring(
         scale=scale_or_default(scale, dim),
         left=left,
         right=0 if is_causal else right,
         softcap=arguments.softcap(softcap),
+        score_mod=inlined_score,
+        mask_mod=inlined_mask,
         dropout=dropout if TRAINING else 0.0,
         deterministic=deterministic,
         values_in_keys=arguments.values_in_keys(*as_given),
     )
     arguments.check_heads_fit(q, k, v, scoring)
     mask = arguments.mask(attn_mask, q, k, table)
-    offset = arguments.q_offset(q_offset, q)
-    bounds = check_cu_seqlens(cu_seqlens, batch, k.max_shape[2], q)
+    bounds, key_bounds = arguments.packing(cu_seqlens, cu_seqlens_k, q, k)
+    offset = arguments.q_offset(q_offset, q, key_bounds)
     if bounds is None and offset is None and table is None:
         scoring = arguments.with_known_ends(scoring, q, k)
     seeds = arguments.seeds(q) if scoring.dropout else None
 
-    inputs = Inputs(q, k, v, mask, offset, seeds)
+    numbering = arguments.numbering(q, k, v) if inlined_score or inlined_mask else None
+    inputs = Inputs(q, k, v, mask, offset, seeds, key_bounds, closed, numbering)
+    inputs = inputs._replace(descales=arguments.descales(inputs, Descales(q_descale, k_descale, v_descale)))
     results = attention(inputs, arguments.sinks(sinks, heads), bounds, table, scoring=scoring, with_lse=return_lse)
 
     def laid_out_as_given(x: Tensor) -> Tensor:

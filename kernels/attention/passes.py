@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tinygrad import Tensor, dtypes
 
 import tinytk as tk
 
+from ..closed import gradient_outputs
 from ..repack import loadable
 from .arguments import check_differentiable
 from .backward import attention_backward, attention_finish, attention_query_backward, operand_dtype
 from .bias_backward import attention_bias_backward, attention_sink_backward
+from .closed_backward import attention_closed_backward
 from .decode import in_parts
 from .forward import empty_outputs, in_one_sweep, rescales_queries
-from .scores import Scoring, is_bias
+from .scoring import Scoring, is_bias
+from .skipping import with_visits
 from .softmax_backward import attention_prepare, empty_stats
-from .tensors import Inputs, KeyGrads, Outputs
-from .tiles import dq_sum_order
+from .tensors import Closed, Inputs, KeyGrads, Outputs
+from .tiles import WIDEST_USUAL_HEAD, dq_sum_order, widest_head
+from .wide_backward import attention_wide_backward, attention_wide_query_backward
 
 
 class Results(NamedTuple):
@@ -34,6 +38,15 @@ class Saved(NamedTuple):
     cu_seqlens: Tensor | None
     block_table: Tensor | None
     forward: Outputs[Tensor]
+
+
+class _Operands(NamedTuple):
+    """What each of backward's kernels reads."""
+
+    do: Tensor
+    stats: Tensor
+    inputs: Inputs[Tensor]
+    cu_seqlens: Tensor | None
 
 
 @tk.op
@@ -86,24 +99,46 @@ def backward_pass(grads: Results, saved: Saved, scoring: Scoring) -> tuple[Input
         forward = in_one_sweep(again, inputs, sinks, cu_seqlens, None, replace(scoring, key_dtype=dtype))
 
     terms = None if sinks is None else tk.Output(q.shape[:3], dtypes.float32)
+    shift = inputs.q_offset if inputs.key_bounds is None else None  # of the queries, among what cu_seqlens divides
     stats, *sink_terms = attention_prepare(
-        empty_stats(forward, cu_seqlens), terms, forward, do, grads.lse, inputs.q_offset, cu_seqlens
+        empty_stats(forward, cu_seqlens), terms, forward, do, grads.lse, shift, cu_seqlens
     )
     repacked = inputs._replace(q=loadable(q, dtype, k), k=loadable(k, dtype, q), v=loadable(v, dtype, q))
-    operands = (loadable(do, dtype, k), stats, repacked, cu_seqlens)
-
-    outputs = KeyGrads(tk.Output.like(k), tk.Output.like(v))
-    if scoring.deterministic:
-        (key_grads,) = attention_backward(outputs, None, *operands, scoring=scoring)
-        (dq,) = attention_query_backward(tk.Output.like(q), *operands, scoring=scoring)
-    else:
-        zeros = tk.Output(q.shape, dtypes.float32, zeroed=True, order=dq_sum_order(target))
-        key_grads, dq_sum = attention_backward(outputs, zeros, *operands, scoring=scoring)
-        (dq,) = attention_finish(tk.Output.like(q), dq_sum, scale=scoring.scale)
+    operands = _Operands(loadable(do, dtype, k), stats, repacked, cu_seqlens)
+    dq, key_grads = _token_gradients(inputs, operands, scoring)
 
     bias_grad = sink_grad = None
     if mask is not None and is_bias(mask):
         (bias_grad,) = attention_bias_backward(tk.Output(mask.shape, mask.dtype), *operands, scoring=scoring)
     if sinks is not None:
         (sink_grad,) = attention_sink_backward(tk.Output(sinks.shape, dtypes.float32), *sink_terms)
-    return Inputs(dq, key_grads.k, key_grads.v, bias_grad), sink_grad
+    return Inputs(dq, key_grads.k, key_grads.v, bias_grad, closed=_closed_gradients(operands, scoring)), sink_grad
+
+
+def _token_gradients(like: Inputs[Tensor], operands: _Operands, scoring: Scoring) -> tuple[Tensor, KeyGrads[Tensor]]:
+    def listed(*, by_keys: bool) -> _Operands:
+        visits = with_visits(like, operands.cu_seqlens, None, scoring, by_keys=by_keys).visits
+        return operands._replace(inputs=operands.inputs._replace(visits=visits))
+
+    q, outputs = like.q, KeyGrads(tk.Output.like(like.k), tk.Output.like(like.v))
+    if widest_head(like.k, like.v) > WIDEST_USUAL_HEAD:
+        (key_grads,) = attention_wide_backward(outputs, *listed(by_keys=True), scoring=scoring)
+        (dq,) = attention_wide_query_backward(tk.Output.like(q), *listed(by_keys=False), scoring=scoring)
+    elif scoring.deterministic:
+        (key_grads,) = attention_backward(outputs, None, *listed(by_keys=True), scoring=scoring)
+        (dq,) = attention_query_backward(tk.Output.like(q), *listed(by_keys=False), scoring=scoring)
+    else:
+        zeros = tk.Output(q.shape, dtypes.float32, zeroed=True, order=dq_sum_order(tk.target_for(q.device)))
+        key_grads, dq_sum = attention_backward(outputs, zeros, *listed(by_keys=True), scoring=scoring)
+        (dq,) = attention_finish(tk.Output.like(q), dq_sum, scale=scoring.scale)
+    return dq, key_grads
+
+
+def _closed_gradients(operands: _Operands, scoring: Scoring) -> Closed[Any] | None:
+    if scoring.score_mod is None or operands.inputs.closed is None:
+        return None
+    outputs = enumerate(gradient_outputs(scoring.score_mod, operands.inputs.closed.score))
+    found = (
+        x and attention_closed_backward(x, *operands, scoring=scoring, tensor=slot)[0][0, 0] for slot, x in outputs
+    )
+    return Closed(score=tuple(found))

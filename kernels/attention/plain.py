@@ -6,13 +6,13 @@ import math
 
 from tinygrad import Tensor, dtypes
 
-from .scores import Scoring
+from .scoring import Scoring
 from .tensors import Inputs
 
 
 def plain_attention(inputs: Inputs[Tensor], scoring: Scoring) -> Tensor:
     """For the options that tinygrad's own attention has."""
-    q, k, v, mask, offset, seeds = inputs
+    q, k, v, mask, offset, seeds, *_ = inputs
     groups = q.max_shape[1] // k.max_shape[1]
     k, v = (x.float().repeat_interleave(groups, 1) if groups > 1 else x.float() for x in (k, v))
     query, key = _positions(q).unsqueeze(1), _positions(k)

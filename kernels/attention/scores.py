@@ -1,4 +1,4 @@
-"""From q @ k.T to logits: the scale, the cap, the bias, dropout, and which keys a query sees. All passes share it."""
+"""From q @ k.T to logits: the scale, the hooks, the bias, dropout, and which keys a query sees. All passes share it."""
 
 from __future__ import annotations
 
@@ -6,56 +6,21 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tinygrad import Tensor, dtypes
-from tinygrad.dtype import DType
-
 import tinytk as tk
 
 from ..packing import Sequence
 from ..sizes import is_one
-from .sweeps import LOG2_E
-from .tensors import Inputs
-
-FARTHEST = 2**29  # positions and windows are held within this, so that their sums fit in 32 bits
-
-
-def is_bias(mask: Tensor | tk.Global | None) -> bool:
-    return mask is not None and mask.dtype != dtypes.bool
+from .scoring import FARTHEST, SCORE, Scoring, is_bias
+from .sweeps import Steps
+from .tensors import Closed, Inputs
+from .visits import LISTED_BLOCK, Visit, listed
 
 
-@dataclass(frozen=True)
-class Scoring:
-    """The options that are compiled in. A query at position p sees the keys from p - left to p + right."""
+class Unhooked(NamedTuple):
+    """The scores as each hook got them, which its derivative needs."""
 
-    scale: float
-    left: int | None = None  # None is no limit
-    right: int | None = None  # causality is 0
-    softcap: float | None = None
-    dropout: float = 0.0
-    deterministic: bool = False
-    key_dtype: DType | None = None  # what queries and keys are rounded to, if not the usual
-    tf32: bool = False  # every product keeps float32's range, and 10 bits of fraction
-    shared_position: bool = False  # the rows are the heads of one query, not consecutive queries
-    sees_last_key: bool = False  # some query is sure to, so the keys need no edge but their tensor's
-    ends_on_diagonal: bool = False  # the last query's limit is the last key, so no query's lies beyond it
-    values_in_keys: bool = False  # v is the first columns of k, so only k is loaded
-
-    @property
-    def dropout_gain(self) -> float:
-        return 1 / (1 - self.dropout) if self.dropout < 1 else 0
-
-    def factor(self, mask: Tensor | tk.Global | None) -> float:
-        """exp2(factor * logit) is a weight. Where it can, the scale waits to be fused with that multiplication."""
-        return LOG2_E * self.deferred_scale(mask)
-
-    def deferred_scale(self, mask: Tensor | tk.Global | None) -> float:
-        """The part of the scale that is left out of the logits. It is positive, so that their order holds."""
-        can_wait = abs(self.scale) > 1e-20 and self.softcap is None and not is_bias(mask)
-        return abs(self.scale) if can_wait else 1.0
-
-    def is_heavy(self, mask: tk.Global | None) -> bool:
-        """Whether a block of scores needs a second tile of registers."""
-        return mask is not None or self.softcap is not None or self.dropout > 0
+    softcap: tk.RegisterTile | None
+    score_mod: tk.RegisterTile | None
 
 
 class Patch(NamedTuple):
@@ -129,28 +94,91 @@ class Scores:
         stop = tk.where(cols.start < self.seen.stop, stop, 0)
         return tk.blocks(self.ker.let(stop), size, self.ker.let(start))
 
-    def overlaps(self, patch: Patch) -> tk.Scalar:
-        """Whether the patch holds any of the queries, and any of the seen keys."""
-        has_queries = (patch.rows.stop > 0) & (patch.rows.start < self.query_count)
-        return has_queries & (patch.cols.stop > self.seen.start) & (patch.cols.start < self.seen.stop)
+    def key_steps(self, rows: tk.Span, size: int, split: tk.Int = 0, splits: tk.Int = 1) -> Steps:
+        """`key_blocks`; or if the blocks that masks leave are listed, one share of those."""
+        if self.inputs.visits is None:
+            return self.key_blocks(rows, size)
+        own = self.visits_of(self.inputs.visits, self.queries, rows)
+        return listed(self.ker, own, size, split, splits, at_least_one=True)
 
-    def logits(self, products: tk.RegisterTile, patch: Patch) -> tk.RegisterTile:
+    def query_steps(self, cols: tk.Span, size: int) -> Steps:
+        if self.inputs.visits is None:
+            return self.query_blocks(cols, size)
+        return listed(self.ker, self.visits_of(self.inputs.visits, self.keys, cols), size)
+
+    def visits_of(self, table: tk.Global, sequence: Sequence, span: tk.Span) -> tk.Global:
+        """The row for a job's tokens, in a table with one for each listed block."""
+        return self.of_broadcast(table)[sequence.first_slot(LISTED_BLOCK) + span.start // LISTED_BLOCK]
+
+    def of_broadcast(self, tensor: tk.Global, head: tk.Int | None = None) -> tk.Global:
+        """This batch and head of a tensor that may have only one of either."""
+        batches, heads = tensor.shape[:2]
+        return tensor[0 if is_one(batches) else self.batch, 0 if is_one(heads) else self.head if head is None else head]
+
+    def overlaps(self, patch: Patch) -> tk.Scalar:
+        """Whether the patch holds any of the queries, and any of the seen keys that they may reach."""
+        rows, cols, positions = patch.rows, patch.cols, self._positions(patch.rows)
+        found = (rows.stop > 0) & (rows.start < self.query_count)
+        found &= (cols.stop > self.seen.start) & (cols.start < self.seen.stop)
+        if self.scoring.right is not None:
+            found &= cols.start < positions.stop + self.scoring.right
+        if self.scoring.left is not None:
+            found &= cols.stop > positions.start - self.scoring.left
+        return found
+
+    def logits(self, products: tk.RegisterTile, patch: Patch) -> Unhooked:
         """Turns `products` into logits, in place. A hidden key's is -inf."""
         scoring, mask = self.scoring, self.inputs.mask
-        if scoring.softcap is not None:
-            products.assign(self.squashed(products) * scoring.softcap)
-        elif scoring.scale != scoring.deferred_scale(mask):
+        if scoring.scale != scoring.deferred_scale(mask):
             products *= scoring.scale / scoring.deferred_scale(mask)
-        if mask is not None:
-            part = patch.oriented(self._part_of_mask(mask, patch))
-            products.assign(products + part if is_bias(mask) else tk.where(part, products, -math.inf))
-        self._hide_edges(products, patch)
-        return products
+        before_cap = self._hooked(scoring.softcap, products, patch)
+        if mask is not None and is_bias(mask):
+            products += patch.oriented(self._part_of_mask(mask, patch))
+        before_mod = self._hooked(scoring.score_mod, products, patch)
+        if before_mod is not None and is_bias(mask):  # what the bias hides stays hidden
+            products.assign(tk.where(before_mod == -math.inf, -math.inf, products))
+        self.hide(products, patch)
+        return Unhooked(before_cap, before_mod)
 
-    def squashed(self, products: tk.RegisterTile) -> tk.RegisterTile:
-        """The capped logits, as shares of the cap."""
-        assert self.scoring.softcap is not None
-        return tk.tanh(products * (self.scoring.scale / self.scoring.softcap))
+    def hook_arguments(self, patch: Patch, scores: tk.Tile | None = None) -> list[Any]:
+        """Those of `score_mod`. The head is a tile too, where the rows are the heads of one query."""
+        batch, numbering = self.queries.number, self.inputs.numbering
+        head: Any = self.head
+        if numbering is not None:
+            batch = batch if self.queries.is_packed else numbering.batches[batch, 0].item()
+            head = numbering.heads[0, head].item()
+        row: Any = self.first_position
+        if not self.scoring.shared_position:
+            row = patch.oriented(patch.rows.indices + row)
+        else:
+            head = patch.rows.indices + (head * self.query_count if numbering is None else head)
+        return [scores, batch, head, row, patch.oriented(patch.cols.indices.T)]
+
+    @property
+    def closed(self) -> Closed[tk.Global]:
+        return self.inputs.closed or Closed()
+
+    def descale(self, name: str) -> tk.Scalar | float:
+        factors = getattr(self.inputs.descales, name, None)
+        return 1.0 if factors is None else self.of_broadcast(factors, self.key_head).item()
+
+    def hide(self, logits: tk.RegisterTile, patch: Patch) -> None:
+        """A listed block pays for the masks and the edges only if some of it is hidden."""
+        if (visit := next((x for x in (patch.rows, patch.cols) if isinstance(x, Visit)), None)) is None:
+            self.apply_masks(logits, patch)
+            self.hide_edges(logits, patch)
+            return
+        with self.ker.when(visit.is_partial):
+            self.apply_masks(logits, patch)
+            self.hide_edges(logits, patch, always=True)
+
+    def apply_masks(self, logits: tk.RegisterTile, patch: Patch) -> None:
+        mask, mask_mod = self.inputs.mask, self.scoring.mask_mod
+        if mask is not None and not is_bias(mask):
+            logits.assign(tk.where(patch.oriented(self._part_of_mask(mask, patch)), logits, -math.inf))
+        if mask_mod is not None:
+            visible = mask_mod(self.hook_arguments(patch)[SCORE + 1 :], self.closed.mask)
+            logits.assign(tk.where(visible, logits, -math.inf))
 
     def dropped(self, weights: tk.RegisterTile, patch: Patch) -> tk.RegisterTile:
         """Dropout. Each pass draws the same mask again."""
@@ -162,9 +190,17 @@ class Scores:
         kept = tk.uniform(self.seed, query, key) >= share
         return tk.where(patch.oriented(kept), weights * self.scoring.dropout_gain, 0)
 
+    def _hooked(self, hook: tk.Inlined | None, scores: tk.RegisterTile, patch: Patch) -> tk.RegisterTile | None:
+        """Applies it in place, and returns the scores as they were."""
+        if hook is None:
+            return None
+        before = +scores
+        scores.assign(hook(self.hook_arguments(patch, before), self.closed.score))
+        return before
+
     def _part_of_mask(self, mask: tk.Global, patch: Patch) -> tk.Global:
-        batches, heads, queries, keys = mask.shape
-        part = mask[0 if is_one(batches) else self.batch, 0 if is_one(heads) else self.head]
+        queries, keys = mask.shape[2:]
+        part = self.of_broadcast(mask)
         if not is_one(queries):
             part = part[self.queries.tokens][patch.rows]
         if not is_one(keys):
@@ -176,13 +212,13 @@ class Scores:
             return tk.Span(self.first_position, 1)
         return tk.Span(rows.start + self.first_position, rows.size)
 
-    def _hide_edges(self, logits: tk.RegisterTile, patch: Patch) -> None:
+    def hide_edges(self, logits: tk.RegisterTile, patch: Patch, *, always: bool = False) -> None:
         """Each query sees the keys from `first` to `last`. Only a patch that crosses such an edge pays for it."""
         rows, cols = patch.rows, patch.cols
         left, right = self.scoring.left, self.scoring.right
         positions = self._positions(rows)
-        has_ragged_end = not (patch.before_last_key or self.scoring.ends_on_diagonal)
-        on_edge = has_ragged_end and cols.stop > self.seen.stop
+        has_ragged_end = always or not (patch.before_last_key or self.scoring.ends_on_diagonal)
+        on_edge = always or (has_ragged_end and cols.stop > self.seen.stop)
         first: tk.Tile | int | None = None
         last: Any = self.seen.stop - 1
         if right is not None:
@@ -191,8 +227,8 @@ class Scores:
         if left is not None:
             on_edge |= cols.start < positions.stop - 1 - left
             first = positions.indices - left
-        if is_bias(self.inputs.mask):
-            # What lies outside the sequence loads as zeros and is harmless, unless a broadcast bias overflows there.
+        if self.scoring.is_shifted(self.inputs.mask):
+            # What lies outside the sequence loads as zeros and is harmless, unless a bias or a hook overflows there.
             on_edge |= (rows.start < 0) | (rows.stop > self.query_count) | (cols.start < 0)
             first = 0 if first is None else tk.maximum(first, 0)
             last = tk.where((rows.indices >= 0) & (rows.indices < self.query_count), last, -1)

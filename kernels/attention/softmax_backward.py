@@ -9,9 +9,11 @@ from tinygrad import Tensor, dtypes
 
 import tinytk as tk
 
+from ..families import is_amd
 from ..sizes import ceildiv
 from .jobs import Jobs
-from .scores import Patch, Scores, Scoring
+from .scores import Patch, Scores, Unhooked
+from .scoring import SCORE, Scoring
 from .tensors import Inputs, Outputs
 from .tiles import COPIED_ROWS, head_span
 
@@ -93,7 +95,7 @@ class SoftmaxGradient:
     def __init__(self, scores: Scores, stats: tk.Global):
         own = _own_stats(stats, scores)
         self.stats = [own[_DELTA], own[_LOG_TOTAL]]
-        if scores.ker.target.is_gpu and not scores.ker.target.loads_ahead:
+        if is_amd(scores.ker.target):
             self.stats.append(own[_OFFSET])
         self._scores = scores
         self._offsets = own[_OFFSET]
@@ -101,23 +103,36 @@ class SoftmaxGradient:
 
     def of_logits(
         self, products: tk.RegisterTile, weight_grads: tk.RegisterTile, patch: Patch, stats: Sequence[tk.Tile]
-    ) -> tuple[tk.RegisterTile, tk.RegisterTile]:
-        """The weights that forward applied, and the logits' gradient. It overwrites `products`."""
+    ) -> tuple[tk.RegisterTile, tk.RegisterTile, Unhooked]:
+        """The weights that forward applied, the logits' gradient, and the hooks' inputs. It overwrites `products`."""
         scores = self._scores
         delta, log_total, *loaded = stats
-        logits = scores.logits(products, patch)
+        unhooked = scores.logits(products, patch)
         with scores.ker.when(self._any_offset):
-            logits -= loaded[0] if loaded else patch.oriented(self._offsets[patch.rows])
-        weights = tk.exp2(logits * scores.factor - log_total)
+            products -= loaded[0] if loaded else patch.oriented(self._offsets[patch.rows])
+        weights = tk.exp2(products * scores.factor - log_total)
         logit_grads = weights * (scores.dropped(weight_grads, patch) - delta)
-        return scores.dropped(weights, patch), logit_grads
+        return scores.dropped(weights, patch), logit_grads, unhooked
 
     def of_scaled_products(
         self, products: tk.RegisterTile, weight_grads: tk.RegisterTile, patch: Patch, stats: Sequence[tk.Tile]
     ) -> tuple[tk.RegisterTile, tk.RegisterTile]:
-        """The same, with the gradient taken back through the cap."""
-        if self._scores.scoring.softcap is None:
-            return self.of_logits(products, weight_grads, patch, stats)
-        squashed = self._scores.squashed(products)
-        weights, logit_grads = self.of_logits(products, weight_grads, patch, stats)
-        return weights, logit_grads * (1 - squashed * squashed)
+        """The weights, and the gradient taken back through both hooks."""
+        weights, grads, unhooked = self.of_logits(products, weight_grads, patch, stats)
+        grads = self.through(self._scores.scoring.score_mod, grads, unhooked.score_mod, patch)
+        return weights, self.through(self._scores.scoring.softcap, grads, unhooked.softcap, patch)
+
+    def through(
+        self, hook: tk.Inlined | None, grads: tk.RegisterTile, given: tk.RegisterTile | None, patch: Patch
+    ) -> tk.RegisterTile:
+        """From the gradient of a hook's result to that of the scores that it was `given`."""
+        return grads if hook is None else self.times(hook.derivative(SCORE), grads, given, patch)
+
+    def times(
+        self, derivative: tk.Inlined, grads: tk.RegisterTile, given: tk.RegisterTile | None, patch: Patch
+    ) -> tk.RegisterTile:
+        if (constant := derivative.constant) is not None:
+            return grads if constant == 1 else grads * constant
+        slopes = derivative(self._scores.hook_arguments(patch, given), self._scores.closed.score)
+        found: tk.RegisterTile = tk.where(grads == 0, 0.0, grads * slopes)  # a hidden score's slope may be NaN
+        return found

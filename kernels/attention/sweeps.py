@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tinygrad import dtypes
 from tinygrad.dtype import DType
@@ -31,6 +31,16 @@ class Scattered(Protocol):
     @property
     def dtype(self) -> DType: ...
     def __call__(self, tokens: tk.Span, /) -> list[tk.Global]: ...
+
+
+class Listed(NamedTuple):
+    """Blocks that are not consecutive."""
+
+    count: tk.Int  # type: ignore[assignment]
+    block: Callable[[tk.Int], tk.Span]
+
+
+Steps: TypeAlias = tk.Blocks | Listed
 
 
 class Operands(NamedTuple):
@@ -59,7 +69,7 @@ class Queries(NamedTuple):
     dq_sum: tk.Global | None  # added to atomically
 
 
-def offset_for(peak: tk.RegisterTile, factor: float) -> tk.RegisterTile:
+def offset_for(peak: tk.RegisterTile, factor: float | tk.Scalar) -> tk.RegisterTile:
     """What to subtract from each row's logits before they are scaled: its peak if that is huge, and otherwise 0."""
     is_huge = tk.maximum(peak, -peak) > _LARGEST_EXPONENT / factor
     return tk.where(is_huge, peak, 0)
@@ -72,7 +82,9 @@ class OnlineSoftmax:
     weights right for logits of any size, at the cost of a branch in each step.
     """
 
-    def __init__(self, ker: tk.Block, tile: Tiles, factor: float, *, slack: int = 0, unbounded: bool = False):
+    def __init__(
+        self, ker: tk.Block, tile: Tiles, factor: float | tk.Scalar, *, slack: int = 0, unbounded: bool = False
+    ):
         self.factor = factor
         self._slack = slack
         self._unbounded = unbounded
@@ -95,7 +107,9 @@ class OnlineSoftmax:
         return tk.where((highest - self.peak) * self.factor > self._slack, highest, self.peak)
 
     def _weights(self, logits: tk.RegisterTile, shift: tk.RegisterTile) -> tk.RegisterTile:
-        if self.factor == LOG2_E:  # subtracting first does not overflow on a bias near the lowest float
+        if (
+            isinstance(self.factor, float) and self.factor == LOG2_E
+        ):  # subtracting first does not overflow on a bias near the lowest float
             return tk.exp2((logits - shift) * LOG2_E)
         if self._unbounded:  # below, only the shift's product is rounded, so huge ones would not cancel
             offset = offset_for(shift, self.factor)
@@ -112,6 +126,34 @@ def _rounded(ker: tk.Block, weights: tk.RegisterTile, dtype: DType) -> tk.Regist
     return high_halves.cast(dtypes.uint16).bitcast(dtype)
 
 
+def spans(ker: tk.Block, steps: Steps, skipped: int = 0) -> Iterator[tk.Span]:
+    """A loop."""
+    if isinstance(steps, Listed):
+        for step in ker.range(skipped, steps.count):
+            yield steps.block(step)
+    else:
+        yield from ker.range(steps.skip(skipped) if skipped else steps)
+
+
+def pipeline(ker: tk.Block, steps: Steps, *sources: tk.Global, stages: int) -> Iterator[tuple[tk.Span, Any]]:
+    if isinstance(steps, Listed):
+        for step, tiles in ker.pipeline(steps.count, *(_at_step(steps, x) for x in sources), stages=stages):
+            yield steps.block(step), tiles
+    else:
+        yield from ker.pipeline(steps, *sources, stages=stages)
+
+
+def _stream(ker: tk.Block, steps: Steps, source: tk.Global | Scattered, stages: int) -> tk.Stream:
+    if isinstance(steps, Listed):
+        return ker.stream(steps.count, _at_step(steps, source), stages=stages)
+    return ker.stream(steps, source, stages=stages)
+
+
+def _at_step(steps: Listed, source: tk.Global | Scattered) -> Callable[[tk.Int], Any]:
+    read = source.__getitem__ if isinstance(source, tk.Global) else source
+    return lambda step: read(steps.block(step))
+
+
 def _held(ker: tk.Block, tile: Tiles, q: tk.Global | tk.SharedTile) -> contextlib.AbstractContextManager[tk.SharedTile]:
     return ker.fetch(q, stages=tile.held_stages) if isinstance(q, tk.Global) else contextlib.nullcontext(q)
 
@@ -122,7 +164,7 @@ def sweep_keys(
     out: tk.RegisterTile,
     softmax: OnlineSoftmax,
     operands: Operands,
-    blocks: tk.Blocks,
+    blocks: Steps,
     logits: Adjust,
     dropped: Adjust = lambda weights, _: weights,
     later_logits: Adjust | None = None,
@@ -133,8 +175,8 @@ def sweep_keys(
     and warpgroups start their products in turn (ping-pong). The first block then has code of its own, so the others
     can use `later_logits`, if that is cheaper.
     """
-    keys = ker.stream(blocks, operands.k, stages=tile.stages)
-    values = ker.stream(blocks, operands.v, stages=tile.stages)
+    keys = _stream(ker, blocks, operands.k, stages=tile.stages)
+    values = _stream(ker, blocks, operands.v, stages=tile.stages)
 
     def weigh(
         products: tk.RegisterTile, cols: tk.Span, adjust: Adjust = logits
@@ -145,16 +187,17 @@ def sweep_keys(
 
     with _held(ker, tile, operands.q) as queries:
         if not tile.skewed:
-            for cols in ker.range(blocks):
+            for cols in spans(ker, blocks):
                 weights, decay = weigh(ker.mma(queries, keys.take().T), cols)
                 out.rescale(decay)
                 ker.mma(_rounded(ker, weights, operands.v.dtype), values.take(), into=out)
                 values.release()
             return
-        first_weights, first_decay = weigh(ker.mma(queries, keys.take().T), blocks[0])
+        first = blocks.block(0) if isinstance(blocks, Listed) else blocks[0]
+        first_weights, first_decay = weigh(ker.mma(queries, keys.take().T), first)
         waiting = first_weights.cast(operands.v.dtype)
         out.rescale(first_decay)
-        for cols in ker.range(blocks.skip(1)):
+        for cols in spans(ker, blocks, skipped=1):
             key_tile = keys.take()
             with ker.turn():
                 products = ker.mma(queries, key_tile.T)
@@ -173,14 +216,14 @@ def sweep_latents(
     out: tk.RegisterTile,
     softmax: OnlineSoftmax,
     operands: Operands,
-    blocks: tk.Blocks,
+    blocks: Steps,
     logits: Adjust,
     dropped: Adjust,
 ) -> None:
     """`sweep_keys` where the values are the keys' first columns (multi-head latent attention), so one load has both."""
-    latents = ker.stream(blocks, operands.k, stages=tile.stages)
+    latents = _stream(ker, blocks, operands.k, stages=tile.stages)
     with _held(ker, tile, operands.q) as queries:
-        for cols in ker.range(blocks):
+        for cols in spans(ker, blocks):
             keys = latents.take()
             weights, decay = softmax.step(logits(ker.mma(queries, keys.T), cols))
             out.rescale(decay)
@@ -189,16 +232,16 @@ def sweep_latents(
 
 
 def sweep_queries(
-    ker: tk.Block, tile: Tiles, held: KeyBlock, queries: Queries, blocks: tk.Blocks, softmax_backward: SoftmaxBackward
+    ker: tk.Block, tile: Tiles, held: KeyBlock, queries: Queries, blocks: Steps, softmax_backward: SoftmaxBackward
 ) -> None:
     """For each of `blocks` of queries:  dv += p.T @ do,  dk += ds.T @ q,  and if there is a `dq_sum`,  dq += ds @ k.
 
     Scores are held keys by queries, so that they are the left operand of dv's and dk's products as they stand.
     `softmax_backward` therefore gets each statistic as a row.
     """
-    out_grads = ker.stream(blocks, queries.do, stages=1) if tile.lean else None
+    out_grads = _stream(ker, blocks, queries.do, stages=1) if tile.lean else None
     sources = queries.q, *[queries.do] * (not tile.lean), *queries.stats
-    for rows, (q, *stats) in ker.pipeline(blocks, *sources, stages=tile.stages):
+    for rows, (q, *stats) in pipeline(ker, blocks, *sources, stages=tile.stages):
         products = ker.mma(held.keys, q.T)
         do = stats.pop(0) if out_grads is None else out_grads.take()
         weight_grads = ker.mma(held.values, do.T)

@@ -18,7 +18,7 @@ from ..checks import FLOATS, concrete, scale_or_default
 from . import arguments
 from .idioms import causal_offset
 from .late import late_attention
-from .scores import FARTHEST, Scoring
+from .scoring import FARTHEST, Scoring
 from .tensors import Inputs
 
 _tinygrads = Tensor.scaled_dot_product_attention

@@ -2,13 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from tinygrad import Tensor
 
-from ..sizes import Size
+from ..sizes import EVERY_AXIS, Size
 
 T = TypeVar("T")
+
+WHOLE = "cu_seqlens", "inputs.key_bounds", "inputs.closed"  # what every device holds all of
+
+
+class Closed(NamedTuple, Generic[T]):
+    """The tensors that `score_mod` and `mask_mod` read."""
+
+    score: tuple[T, ...] = ()
+    mask: tuple[T, ...] = ()
+
+
+class Numbering(NamedTuple, Generic[T]):
+    """Where tensors are sharded, each device's batches and heads as the caller counts them."""
+
+    batches: T  # [batch, 1]
+    heads: T  # [1, heads]
+
+
+class Descales(NamedTuple, Generic[T]):
+    """The factors that fp8 tensors stand without. Each is [batch or 1, key heads or 1]."""
+
+    q: T | None
+    k: T | None
+    v: T | None
 
 
 class Inputs(NamedTuple, Generic[T]):
@@ -21,8 +46,13 @@ class Inputs(NamedTuple, Generic[T]):
     k: T  # [batch, key heads, keys, dim]
     v: T  # [batch, key heads, keys, value dim]
     mask: T | None = None  # [batch, heads, queries, keys], any of which may be 1
-    q_offset: T | None = None  # [batch or 1, 1]
+    q_offset: T | None = None  # [batch or 1, 1]; with `key_bounds`, [sequences or 1, 1]
     seeds: T | None = None  # dropout's, [batch, heads]
+    key_bounds: T | None = None  # cu_seqlens_k
+    closed: Closed[T] | None = None
+    numbering: Numbering[T] | None = None
+    descales: Descales[T] | None = None
+    visits: T | None = None  # the blocks that masks leave, as skipping.py lists them
 
 
 class Outputs(NamedTuple, Generic[T]):
@@ -49,6 +79,6 @@ def key_count(k: Tensor, block_table: Tensor | None) -> Size:
     return k.shape[2] if block_table is None else block_table.shape[2] * k.shape[3]
 
 
-def runtime_axes(**more: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+def runtime_axes(**more: Sequence[int]) -> dict[str, Sequence[int]]:
     """Of a kernel that takes `Inputs`: the batch, the queries and the keys."""
-    return {"*": (0, 2), "inputs.mask": (0, 2, 3), **more}
+    return {"*": (0, 2), "inputs.mask": (0, 2, 3), "inputs.visits": (0, 2, 3), "inputs.closed": EVERY_AXIS, **more}

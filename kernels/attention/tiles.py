@@ -10,10 +10,11 @@ from tinygrad.helpers import ceildiv, round_up
 
 import tinytk as tk
 
+from ..families import is_cdna, is_rdna
 from ..sizes import Size, power_of_two_from
 
 COPIED_ROWS = 32  # of a tile, in the kernels that only move memory
-WIDEST_USUAL_HEAD = 256  # a wider one is latent: it has tiles of its own, and no backward pass
+WIDEST_USUAL_HEAD = 256  # a wider one has tiles and backward kernels of its own
 
 
 class Tiles(NamedTuple):
@@ -65,7 +66,7 @@ def forward_tiles(target: tk.Target, dim: int, heavy: bool, tall: bool) -> list[
         return [Tiles(128, 128 if dim <= 64 else 64, 4, 1), Tiles(128, 64, 4, 1), *small]
     if light:
         return [Tiles(128, 64, 256 // target.lanes, 1), *small]
-    if dim > 128 and target.lanes == 32 and not target.loads_ahead:  # the result takes up to half of the registers
+    if dim > 128 and is_rdna(target):  # the result takes up to half of the registers
         return [Tiles(64, 16, 4, 1), small[-1]]
     return small
 
@@ -79,16 +80,30 @@ def backward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     narrow = dim <= 64 and not heavy
     if target.overlaps_products:
         return [Tiles(128 if narrow else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
-    if target.lanes == 64:  # a wave has twice the registers
+    if is_cdna(target):  # a wave has twice the registers
         roomy = [Tiles(64, 128, 8, 2)] if target.shared_bytes > 64 * 1024 else []
         return [*roomy, Tiles(32, 128 if narrow else 64, 4, 1), *small]
-    if not target.loads_ahead:
+    if is_rdna(target):
         return [Tiles(32, 64, 4 if narrow else 8, 1), *small[2:]]
     if target.loads_ahead and narrow:
         return [Tiles(32, 128, 4, 2), Tiles(32, 128, 4, 1), *small]
     if target.shared_bytes > 200 * 1024:  # 64 rows fit in that, but spill with grouped heads
         return [Tiles(32, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
     return [Tiles(64, 128, 8, 2), Tiles(32, 128, 8, 2, lean=True), Tiles(32, 128, 8, 1), *small]
+
+
+class WideTiles(NamedTuple):
+    held: int  # tokens whose gradient a job finds
+    swept: int  # tokens of the other kind, in each step
+    width: int  # of a slice of the head dim
+    warps: int
+
+
+def wide_tiles(target: tk.Target) -> list[WideTiles]:
+    if not target.is_gpu:
+        return [WideTiles(64, 64, 256, 1)]
+    small = [WideTiles(64, 32, 128, 8), WideTiles(32, 16, 64, 4)]
+    return [WideTiles(128, 64, 128, 8), *small] if target.overlaps_products else small
 
 
 def dq_sum_order(target: tk.Target) -> tuple[int, ...]:
@@ -112,6 +127,8 @@ def decode_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
         return [Tiles(64, cols, 4, 3), Tiles(64, cols, 4, 2), Tiles(16, 64, 4, 2), *small]
     if target.loads_ahead:
         return [Tiles(16, 64, 4, 2), *small]
+    if not target.is_gpu:
+        return small
     cols = target.lanes * (2 if dim <= 128 else 1)  # the loads of a step then take 32 registers
     return [Tiles(16, cols, 4, 1), *small[1:]]
 

@@ -9,7 +9,7 @@ import numpy as np
 from tinygrad import Tensor
 
 from ..sizes import largest
-from .scores import Scoring
+from .scoring import Scoring
 from .tensors import Inputs, key_count
 
 

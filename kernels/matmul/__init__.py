@@ -1,3 +1,3 @@
-from .op import matmul
+from .op import matmul, quantize_fp8
 
-__all__ = ["matmul"]
+__all__ = ["matmul", "quantize_fp8"]

@@ -1,4 +1,4 @@
-"""matmul's two kernels."""
+"""The plain product's two kernels."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..sizes import EVERY_AXIS, at_least, ceildiv
+from .order import Bands
 from .tiles import Tiles, fallbacks
 
-_BAND_BITS = 4  # a band has up to 2 ** this rows of tiles
 _SUM_ELEMENTS = 1024  # of a tile of product_sum
 _AT_ONCE = 4  # parts that it loads together
 
 
-def _operations(c: tk.Output, a: Tensor, b: Tensor, *_: object, **__: object) -> int:
+def operations(c: tk.Output, a: Tensor, b: Tensor, *_: object, **__: object) -> int:
     return 2 * math.prod(a.max_shape) * b.max_shape[-1]
 
 
-@tk.kernel(independent=1, runtime=EVERY_AXIS, operations=_operations)
+@tk.kernel(independent=1, runtime=EVERY_AXIS, operations=operations)
 def product(
     ker: tk.Block,
     c: tk.Global,
@@ -36,8 +36,7 @@ def product(
 ) -> None:
     """c = a @ b, multiplied in `dtype` and summed in float32. The operands may be padded with zeros.
 
-    A job keeps one tile of c in registers while tiles of a and b arrive through a pipeline along the depth. Jobs go
-    down a band of rows before they move right (grouped order), so that those running together share operands in L2.
+    A job keeps one tile of c in registers while tiles of a and b arrive through a pipeline along the depth.
     For split-K, c has an axis of parts before its rows, and each sums its own share of the steps. With `sums_batch`
     the steps also run through the operands' batches.
     """
@@ -46,16 +45,13 @@ def product(
     batches = () if sums_batch else a.shape[:-2]
     is_split = len(c.shape) > len(batches) + 2
     parts = c.shape[-3] if is_split else 1
-    down, across = tk.blocks(c.shape[-2], tile.rows), tk.blocks(c.shape[-1], tile.cols)
     along = tk.blocks(a.shape[-1], tile.depth)
     steps = along.count * math.prod(a.shape[:-2]) if sums_batch else along.count
     share = ker.let(ceildiv(steps, parts))
-    band_bits = ker.let(sum(down.count % 2**bits == 0 for bits in range(1, _BAND_BITS + 1)))
-    bands = _if_wanted(down.count >> band_bits, wanted)
+    bands = Bands(ker, tk.blocks(c.shape[-2], tile.rows), tk.blocks(c.shape[-1], tile.cols))
 
-    for *batch, part, band, place in ker.work(*batches, parts, bands, across.count << band_bits):
-        row_in_band = place & (1 << band_bits) - 1
-        rows, cols = down[(band << band_bits) + row_in_band], across[place >> band_bits]
+    for *batch, part, band, place in ker.work(*batches, parts, _if_wanted(bands.count, wanted), bands.places):
+        rows, cols = bands.tile_at(band, place)
         first = ker.let(tk.minimum(share * part, steps))
 
         def operands(turn: tk.Scalar) -> tuple[tk.Global, tk.Global]:

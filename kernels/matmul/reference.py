@@ -8,5 +8,6 @@ from typing import Any, TypeAlias
 Array: TypeAlias = Any  # of xp
 
 
-def matmul(xp: ModuleType, a: Array, b: Array) -> Array:
-    return a @ b
+def matmul(xp: ModuleType, a: Array, b: Array, *, scale_a: Array = 1.0, scale_b: Array = 1.0) -> Array:
+    """Each scale broadcasts to its operand."""
+    return (a * scale_a) @ (b * scale_b)

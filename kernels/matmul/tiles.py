@@ -12,6 +12,8 @@ from tinygrad.helpers import ceildiv, round_up
 
 import tinytk as tk
 
+from ..families import is_rdna
+
 
 class Tiles(NamedTuple):
     rows: int
@@ -19,6 +21,7 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
+    parts: int = 1  # of the rows, multiplied in turn, where each step's sums need registers of their own
 
 
 _FOR_WARPGROUPS = [
@@ -86,6 +89,18 @@ def best_schedule(target: tk.Target, problem: Problem, counts: Sequence[int]) ->
     return min(schedules, key=lambda each: cost(target, problem, each))
 
 
+def fp8_tiles(target: tk.Target, problem: Problem) -> list[Tiles]:
+    """For `ker.choose`. A step, a part's rows and the columns each lie within one block of scales."""
+    if not target.is_gpu:
+        return [Tiles(128, 128, 64, 1, 1)]
+    if target.overlaps_products:
+        tiles = [Tiles(256, 128, 128, 8, 4, parts=2), Tiles(128, 128, 128, 8, 6), Tiles(64, 64, 128, 4, 8)]
+    else:
+        tiles = [Tiles(128, 128, 64, 8, 3 if target.loads_ahead else 1), Tiles(64, 64, 32, 4, 2)]
+    best = min(tiles, key=lambda tile: cost(target, problem, Schedule(tile, 1)))
+    return tiles[tiles.index(best) :]
+
+
 def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> int:
     (batches, rows, cols, depth), (tile, parts) = problem, schedule
     share = round_up(max(ceildiv(depth, parts), 1), tile.depth)
@@ -127,7 +142,7 @@ def _candidates(target: tk.Target) -> list[Tiles]:
         return _FOR_WARPGROUPS
     if target.loads_ahead:
         return [Tiles(128, 128, 32, 4, 3), Tiles(64, 64, 32, 4, 3)]
-    if target.lanes == 32:
+    if is_rdna(target):
         return _FOR_RDNA
     return _FOR_CDNA if target.shared_bytes <= 64 * 1024 else [Tiles(256, 128, 64, 8, 2), *_FOR_CDNA[1:]]
 

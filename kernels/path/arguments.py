@@ -20,7 +20,7 @@ class Arguments(dict[str, Tensor]):
         self._head_first = head_first
         if g is not None:
             tensors["g"] = g
-        check_tensors(bool_allowed=False, **tensors)
+        check_tensors(**tensors)
         for name, tensor in tensors.items():
             rank = 3 if name in ("beta", "g") else 4
             if tensor.ndim != rank:

@@ -52,7 +52,7 @@ class Call:
         for name, tensor in self._updated.items():
             in_place.give_memory(name, tensor, self.device)
         self._inputs = {name: x.uop.cast(strong_dtype(x.dtype)) for name, x in tensors.items()}
-        self._whole = {name for name in given if name.split(".")[0] in definition.whole}
+        self._whole = {name for name in given if any(f"{name}.".startswith(f"{x}.") for x in definition.whole)}
         name = definition.function.__name__
         self._axis = sharding.common_axis(name, self._inputs, definition.independent, self._whole)
         self.numbers = Numbers()

@@ -59,7 +59,7 @@ class Kernel:
         self._operations = operations
         if operations is not None and not callable(operations):
             raise TypeError(f"operations must be a function of {self._name}'s arguments, got {operations!r}")
-        if unknown := set(whole) - set(self._signature.parameters):
+        if unknown := {str(path).split(".")[0] for path in whole} - set(self._signature.parameters):
             raise TypeError(f"whole must list parameters of {self._name}, got {sorted(unknown)}")
         self._check_runtime(runtime)
 

@@ -17,6 +17,7 @@ from ..ir.arithmetic import float_op
 from ..ir.scalar import Scalar, uop
 from . import elementary
 from .regions import traced_function
+from .symbols import Symbol, recorded
 from .tile import RegisterTile, Tile, elementwise, in_registers, scan_tiles, scope_of
 
 LOG2_E = math.log2(math.e)
@@ -24,56 +25,70 @@ LOG2_E = math.log2(math.e)
 
 def apply(function: Callable[..., Any], *operands: Any) -> Any:
     """Maps `function`, written on scalars, over broadcast operands."""
+    if any(isinstance(x, Symbol) for x in operands):
+        return function(*operands)
     if any(isinstance(x, Tile) for x in operands):
         function = traced_function(function, "the function given to apply()")
     return elementwise(function, *operands)
 
 
+@recorded
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """Selects. The side that is not chosen never reaches the result, even if it is NaN."""
     return elementwise(arithmetic.where, condition, if_true, if_false)
 
 
+@recorded
 def maximum(a: Any, b: Any) -> Any:
     return elementwise(arithmetic.maximum, a, b)
 
 
+@recorded
 def minimum(a: Any, b: Any) -> Any:
     return elementwise(arithmetic.minimum, a, b)
 
 
+@recorded
 def exp2(x: Any) -> Any:
     return elementwise(lambda x: float_op(Ops.EXP2, x), x)
 
 
+@recorded
 def log2(x: Any) -> Any:
     return elementwise(lambda x: float_op(Ops.LOG2, x), x)
 
 
+@recorded
 def sqrt(x: Any) -> Any:
     return elementwise(lambda x: float_op(Ops.SQRT, x), x)
 
 
+@recorded
 def rsqrt(x: Any) -> Any:
     return elementwise(lambda x: float_op(Ops.RECIPROCAL, sqrt(x)), x)
 
 
+@recorded
 def abs(x: Any) -> Any:
     return elementwise(operator.abs, x)
 
 
+@recorded
 def sin(x: Any) -> Any:
     return elementwise(elementary.sin, x)
 
 
+@recorded
 def cos(x: Any) -> Any:
     return elementwise(elementary.cos, x)
 
 
+@recorded
 def erf(x: Any) -> Any:
     return elementwise(elementary.erf, x)
 
 
+@recorded
 def fmod(a: Any, b: Any) -> Any:
     """The remainder of integers that has the sign of `a`, as C's % does."""
 
@@ -84,11 +99,13 @@ def fmod(a: Any, b: Any) -> Any:
     return elementwise(of_scalars, a, b)
 
 
+@recorded
 def trunc(x: Any) -> Any:
     """Rounds towards zero. A float stays a float, and an integer is returned as it is."""
     return elementwise(lambda x: float_op(Ops.TRUNC, x) if scalars.is_float(x) else x, x)
 
 
+@recorded
 def round(x: Any) -> Any:
     """To the nearest whole number, and a tie to the even one."""
 
@@ -102,6 +119,7 @@ def round(x: Any) -> Any:
     return elementwise(of_scalar, x)
 
 
+@recorded
 def floor(x: Any) -> Any:
     """Rounds down. A float stays a float, and an integer is returned as it is."""
 
@@ -114,18 +132,22 @@ def floor(x: Any) -> Any:
     return elementwise(of_scalar, x)
 
 
+@recorded
 def exp(x: Any) -> Any:
     return elementwise(lambda x: exp2(x * LOG2_E), x)
 
 
+@recorded
 def log(x: Any) -> Any:
     return elementwise(lambda x: log2(x) * math.log(2), x)
 
 
+@recorded
 def sigmoid(x: Any) -> Any:
     return elementwise(lambda x: float_op(Ops.RECIPROCAL, 1 + exp2(x * -LOG2_E)), x)
 
 
+@recorded
 def tanh(x: Any) -> Any:
     def of_scalar(given: Scalar) -> Scalar:
         x = Scalar(uop(given, dtypes.float32))

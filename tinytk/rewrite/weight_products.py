@@ -11,6 +11,7 @@ from tinygrad.helpers import ceildiv
 
 import tinytk as tk
 
+from ..kernels.families import is_amd
 from ..kernels.matmul.tiles import Tiles
 from . import weights
 from .arguments import View, in_runs
@@ -150,7 +151,7 @@ def _tile(target: tk.Target, batches: int, rows: int, cols: int) -> Tiles:
     """Each thread unpacks one column. More rows spread that cost, so long as the jobs still fill the GPU."""
     if not target.is_gpu:
         return Tiles(128, 32, 32, 1, 1)
-    if not target.loads_ahead:
+    if is_amd(target):
         tall = Tiles(128, 4 * target.lanes, 32, 4, 1)
         fills = batches * ceildiv(rows, tall.rows) * ceildiv(cols, tall.cols) >= target.multiprocessors
         return tall if rows > 64 and fills else Tiles(64, 128, 32, 128 // target.lanes, 1)

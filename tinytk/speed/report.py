@@ -5,18 +5,20 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from statistics import geometric_mean
 from typing import Any
 
 from ..kernels.selfcheck import LIMIT
 
-_PATIENCE = 90  # seconds, after which an untried target counts as hung
+_PATIENCE = 3  # an untried target counts as hung after this many times what the usual one took
 _WORTHWHILE = 1.02
 
 
 def main() -> int:
     print("Timing each op, which takes about a minute.", file=sys.stderr, flush=True)
+    start = time.perf_counter()
     try:
         own = _measured()
     except subprocess.CalledProcessError as problem:  # it has said why
@@ -29,16 +31,18 @@ def main() -> int:
         times = " | ".join(f"{row[name]:.3f}" for name in ("forward", "both", "plain"))
         shares = f"{row['plain'] / row['forward']:.1f} | {row['bytes'] / row['forward'] / rate:.0%}"
         print(f"| {row['op']} | {row['shape']} | {times} | {shares} | {row['error']:.0e} |")
-    for name in own["untried"]:
-        print(f"\n{_verdict(name, own['rows'])}", flush=True)
     if wrong := _wrong(own["rows"]):
         print(f"\nWRONG: {wrong} disagreed with plain tinygrad.")
-    return int(bool(wrong))
+        return 1
+    for name in own["untried"]:
+        print(flush=True)  # so that a hang cannot lose the table
+        print(_verdict(name, own["rows"], patience=_PATIENCE * (time.perf_counter() - start)))
+    return 0
 
 
-def _verdict(name: str, own: Sequence[dict[str, Any]]) -> str:
+def _verdict(name: str, own: Sequence[dict[str, Any]], patience: float) -> str:
     try:
-        rows = _measured(name, timeout=_PATIENCE)["rows"]
+        rows = _measured(name, timeout=patience)["rows"]
     except subprocess.SubprocessError as problem:
         failure = "hung" if isinstance(problem, subprocess.TimeoutExpired) else "failed"
         return f"The untried target {name} {failure} on this card. Leave it off."

@@ -9,12 +9,11 @@ from tinygrad.uop.ops import Ops
 
 import tinytk as tk
 
+from ...kernels.matmul.order import finished
 from ..indices import Axis
 from .elements import Elements
 from .recipe import Recipe
 from .unpacking import Tensor
-
-_STRIP = 32  # columns that are finished at a time, since whole tiles of the other inputs would not fit in registers
 
 
 class Epilogue(NamedTuple, Generic[Tensor]):
@@ -28,19 +27,15 @@ class Epilogue(NamedTuple, Generic[Tensor]):
 def finish(ker: tk.Block, epilogue: Epilogue[tk.Global], total: tk.RegisterTile, place: tuple[Any, ...]) -> None:
     """`place` has an index for each batch, and then the tile's rows and columns."""
     *outer, cols = place
-    in_strips = epilogue.recipe.loads and ker.target.is_gpu and total.shape[0] > 1 and cols.size % _STRIP == 0
-    width = _STRIP if in_strips else cols.size
-    strips = [
-        _finished(
-            ker,
-            epilogue,
-            total[:, start : start + width] if in_strips else total,
-            (*outer, tk.Span(cols.start + start, width)),
-        )
-        for start in range(0, cols.size, width)
-    ]
-    for write, parts in zip(epilogue.recipe.writes, zip(*strips, strict=True), strict=True):
-        epilogue.tensors[write.target.slot][place] = tk.concatenate(parts, 1) if len(parts) > 1 else parts[0]
+    results = finished(
+        ker,
+        total,
+        cols,
+        lambda strip, span: _finished(ker, epilogue, strip, (*outer, span)),
+        reads_tensors=bool(epilogue.recipe.loads),
+    )
+    for write, result in zip(epilogue.recipe.writes, results, strict=True):
+        epilogue.tensors[write.target.slot][place] = result
 
 
 def _finished(

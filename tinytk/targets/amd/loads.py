@@ -98,6 +98,7 @@ class ThroughRegisters:
 
     def __init__(self, code: Emitter, source: GlobalWindow, steps: int | None = None):
         self._code, self._transposes = code, source.is_by_columns
+        self._casts = bool(source.casts)
         self.patches = patches = patches_of(code, source)
         self._steps = patches.steps if steps is None else math.gcd(steps, patches.steps)
         self.batches = patches.steps // self._steps
@@ -136,7 +137,7 @@ class ThroughRegisters:
                     self._store_run(target, place.row, place.col, rows[0])
 
     def _places(self, batch: Scalar) -> Iterator[tuple[Scalar, Place]]:
-        for step in self._code.at_once(self._steps):
+        for step in (self._code.in_turn if self._casts else self._code.at_once)(self._steps):  # a cast needs a tile
             yield step, self.patches.at(batch * self._steps + step)
 
     def _column(self, step: Scalar) -> Column:

@@ -151,7 +151,7 @@ def _start_engine(
     copies = list(zip(streams.copies(code, queue, stage), found, strict=True))[share]
     code.add(ptx.MBARRIER_EXPECT(full, uop(sum(math.prod(x.shape) * x.dtype.itemsize for (x, _), _ in copies))))
     for (target, _), each in copies:
-        load = ptx.tensor_load(len(each.axes), in_cluster=code.target.name == "sm_90")
+        load = ptx.tensor_load(len(each.axes), in_cluster=code.target.overlaps_products)
         tensor_map = code.tensor_map(each.map)
         for row, col in each.corners(target.shape):
             code.add(load(code.pointer(target, row, col), full, tensor_map, *each.coordinates(row, col)))
