@@ -180,9 +180,11 @@ def programmed_attention(batch: int, heads: int, length: int, dim: int) -> Itera
     """What is checked is the first head of every sequence, so that the hooks see the same indices there."""
     plain = attention(batch, heads, heads, length, dim, causal=False)
     x = replace(plain.output, checked=np.s_[:, :1])
-    base = replace(plain, group="flex", inputs=dict.fromkeys("qkv", x), output=x, flops=(0, 0))
+    base = replace(plain, group="flex", inputs=dict.fromkeys("qkv", x), output=x, options={})
     for recipe in hooks.alibi, hooks.prefix, hooks.documents, hooks.neighbourhood:
-        yield replace(base, shape=f"{recipe.__name__} {plain.shape}", recipe=recipe)
+        share = hooks.seen_share(recipe, batch, length)
+        flops = share * plain.flops[0], share * plain.flops[1]
+        yield replace(base, shape=f"{recipe.__name__} {plain.shape}", recipe=recipe, flops=flops)
     learned = base.inputs | {"biases": Input((heads, 2 * hooks.T5_REACH + 1), np.s_[:1,], dtype="float32")}
     yield replace(base, shape=f"t5 {plain.shape}", recipe=hooks.t5, inputs=learned, by_name=("biases",))
 

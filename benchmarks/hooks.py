@@ -64,7 +64,11 @@ def neighbourhood(setting: Setting) -> dict[str, Any]:
 
 
 def causal(_: Setting) -> dict[str, Any]:
-    return {"mask_mod": lambda batch, head, row, col: col <= row}
+    return {"mask_mod": causal_mask}
+
+
+def causal_mask(batch: Any, head: Any, row: Any, col: Any) -> Any:
+    return col <= row
 
 
 @functools.cache
@@ -75,3 +79,11 @@ def setting_for(framework: Framework, batch: int, heads: int, length: int) -> Se
     starts = random.integers(0, length, (batch, _DOCUMENTS - 1, 1))
     ids = (np.arange(length) >= starts).sum(1, dtype=np.int32)
     return Setting(framework.clamp, math.isqrt(length), *map(framework.constant, (slopes, prefixes, ids)))
+
+
+@functools.cache
+def seen_share(recipe: Callable[[Setting], dict[str, Any]], batch: int, length: int) -> float:
+    """Of all scores, from a sample of the rows."""
+    keywords = recipe(setting_for(Framework(np.asarray, np.clip), batch, 1, length))
+    mask_mod = keywords.get("mask_mod", causal_mask)
+    return float(np.mean(mask_mod(*np.ix_(range(batch), [0], range(0, length, 31), range(length)))))

@@ -25,7 +25,7 @@ from .cases import Case, Input, chosen
 from .hooks import Framework
 from .method import HOLD_CYCLES, measure
 
-_TINYTK = Framework(lambda x: Tensor(x).realize(), lambda x, low, high: tinytk.minimum(tinytk.maximum(x, low), high))
+TINYTK = Framework(lambda x: Tensor(x).realize(), lambda x, low, high: tinytk.minimum(tinytk.maximum(x, low), high))
 
 
 @functools.cache
@@ -58,7 +58,7 @@ def uploaded(case: Case) -> list[Tensor]:
 
 
 def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Tensor]]]:
-    op = case.hooked(op, _TINYTK)
+    op = case.hooked(op, TINYTK)
     # A position or a packing lives on the GPU, as it would in a model.
     options = {
         name: Tensor(np.array(case.options[name], np.int32, ndmin=1)).realize()

@@ -20,7 +20,7 @@ import torch
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from .cases import FORCED, FP8, Case, Input, chosen
-from .hooks import Framework
+from .hooks import Framework, causal_mask
 from .method import COPY_BYTES, HOLD_CYCLES, PRODUCT_SIZE, measure
 
 FAILURES: list[str] = []
@@ -37,10 +37,6 @@ def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
         )
 
 
-def _causal(batch: Any, head: Any, row: Any, col: Any) -> Any:
-    return col <= row
-
-
 @functools.cache
 def _compiled_flex() -> Any:
     torch._dynamo.config.recompile_limit = 100  # past its limit, a case would run uncompiled
@@ -49,7 +45,7 @@ def _compiled_flex() -> Any:
 
 def _flex(q: Any, k: Any, v: Any, score_mod: Any = None, mask_mod: Any = None, is_causal: bool = False) -> Any:
     """The block mask is built by the first call, which is not timed."""
-    mask_mod = _causal if is_causal else mask_mod
+    mask_mod = causal_mask if is_causal else mask_mod
     key = mask_mod and (mask_mod.__code__, q.shape)
     if key and key not in _BLOCK_MASKS:
         _BLOCK_MASKS[key] = flex_attention.create_block_mask(mask_mod, q.shape[0], None, q.shape[2], k.shape[2])

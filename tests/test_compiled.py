@@ -7,6 +7,7 @@ import pytest
 from tinygrad import Tensor, dtypes
 
 from benchmarks.cases import all_cases
+from benchmarks.ours import TINYTK
 from tinytk import kernels
 from tinytk.bridge import program
 from tinytk.targets.amd import compiler as amd_compiler
@@ -18,7 +19,7 @@ FEW_BYTES = 32
 MATRIX_INSTRUCTIONS = {"sm_90": "wgmma.mma_async", "sm_": "mma.sync", "gfx950": "v_mfma_f32_16x16x32", "gfx9": "v_mfma_f32_16x16x16", "gfx1": "v_wmma_f32_16x16x16"}
 OTHER_TARGETS = ["sm_80", "sm_86", "sm_89-nv", "sm_100", "sm_120-nv", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 CASES = [case for case in all_cases() if case.target is None and case.group != "longer"]
-HOPPER_ONLY = "gla", "delta", "kda", "conv"  # the other targets take minutes, and on sm_100 delta_forward spills 48 bytes
+HOPPER_ONLY = "gla", "delta", "kda", "conv", "flex", "mask_mod", "fp8 attention", "fp8 matmul"  # the other targets take minutes, and on sm_100 delta_forward spills 48 bytes
 # The first case of each op and head dim. Elsewhere than on Hopper, the other shapes change only constants.
 SAMPLE = list({(case.like or case.group, case.output.shape[3:]): case for case in reversed(CASES) if case.group not in HOPPER_ONLY}.values())
 
@@ -31,8 +32,9 @@ def both_passes(op, *inputs, **options):
 
 def kernels_of(case, target):
     def call():
-        inputs = (Tensor.empty(x.shape, dtype=dtypes.float32 if x.is_float32 else dtypes.bfloat16) for x in case.inputs.values())
-        both_passes(functools.partial(case.call, getattr(kernels, case.op)), *inputs)
+        inputs = (Tensor.empty(x.shape, dtype=x.dtype) for x in case.inputs.values())
+        op = functools.partial(case.call, case.hooked(getattr(kernels, case.op), TINYTK))
+        both_passes(op, *inputs) if not case.group.startswith("fp8") else op(*inputs)
     return traced(target, call)
 
 

@@ -51,7 +51,7 @@ def attention_backward(
     """
     q, k, v = inputs.q, inputs.k, inputs.v
     dtype = operand_dtype(ker.target, scoring, inputs, do)
-    tile = ker.choose(*backward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(inputs.mask)))
+    tile = ker.choose(*backward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(inputs.mask), scoring.has_hooks))
     ker.launch(tile.warps)
     jobs = Jobs(ker, scoring, inputs, cu_seqlens)
     for first, cols in jobs.by_keys(tile.cols):

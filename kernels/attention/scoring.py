@@ -48,6 +48,10 @@ class Scoring:
     def dropout_gain(self) -> float:
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0
 
+    @property
+    def has_hooks(self) -> bool:
+        return self.score_mod is not None or self.mask_mod is not None
+
     def factor(self, mask: Tensor | tk.Global | None) -> float:
         """exp2(factor * logit) is a weight. Where it can, the scale waits to be fused with that multiplication."""
         return LOG2_E * self.deferred_scale(mask)

@@ -71,13 +71,13 @@ def forward_tiles(target: tk.Target, dim: int, heavy: bool, tall: bool) -> list[
     return small
 
 
-def backward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
+def backward_tiles(target: tk.Target, dim: int, heavy: bool, hooked: bool) -> list[Tiles]:
     if not target.is_gpu:
         return [Tiles(64, 64, 1, 1)]
     small = [Tiles(64, 64, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 8 if dim > 128 else 4, 1), Tiles(16, 16, 4, 1)]
     if dim > 128 or (heavy and dim > 64):
         return [Tiles(64, 64, 8, 2), *small] if target.loads_ahead else small[2 if dim > 128 else 1 :]
-    narrow = dim <= 64 and not heavy
+    narrow = dim <= 64 and not heavy and not hooked
     if target.overlaps_products:
         return [Tiles(128 if narrow else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
     if is_cdna(target):  # a wave has twice the registers

@@ -66,7 +66,6 @@ def finished_product(
     *batches, m, n = results.c.shape
     bands = Bands(ker, tk.blocks(m, tile.rows), tk.blocks(n, tile.cols))
     reads_tensors = bool(extras.closed) or any(isinstance(x, tk.Global) for x in extras)
-    height = tile.rows // tile.parts
 
     for *batch, band, place in ker.work(*batches, bands.count, bands.places):
         rows, cols = bands.tile_at(band, place)
@@ -74,23 +73,18 @@ def finished_product(
         def operands(step: tk.Span) -> tuple[tk.Global, tk.Global]:
             return a[*batch, rows, step].cast(form.dtypes[0]), b[*batch, step, cols].cast(form.dtypes[1])
 
-        parts = [tk.Span(start, height) for start in range(0, tile.rows, height)]
-        totals = [ker.zeros(height, tile.cols) for _ in parts]
-        own_rows = [tk.Span(rows.start + part.start, height) for part in parts]
+        total = ker.zeros(tile.rows, tile.cols)
         for step, (a_tile, b_tile) in ker.pipeline(tk.blocks(a.shape[-1], tile.depth), operands, stages=tile.stages):
-            for part, own, total in zip(parts, own_rows, totals, strict=True):
-                if form.is_stepwise:
-                    term = ker.mma(a_tile[part], b_tile)
-                    total.assign(tk.apply(_add_scaled, total, term, *_scales(extras, form, own, cols, step.start)))
-                else:
-                    ker.mma(a_tile[part], b_tile, into=total)
+            if form.is_stepwise:
+                term = ker.mma(a_tile, b_tile)
+                total.assign(tk.apply(_add_scaled, total, term, *_scales(extras, form, rows, cols, step.start)))
+            else:
+                ker.mma(a_tile, b_tile, into=total)
 
-        for own, total in zip(own_rows, totals, strict=True):
-            finish = functools.partial(_finish, results, extras, form, batch, own)
-            found = finished(ker, total, cols, finish, reads_tensors=reads_tensors)
-            for out, values in zip(results, found, strict=False):
-                assert out is not None
-                out[*batch, own, cols] = values
+        finish = functools.partial(_finish, results, extras, form, batch, rows)
+        for out, values in zip(results, finished(ker, total, cols, finish, reads_tensors=reads_tensors), strict=False):
+            assert out is not None
+            out[*batch, rows, cols] = values
 
 
 def _finish(

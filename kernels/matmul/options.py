@@ -147,7 +147,8 @@ def _fp8_product(
     else:
         a, b = loadable_operands(a, b, target.operand_dtype(dtypes.float16))
     kinds = (a.dtype, b.dtype) if is_native else (target.operand_dtype(dtypes.float16),) * 2
-    form, tiles = Form(kinds, options.sharings, options.epilogue), tuple(fp8_tiles(target, _problem(a, b)))
+    form = Form(kinds, options.sharings, options.epilogue)
+    tiles = tuple(fp8_tiles(target, _problem(a, b), in_blocks=any(BLOCK in sharing for sharing in options.sharings)))
     scaled = extras._replace(scale_a=left.scales, scale_b=right.scales)
     found: Results[Tensor] = finished_product(outputs, a, b, scaled, form=form, tiles=tiles)[0]
     return found

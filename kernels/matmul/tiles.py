@@ -21,7 +21,6 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
-    parts: int = 1  # of the rows, multiplied in turn, where each step's sums need registers of their own
 
 
 _FOR_WARPGROUPS = [
@@ -89,12 +88,13 @@ def best_schedule(target: tk.Target, problem: Problem, counts: Sequence[int]) ->
     return min(schedules, key=lambda each: cost(target, problem, each))
 
 
-def fp8_tiles(target: tk.Target, problem: Problem) -> list[Tiles]:
-    """For `ker.choose`. A step, a part's rows and the columns each lie within one block of scales."""
+def fp8_tiles(target: tk.Target, problem: Problem, *, in_blocks: bool) -> list[Tiles]:
+    """For `ker.choose`. A step's sums need registers of their own. If scales come `in_blocks`, a tile lies in one."""
     if not target.is_gpu:
         return [Tiles(128, 128, 64, 1, 1)]
     if target.overlaps_products:
-        tiles = [Tiles(256, 128, 128, 8, 4, parts=2), Tiles(128, 128, 128, 8, 6), Tiles(64, 64, 128, 4, 8)]
+        large = [] if in_blocks else [Tiles(128, 192, 128, 8, 5)]
+        tiles = [*large, Tiles(128, 128, 128, 8, 6), Tiles(64, 64, 128, 4, 8)]
     else:
         tiles = [Tiles(128, 128, 64, 8, 3 if target.loads_ahead else 1), Tiles(64, 64, 32, 4, 2)]
     best = min(tiles, key=lambda tile: cost(target, problem, Schedule(tile, 1)))
