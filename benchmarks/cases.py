@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import zlib
@@ -82,8 +83,14 @@ class Case:
     def hooked(self, op: Callable[..., Any], framework: hooks.Framework) -> Callable[..., Any]:
         if (recipe := self.recipe) is None:
             return op
-        setting = hooks.setting_for(framework, *self.output.shape[:3])
-        return lambda *inputs, **learned: op(*inputs, **recipe(setting, **learned))
+        batch, heads, length, _ = self.output.shape
+        setting = hooks.setting_for(framework, batch, heads, length)
+        if self.by_name:
+            return lambda *inputs, **learned: op(*inputs, **recipe(setting, **learned))
+        keywords = recipe(setting)
+        if "mask_mod" in keywords:
+            keywords["mask_mod"] = framework.block_mask(keywords["mask_mod"], batch, heads, length, length)
+        return functools.partial(op, **keywords)
 
     @property
     def bytes(self) -> tuple[int, int]:
@@ -291,17 +298,18 @@ def matmul(m: int, n: int, k: int) -> Case:
     )
 
 
-def fp8_matmul(m: int, n: int, k: int, scaling: str) -> Case:
+def fp8_matmul(m: int, n: int, k: int, scaling: str, fast: bool) -> Case:
     """Both operands have the summed axis last in memory, as `torch._scaled_mm` needs."""
     shapes = ((m, 1), (1, n)) if scaling == "row" else ((1, 1), (1, 1))
     scale_a, scale_b = (Input(shape, kind="beta", dtype="float32") for shape in shapes)
     return Case(
         "fp8 matmul",
-        f"{m},{n},{k} by {scaling}",
+        f"{m},{n},{k} by {scaling}{', fast sums' * fast}",
         "matmul",
         {"a": Input((m, k), dtype=FP8), "b": Input((n, k), dtype=FP8), "scale_a": scale_a, "scale_b": scale_b},
         Input((m, n)),
         (m * n * k, 0),
+        {"use_fast_accum": fast},
         passes=("forward",),
         by_name=("scale_a", "scale_b"),
         transposed=("b",),
@@ -359,7 +367,9 @@ def all_cases() -> Iterator[Case]:
     yield from itertools.starmap(swiglu, [(16384, 14336), (8192, 2816)])
     products = (8192, 8192, 8192), (16384, 3072, 768), (16384, 768, 3072)
     yield from itertools.starmap(matmul, products)
-    yield from (fp8_matmul(*sizes, scaling) for scaling in ("tensor", "row") for sizes in products)
+    yield from (
+        fp8_matmul(*sizes, *kind) for kind in (("tensor", False), ("row", False), ("row", True)) for sizes in products
+    )
     yield from between()
     yield from ten_times_longer()
 

@@ -18,6 +18,7 @@ _DOCUMENTS = 6  # in each sequence
 class Framework(NamedTuple):
     constant: Callable[[NDArray[Any]], Any]
     clamp: Callable[[Any, int, int], Any]
+    block_mask: Callable[..., Any] = lambda mask_mod, *_: mask_mod  # also gets the batch, heads, queries and keys
 
 
 class Setting(NamedTuple):

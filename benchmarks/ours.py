@@ -25,7 +25,11 @@ from .cases import Case, Input, chosen
 from .hooks import Framework
 from .method import HOLD_CYCLES, measure
 
-TINYTK = Framework(lambda x: Tensor(x).realize(), lambda x, low, high: tinytk.minimum(tinytk.maximum(x, low), high))
+TINYTK = Framework(
+    constant=lambda x: Tensor(x).realize(),
+    clamp=lambda x, low, high: tinytk.minimum(tinytk.maximum(x, low), high),
+    block_mask=tinytk.kernels.BlockMask,
+)
 
 
 @functools.cache

@@ -49,7 +49,8 @@ def _flex(q: Any, k: Any, v: Any, score_mod: Any = None, mask_mod: Any = None, i
     key = mask_mod and (mask_mod.__code__, q.shape)
     if key and key not in _BLOCK_MASKS:
         _BLOCK_MASKS[key] = flex_attention.create_block_mask(mask_mod, q.shape[0], None, q.shape[2], k.shape[2])
-    return _compiled_flex()(q, k, v, score_mod=score_mod, block_mask=_BLOCK_MASKS.get(key))
+    options = None if key else {"num_stages": 2}  # with its default, T5's table needs more shared memory than there is
+    return _compiled_flex()(q, k, v, score_mod=score_mod, block_mask=_BLOCK_MASKS.get(key), kernel_options=options)
 
 
 def _imported(module: str, name: str, **fixed: Any) -> Callable[..., Any]:
@@ -74,10 +75,7 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     "swiglu": {"Liger": _imported("liger_kernel.ops.swiglu", "LigerSiLUMulFunction.apply")},
     "matmul": {"cuBLAS": torch.matmul},
     "flex": {"FlexAttention": _flex},
-    "fp8 matmul": {
-        name: functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
-        for name, is_fast in (("_scaled_mm", False), ("_scaled_mm with fast sums", True))
-    },
+    "fp8 matmul": {"_scaled_mm": functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)},
 }
 
 

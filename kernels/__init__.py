@@ -1,6 +1,6 @@
 """The ops. Each is written in the tile language, forward and backward."""
 
-from .attention import flash_attention, replace_tinygrad_attention
+from .attention import BlockMask, flash_attention, replace_tinygrad_attention
 from .conv import causal_conv1d
 from .delta import delta_rule
 from .hgrn import hgrn
@@ -10,6 +10,7 @@ from .path import path_attention, path_attention_step
 from .swiglu import swiglu, swiglu_backward
 
 __all__ = [
+    "BlockMask",
     "causal_conv1d",
     "delta_rule",
     "flash_attention",

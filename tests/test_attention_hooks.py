@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tinytk as tk
-from tinytk.kernels import flash_attention
+from tinytk.kernels import BlockMask, flash_attention
 from tinytk.kernels.attention import reference, skipping
 
 from .support import (
@@ -132,6 +132,22 @@ def test_hidden_blocks_are_never_read_and_a_hidden_row_gives_zeros(main_target, 
     o = flash_attention(q, k, v, **{form: seen if form == "mask_mod" else tensor(seen(0, 0, row, col))})
     dk, dv = o.gradient(k, v, gradient=o.detach())
     assert error(o, want) < 1e-2 and np.isfinite(array(dk)).all() and not array(dv)[:, :, 128:256].any()
+
+
+@pytest.mark.parametrize("options", [{}, {"deterministic": True}, {"is_causal": True}, {"q_offset": 70}], ids=str)
+def test_a_block_mask_gives_what_its_function_does(main_target, options):
+    def hooks(xp, ids):
+        def mask_mod(batch, head, row, col): return (ids[batch, col] <= row // 128) | (head == 1) & (col < 3)
+        return {"mask_mod": BlockMask(mask_mod, 2, 2, 140, 300) if xp is tk else mask_mod}
+    check(qkv(2, 2, 140, 16, key_heads=1, keys=300) | {"ids": np.arange(300) // 128 * np.array([[1], [-1]])}, hooks, **options)
+
+
+def test_a_block_mask_is_sorted_once(cpu):
+    q, mask = tensor(randn(1, 1, 300, 16)), BlockMask(lambda b, h, row, col: col <= row, 1, 1, 300, 300)
+    first, second = (kernels_run(*flash_attention(q, q, q, mask_mod=mask).sum().gradient(q)) for _ in range(2))
+    assert first.count("tk_attention_list") == 2 and not {"tk_attention_classify", "tk_attention_list"} & set(second)
+    with pytest.raises(ValueError, match=r"is for .* \(1, 1, 300, 300\), not \(1, 1, 200, 300\)"):
+        flash_attention(q[:, :, :200], q, q, mask_mod=mask)
 
 
 def test_a_block_that_is_left_whole_is_not_masked(cpu):

@@ -107,6 +107,13 @@ def test_operands_that_are_fp8_already(run, a_scaling, b_scaling, b_in_tiles):
         assert error(c, want.reshape(2, 33, 150)) < 1e-3
 
 
+@pytest.mark.parametrize("run", ["sim:sm_90", *GPU])
+def test_fast_sums_keep_more_bits_than_a_bfloat16_result(run):
+    with running_on(run):
+        a, b = (tensor(randn(64, 1024)).cast(E4M3).realize() for _ in range(2))
+        assert error(matmul(a, b.T, out_dtype=F32, use_fast_accum=True), array(a) @ array(b).T) < 2e-3
+
+
 def test_zeros_stay_zeros_and_a_nan_spreads_along_its_row(cpu):
     a = np.zeros((3, 16))
     a[1, 2] = np.nan

@@ -10,6 +10,7 @@ from tinygrad.helpers import TRAINING
 
 from ..checks import check_flags, scale_or_default, warn_if_swapped
 from . import arguments
+from .block_mask import BlockMask
 from .passes import attention
 from .scoring import Scoring
 from .tensors import Descales, Inputs
@@ -132,6 +133,8 @@ def flash_attention(
     numbering = arguments.numbering(q, k, v) if inlined_score or inlined_mask else None
     inputs = Inputs(q, k, v, mask, offset, seeds, key_bounds, closed, numbering)
     inputs = inputs._replace(descales=arguments.descales(inputs, Descales(q_descale, k_descale, v_descale)))
+    if isinstance(mask_mod, BlockMask) and bounds is None and table is None:
+        inputs = mask_mod._blocks.given_to(inputs, scoring)  # noqa: SLF001
     results = attention(inputs, arguments.sinks(sinks, heads), bounds, table, scoring=scoring, with_lse=return_lse)
 
     def laid_out_as_given(x: Tensor) -> Tensor:

@@ -104,7 +104,7 @@ def backward_pass(grads: Results, saved: Saved, scoring: Scoring) -> tuple[Input
         empty_stats(forward, cu_seqlens), terms, forward, do, grads.lse, shift, cu_seqlens
     )
     repacked = inputs._replace(q=loadable(q, dtype, k), k=loadable(k, dtype, q), v=loadable(v, dtype, q))
-    operands = _Operands(loadable(do, dtype, k), stats, repacked, cu_seqlens)
+    operands = _Operands(loadable(do, dtype, k), stats, repacked._replace(visits=None, key_visits=None), cu_seqlens)
     dq, key_grads = _token_gradients(inputs, operands, scoring)
 
     bias_grad = sink_grad = None

@@ -15,7 +15,7 @@ from .tensors import WHOLE, Inputs, key_count, runtime_axes
 from .visits import LISTED_BLOCK
 
 _HIDDEN, _WHOLE, _PARTIAL = range(3)
-_FEW_QUERIES = 16
+FEW_QUERIES = 16
 # With fewer keys, two more launches cost more than skipping saves.
 _LEAST_KEYS, _LEAST_KEYS_FOR_FEW_QUERIES = 257, 4096
 _MOST_SPLITS = 32  # of a row of blocks, among jobs
@@ -26,9 +26,11 @@ def with_visits(
     inputs: Inputs[Tensor], cu_seqlens: Tensor | None, block_table: Tensor | None, scoring: Scoring, *, by_keys: bool
 ) -> Inputs[Tensor]:
     """With a list for each block of queries, or of keys, where that pays."""
+    if inputs.visits is not None:
+        return inputs._replace(visits=inputs.key_visits if by_keys else inputs.visits, key_visits=None)
     queries, keys = inputs.q.max_shape[2], largest(key_count(inputs.k, block_table))
     has_masks = scoring.mask_mod is not None or (inputs.mask is not None and not is_bias(inputs.mask))
-    is_few = queries <= _FEW_QUERIES
+    is_few = queries <= FEW_QUERIES
     if not has_masks or 0 in inputs.q.max_shape or keys < (_LEAST_KEYS_FOR_FEW_QUERIES if is_few else _LEAST_KEYS):
         return inputs
     distinct = _distinct(inputs, scoring)
@@ -36,7 +38,7 @@ def with_visits(
     # A size of 1, and rows that are aligned otherwise, would each be a kernel of their own.
     down, across = (round_up(ceildiv(size, LISTED_BLOCK) + sequences, 4) for size in (queries, keys))
     kinds_output = tk.Output((*distinct.q.shape[:2], down, across), dtypes.int32)
-    rows = _FEW_QUERIES if is_few else LISTED_BLOCK
+    rows = FEW_QUERIES if is_few else LISTED_BLOCK
     (kinds,) = attention_classify(kinds_output, distinct, cu_seqlens, block_table, scoring=scoring, rows=rows)
     lists, entries = (across, down) if by_keys else (down, across)
     output = tk.Output((*distinct.q.shape[:2], lists, 4 + entries), dtypes.int32)

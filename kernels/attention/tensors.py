@@ -53,6 +53,7 @@ class Inputs(NamedTuple, Generic[T]):
     numbering: Numbering[T] | None = None
     descales: Descales[T] | None = None
     visits: T | None = None  # the blocks that masks leave, as skipping.py lists them
+    key_visits: T | None = None  # a BlockMask's for each block of keys, which backward takes as `visits`
 
 
 class Outputs(NamedTuple, Generic[T]):

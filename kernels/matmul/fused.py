@@ -12,7 +12,7 @@ import tinytk as tk
 
 from ..closed import add_at
 from ..sizes import EVERY_AXIS
-from .fp8 import Sharing, T, scale_at
+from .fp8 import BLOCK, Sharing, T, scale_at
 from .order import Bands, finished
 from .passes import operations
 from .tiles import Tiles
@@ -38,10 +38,15 @@ class Form(NamedTuple):
     dtypes: tuple[DType, DType]  # in which a and b are multiplied
     sharings: tuple[Sharing, Sharing]
     epilogue: tk.Inlined | None
+    fast_sums: bool = False
 
     @property
     def is_stepwise(self) -> bool:
         return any(sharing.depth is not None for sharing in self.sharings)
+
+    @property
+    def is_in_blocks(self) -> bool:
+        return any(BLOCK in sharing for sharing in self.sharings)
 
 
 @tk.kernel(
@@ -79,7 +84,7 @@ def finished_product(
                 term = ker.mma(a_tile, b_tile)
                 total.assign(tk.apply(_add_scaled, total, term, *_scales(extras, form, rows, cols, step.start)))
             else:
-                ker.mma(a_tile, b_tile, into=total)
+                ker.mma(a_tile, b_tile, into=total, fast_sums=form.fast_sums)
 
         finish = functools.partial(_finish, results, extras, form, batch, rows)
         for out, values in zip(results, finished(ker, total, cols, finish, reads_tensors=reads_tensors), strict=False):

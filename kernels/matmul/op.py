@@ -14,7 +14,7 @@ from tinygrad.helpers import all_int
 
 import tinytk as tk
 
-from ..checks import FLOATS, FP8, check_shape, check_tensors, concrete
+from ..checks import FLOATS, FP8, check_flags, check_shape, check_tensors, concrete
 from ..sizes import Size, is_one, last_symbolic_axis
 from .fp8 import Scaling, quantized, sharing_for
 from .fused import Extras
@@ -34,6 +34,7 @@ def matmul(
     scale_a: Tensor | None = None,
     scale_b: Tensor | None = None,
     fp8: Scaling | None = None,
+    use_fast_accum: bool = False,
 ) -> Tensor:
     """epilogue(a @ b + bias), summed in float32, in `out_dtype` or else a's.
 
@@ -41,8 +42,10 @@ def matmul(
     an element and then its index along each axis of the result, and is inlined.
 
     fp8 operands stand for themselves times `scale_a` and `scale_b`, and give bfloat16. With `fp8` set to "tensor",
-    "row" or "block", operands of more bits are scaled and rounded so, forward and backward. See docs/matmul.md.
+    "row" or "block", operands of more bits are scaled and rounded so, forward and backward. `use_fast_accum` lets
+    Hopper keep fewer bits of forward's fp8 sums. See docs/matmul.md.
     """
+    check_flags(use_fast_accum=use_fast_accum)
     shape = _result_shape(a, b)
     a, b = concrete(a), concrete(b)
     is_fp8 = _check_fp8(a, b, scale_a, scale_b, fp8)
@@ -58,7 +61,8 @@ def matmul(
     of_a, a_sharing = checked_scales("scale_a", scale_a, a.shape)
     of_b, b_sharing = checked_scales("scale_b", scale_b, b.shape[::-1])
     inlined, closed = (None, ()) if epilogue is None else inlined_epilogue(epilogue, len(shape))
-    extras, options = Extras(of_a, of_b, bias, closed), Options(dtype, (a_sharing, b_sharing), fp8)
+    extras = Extras(of_a, of_b, bias, closed)
+    options = Options(dtype, (a_sharing, b_sharing), fp8, fast_sums=use_fast_accum)
     if inlined is not None and any(map(inlined.uses, range(1, len(shape)))):  # so the axes must stay as they are
         if _sharded_axis(a, b, len(shape)) is not None or (is_fp8 and len(shape) > 2):
             raise ValueError(

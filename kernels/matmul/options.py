@@ -25,6 +25,7 @@ class Options(NamedTuple):
     sharings: tuple[Sharing, Sharing] = (Sharing(), Sharing())  # of the scales that were given
     fp8: Scaling | None = None  # how operands of more bits are to be scaled
     epilogue: tk.Inlined | None = None
+    fast_sums: bool = False
 
 
 class _Saved(NamedTuple):
@@ -147,8 +148,8 @@ def _fp8_product(
     else:
         a, b = loadable_operands(a, b, target.operand_dtype(dtypes.float16))
     kinds = (a.dtype, b.dtype) if is_native else (target.operand_dtype(dtypes.float16),) * 2
-    form = Form(kinds, options.sharings, options.epilogue)
-    tiles = tuple(fp8_tiles(target, _problem(a, b), in_blocks=any(BLOCK in sharing for sharing in options.sharings)))
+    form = Form(kinds, options.sharings, options.epilogue, options.fast_sums)
+    tiles = tuple(fp8_tiles(target, _problem(a, b), in_blocks=form.is_in_blocks, fast_sums=form.fast_sums))
     scaled = extras._replace(scale_a=left.scales, scale_b=right.scales)
     found: Results[Tensor] = finished_product(outputs, a, b, scaled, form=form, tiles=tiles)[0]
     return found

@@ -88,12 +88,13 @@ def best_schedule(target: tk.Target, problem: Problem, counts: Sequence[int]) ->
     return min(schedules, key=lambda each: cost(target, problem, each))
 
 
-def fp8_tiles(target: tk.Target, problem: Problem, *, in_blocks: bool) -> list[Tiles]:
-    """For `ker.choose`. A step's sums need registers of their own. If scales come `in_blocks`, a tile lies in one."""
+def fp8_tiles(target: tk.Target, problem: Problem, *, in_blocks: bool, fast_sums: bool) -> list[Tiles]:
+    """For `ker.choose`. If the scales come `in_blocks`, a tile must lie within one."""
     if not target.is_gpu:
         return [Tiles(128, 128, 64, 1, 1)]
     if target.overlaps_products:
-        large = [] if in_blocks else [Tiles(128, 192, 128, 8, 5)]
+        widest = [Tiles(128, 256, 128, 8, 4)] if fast_sums else []  # or else a step's sums need registers of their own
+        large = [] if in_blocks else [*widest, Tiles(128, 192, 128, 8, 4)]
         tiles = [*large, Tiles(128, 128, 128, 8, 6), Tiles(64, 64, 128, 4, 8)]
     else:
         tiles = [Tiles(128, 128, 64, 8, 3 if target.loads_ahead else 1), Tiles(64, 64, 32, 4, 2)]

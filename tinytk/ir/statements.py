@@ -198,6 +198,7 @@ class Product(Statement, reads="a b", writes="result"):
     a: Registers | SharedWindow
     b: Registers | SharedWindow
     accumulate: bool
+    fast_sums: bool = False  # whether the hardware may keep fewer bits of what it adds to
 
 
 class Print(Statement, reads="tile"):

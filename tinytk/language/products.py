@@ -13,7 +13,14 @@ from ..ir.uops import FP8, HALVES
 from .recorder import current
 
 
-def multiply(a: Registers | SharedWindow, b: Registers | SharedWindow, into: Registers | None, warps: int) -> Registers:
+def multiply(
+    a: Registers | SharedWindow,
+    b: Registers | SharedWindow,
+    into: Registers | None,
+    warps: int,
+    *,
+    fast_sums: bool = False,
+) -> Registers:
     dtype, shape = _result_dtype(a.dtype, b.dtype), (a.shape[0], b.shape[1])
     if a.shape[1] != b.shape[0]:
         raise KernelError(f"cannot multiply a {a.shape} tile by a {b.shape} tile")
@@ -28,7 +35,7 @@ def multiply(a: Registers | SharedWindow, b: Registers | SharedWindow, into: Reg
     result = into or Registers(shape, dtype, warps)
     if into is None:
         current().add(Declare(result), [result])
-    current().add(Product(result, a, b, accumulate=into is not None))
+    current().add(Product(result, a, b, accumulate=into is not None, fast_sums=bool(fast_sums)))
     return result
 
 

@@ -108,12 +108,13 @@ class Scope:
         """Waits for the scope's other warps. What any of them wrote before, all may read after."""
         current().add(Sync(current().warps_of(self._scope)))
 
-    def mma(self, a: Tile, b: Tile, *, into: RegisterTile | None = None) -> RegisterTile:
+    def mma(self, a: Tile, b: Tile, *, into: RegisterTile | None = None, fast_sums: bool = False) -> RegisterTile:
         """a @ b, or `into += a @ b`, of register or shared tiles. The sums are float32, or int32 for int8 operands.
 
         Where the hardware allows, it runs in the background until its result or an operand's memory is next needed.
+        With `fast_sums`, Hopper adds fp8 products into `into` directly, to about 14 bits.
         """
-        return product(a, b, into, self._scope)
+        return product(a, b, into, self._scope, fast_sums=fast_sums)
 
     def print(self, value: Tile | Scalar | float, label: str = "") -> None:
         """In the simulator, prints a tile or a number each time a block gets here. Elsewhere it does nothing."""

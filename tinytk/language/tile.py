@@ -304,14 +304,15 @@ def publish(tile: Tile) -> GlobalWindow:
     return boards.publish(in_registers(tile, scope)._value)
 
 
-def product(a: object, b: object, into: object, scope: ScopeSize) -> RegisterTile:
+def product(a: object, b: object, into: object, scope: ScopeSize, *, fast_sums: bool = False) -> RegisterTile:
     left, right = _factor(a), _factor(b)
     if into is not None and not isinstance(into, RegisterTile):
         raise KernelError(f"into must be a float32 register tile, or an int32 one for int8 operands; got {into!r}")
     for tile in (a, b, into):
         if isinstance(tile, RegisterTile):
             check_same_scope(tile, scope)
-    result = products.multiply(left, right, None if into is None else into._overwritten, current().warps_of(scope))
+    sums = None if into is None else into._overwritten
+    result = products.multiply(left, right, sums, current().warps_of(scope), fast_sums=fast_sums)
     return RegisterTile(result, scope) if into is None else into
 
 

@@ -18,7 +18,8 @@ from .moves import Moves
 def multiply(moves: Moves, product: Product) -> None:
     result, warps = product.result, product.result.warps
     layout = moves.default_layout(result.shape, warps)
-    loses_bits = product.accumulate and product.a.dtype in FP8 and moves.hardware.rounds_fp8_sums
+    is_rounded = product.a.dtype in FP8 and moves.hardware.rounds_fp8_sums
+    loses_bits = product.accumulate and is_rounded and not product.fast_sums
     if moves.layout(result) != layout or result in (product.a, product.b) or loses_bits:
         apart = moves.new(layout, result.dtype, warps)
         multiply(moves, Product(apart, product.a, product.b, accumulate=False))
