@@ -69,7 +69,8 @@ def comparisons(run: dict[str, Any]) -> list[Comparison]:
     for case in all_cases():
         if rows := [row for row in run["rows"] if row["case"] == case.name]:
             peers = [row for row in rows if row["who"] != "tinytk"]
-            peers += [row | {"who": f"our {case.against}"} for row in run["rows"] if row["case"] == case.against]
+            own = [row for row in run["rows"] if (row["case"], row["who"]) == (case.against, "tinytk")]
+            peers += [row | {"who": f"our {case.against}"} for row in own]
             found.append(Comparison(case, next(row for row in rows if row["who"] == "tinytk"), peers))
     return found
 

@@ -24,6 +24,13 @@ def test_each_pass_is_compared_with_its_own_fastest_peer_and_the_floor():
     assert "| 40.0 | 30.0 | torch.compile | **0.75** |" in lines["| training step"] and "2.0 s; cached, 0.50 s" in lines["| first call, swiglu"]
 
 
+def test_a_case_that_is_compared_with_our_own_ignores_that_ones_peers():
+    hooked, plain = (f"{group} 4,16,16,4096,128 causal" for group in ("mask_mod", "attention"))
+    rows = [row("tinytk", 4, 8) | {"case": hooked}, row("tinytk", 3, 6) | {"case": plain}, row("cuDNN", 1, 2) | {"case": plain}]
+    assert [case.name for case in chosen([hooked])] == [plain, hooked]
+    assert report.comparisons(RUN | {"rows": rows})[1].ratio("forward") == 0.75
+
+
 def test_a_wrong_result_or_a_straying_loss_fails_the_run():
     assert report.wrong_results(RUN) == []
     run = copy.deepcopy(RUN)
