@@ -38,7 +38,7 @@ setup(
     packages=LANGUAGE + OPS,
     package_dir={"tinytk": "tinytk", "tinytk.kernels": "kernels"},
     package_data={"tinytk": ["py.typed"]},
-    install_requires=["tinygrad==0.14.*", "numpy>=1.26,<3"],
+    install_requires=["tinygrad==0.14.*", "numpy>=1.26,<3", "chardet>=7.8,<8"],
     extras_require={
         "cpu": CPU,
         "cuda": CUDA,

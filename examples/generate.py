@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -68,8 +69,10 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    if args.tokens < 1 or args.temperature < 0 or not args.prompt:
-        parser.error("the prompt must not be empty, --tokens must be at least 1 and --temperature at least 0")
+    if args.tokens < 1 or not args.prompt:
+        parser.error("the prompt must not be empty, and --tokens must be at least 1")
+    if args.seed < 0 or not 0 <= args.temperature < math.inf:
+        parser.error("--seed and --temperature must be finite, and at least 0")
     try:
         from tokenizers import Tokenizer
 

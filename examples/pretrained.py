@@ -9,7 +9,8 @@ from typing import Any
 from tinytk.kernels import flash_attention, swiglu
 
 # isort: split
-from tinygrad import Tensor, dtypes, nn
+import tensor_files
+from tinygrad import Tensor, dtypes
 from tinygrad.uop.ops import sint
 
 # Each family's names for its layers, heads, width and longest sequence.
@@ -41,7 +42,7 @@ class Model:
         self.weights = {
             name.removeprefix("model.").removeprefix("transformer."): x.to(None).float().contiguous()
             for file in files
-            for name, x in nn.state.safe_load(file).items()
+            for name, x in tensor_files.load(file)[1].items()
             if not name.endswith(".attn.bias")
         }
         self.is_llama = config["model_type"] == "llama"

@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
-import codecs
+import hashlib
 import sys
 import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
+import chardet
 import numpy as np
 from numpy.typing import NDArray
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"
+
+
+class Source(NamedTuple):
+    """Which text a model learns."""
+
+    path: str | None  # None is the default text
+    sha256: str
+
+
+def source_of(path: Path | None, data: NDArray[np.uint8]) -> Source:
+    return Source(None if path is None else str(path.resolve()), hashlib.sha256(data.data).hexdigest())
 
 
 def decode(raw: bytes) -> str:
-    """The same text whichever editor saved it.
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise ValueError("it is not text, or it is UTF-16 without a byte order mark. Save it as UTF-8")
+    return normalised(raw.decode(encoding, errors="replace"))
 
-    It may have any Unicode encoding or Windows' Western one, any line ends, and accents composed or not.
-    """
-    try:
-        text = raw.decode(next((encoding for mark, encoding in _MARKS.items() if raw.startswith(mark)), "utf-8-sig"))
-    except UnicodeDecodeError:
-        text = raw.decode("utf-8-sig", errors="replace")
-        non_ascii = sum(not c.isascii() for c in text)
-        if 2 * text.count("\ufffd") >= non_ascii:  # not just UTF-8 with a few bad bytes, such as a cut at its end
-            text = raw.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise ValueError(
-            "it holds NUL characters, so it is not text, or it is UTF-16 without a byte order mark. Save it as UTF-8"
-        )
+
+def normalised(text: str) -> str:
+    """The same whichever editor saved it: with any line ends, and accents composed or not."""
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 

@@ -56,7 +56,7 @@ def rate(given: str) -> float:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--text", type=Path, help="a text file to learn (default: Python's language reference)")
+    add("--text", type=Path, help="a text file to learn (default: the checkpoint's, or Python's language reference)")
     add("--mixer", choices=MIXERS, help=f"default: {Settings.mixer}")
     add("--baseline", action="store_true", help="run the same model without tinytk")
     add("--steps", type=at_least(0), default=200, help="in all, counting a checkpoint's (default: %(default)s)")
@@ -101,10 +101,29 @@ def starting_point(args: argparse.Namespace) -> checkpoint.Progress:
     return saved._replace(options=saved.options | options)
 
 
-def check(args: argparse.Namespace, progress: checkpoint.Progress, text_bytes: int) -> None:
+def read_text(args: argparse.Namespace, progress: checkpoint.Progress) -> tuple[NDArray[np.uint8], text.Source]:
+    """The one that --text names, or else the one that the checkpoint learned."""
+    learned, path = progress.source, args.text
+    if path is None and learned is not None and learned.path is not None:
+        path = Path(learned.path)
+        if not path.exists():
+            raise ValueError(f"{args.checkpoint} was trained on {path}, which is gone. Give its new place with --text")
+    try:
+        data = text.load(path)
+    except (OSError, ValueError) as problem:
+        raise ValueError(f"cannot read {path}: {problem}") from None
+    if len(data) <= progress.settings.length:
+        raise ValueError(f"the text ({len(data)} bytes) must be longer than --length ({progress.settings.length})")
+    source = text.source_of(path, data)
+    if learned is not None and learned.sha256 != source.sha256:
+        now, before = (each.path or "the default text" for each in (source, learned))
+        change = "which has changed since" if now == before else f"and now goes on with another text, {now}"
+        print(f"warning: {args.checkpoint} was trained on {before}, {change}.", file=sys.stderr)
+    return data, source
+
+
+def check(args: argparse.Namespace, progress: checkpoint.Progress) -> None:
     settings, batch = progress.settings, progress.options["batch"]
-    if text_bytes <= settings.length:
-        raise ValueError(f"the text ({text_bytes} bytes) must be longer than --length ({settings.length})")
     if (largest := LARGEST_HEAD.get(settings.mixer)) and settings.width % settings.heads:
         raise ValueError(f"--heads ({settings.heads}) must divide --width ({settings.width})")
     if largest and not args.baseline and settings.width // settings.heads > largest:
@@ -120,7 +139,9 @@ def check(args: argparse.Namespace, progress: checkpoint.Progress, text_bytes: i
     for path in (path for path in outputs if path is args.losses or args.steps > len(progress.losses)):
         if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ValueError(f"cannot write {path}: it must be a file, in a folder that exists and can be written")
-    if len({path.resolve() for path in (*outputs, args.text) if path}) < len(outputs) + bool(args.text):
+    learned = args.text or (progress.source and progress.source.path)
+    files = [Path(path).resolve() for path in (*outputs, learned) if path]
+    if len(set(files)) < len(files):
         raise ValueError("--text, --checkpoint and --losses must be different files")
 
 
@@ -216,15 +237,15 @@ def settle_on_a_device() -> None:
 def main() -> None:
     parser = make_parser()
     args = parser.parse_args()
-    try:
-        data = text.load(args.text)
-    except (OSError, ValueError) as problem:
-        parser.error(f"cannot read {args.text}: {problem}")
+    data = None
     try:
         progress = starting_point(args)
+        if args.steps > len(progress.losses):  # sampling needs no text
+            data, source = read_text(args, progress)
+            progress = progress._replace(source=source)
         if not args.baseline:
             settle_on_a_device()
-        check(args, progress, len(data))
+        check(args, progress)
     except (ValueError, tinytk.TargetError) as problem:
         parser.error(str(problem))
     with contextlib.nullcontext() if args.baseline else tinytk.accelerate():
@@ -232,7 +253,10 @@ def main() -> None:
 
 
 def run(
-    parser: argparse.ArgumentParser, args: argparse.Namespace, progress: checkpoint.Progress, data: NDArray[np.uint8]
+    parser: argparse.ArgumentParser,
+    args: argparse.Namespace,
+    progress: checkpoint.Progress,
+    data: NDArray[np.uint8] | None,
 ) -> None:
     model = LanguageModel(progress.settings, args.baseline, progress.options["seed"])
     trainer = Trainer(model, progress.options["rate"], args.devices)
@@ -247,7 +271,7 @@ def run(
     print(f"{progress.settings.mixer}, {weights:,} weights, on {where}.", end=" ")
     print("The first step compiles the kernels.", flush=True)
     try:
-        finished = train(trainer, progress, data, args)
+        finished = data is None or train(trainer, progress, data, args)
     except FloatingPointError as problem:
         sys.exit(f"\nAfter step {len(progress.losses)} {problem}, so nothing more is saved. Try a lower --rate")
     except KeyboardInterrupt:
@@ -259,7 +283,7 @@ def run(
     if progress.losses:
         print(f"loss {progress.losses[0]:.3f} -> {np.mean(progress.losses[-10:]):.3f}")
     if args.generate:
-        prompt = text.decode(os.fsencode(args.prompt)).encode()
+        prompt = text.normalised(args.prompt).encode(errors="replace")
         print(f"\n{text.printable(prompt + bytes(sample(model, prompt, args.generate, progress.options['seed'])))}")
 
 

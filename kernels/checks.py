@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import numbers
+import reprlib
 import warnings
 
 from tinygrad import Tensor, dtypes
@@ -14,6 +14,7 @@ import tinytk as tk
 
 from .sizes import Size
 
+LARGEST_FACTOR = 1e38  # which float32 still holds after a change of base
 FLOATS = (dtypes.bfloat16, dtypes.float16, dtypes.float32)
 FP8 = (dtypes.fp8e4m3, dtypes.fp8e5m2)
 _LAYOUTS = {True: "[batch, heads, time, dim]", False: "[batch, time, heads, dim]"}  # by head_first
@@ -22,7 +23,7 @@ _LAYOUTS = {True: "[batch, heads, time, dim]", False: "[batch, time, heads, dim]
 def check_tensors(also: tuple[DType, ...] = (), /, **tensors: object) -> None:
     """Each is a float of 16 or 32 bits, or has one of the dtypes in `also`."""
     allowed = [*also, *FLOATS, dtypes.weakfloat]
-    in_words = "".join(f"{str(dtype).removeprefix('dtypes.')}, " for dtype in also) + "bfloat16, float16 or float32"
+    in_words = " or ".join(["bfloat16, float16 or float32", *(str(dtype).removeprefix("dtypes.") for dtype in also)])
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tinygrad Tensor, got {type(tensor).__name__}")
@@ -69,8 +70,8 @@ def scale_or_default(scale: object, key_dim: int) -> float:
         return float(key_dim**-0.5)
     if not isinstance(scale, numbers.Real) or isinstance(scale, bool):
         raise TypeError(f"scale must be a Python number or None, got {type(scale).__name__}")
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, got {scale}")
+    if not -LARGEST_FACTOR <= scale <= LARGEST_FACTOR:  # type: ignore[operator]
+        raise ValueError(f"scale must be finite, and within {LARGEST_FACTOR:.0e} of 0, got {reprlib.repr(scale)}")
     return float(scale)
 
 

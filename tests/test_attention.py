@@ -178,6 +178,8 @@ def empty(*shape, **options):
     ({"attn_mask": lambda: empty(8, 8, dtype="int32")}, TypeError, "attn_mask must be bool"),
     ({"is_causal": 0.1}, TypeError, "is_causal must be True or False"),
     ({"scale": float("nan")}, ValueError, "scale must be finite"),
+    ({"scale": 1e300}, ValueError, "scale must be finite"),
+    ({"softcap": 1e300}, ValueError, "finite in float32"),
     ({"scale": lambda: empty(1)}, TypeError, "scale must be a Python number"),
 ])
 def test_wrong_calls(cpu, change, problem, words):

@@ -92,3 +92,12 @@ def test_too_many_tokens_are_a_clear_error(generate, tmp_path):
     save_model(tmp_path, make_weights(), "so")
     done = generate("--tokens", 26)
     assert done.returncode == 1 and "error: the prompt and the new tokens come to 33, and this model takes 32" in done.stderr
+
+
+@pytest.mark.parametrize("kept, flags, words", [(-9, (), "cut short"), (20, (), "cut short"), (None, ("--seed", -1), "at least 0")])
+def test_cut_weights_and_a_negative_seed_are_clear_errors(generate, tmp_path, kept, flags, words):
+    save_model(tmp_path, make_weights(), "so")
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:kept])
+    done = generate("--tokens", 2, *flags)
+    assert done.returncode and words in done.stderr and "Traceback" not in done.stderr

@@ -301,6 +301,7 @@ def test_one_state_for_query_heads_on_two_devices(cpu):
     ({"initial_state": (1, 2, 16, 16), "normalize": True}, ValueError, r"initial_state must be .* \+ 1\] = \(1, 2, 16, 17\)"),
     ({"initial_state": (1, 2, 16, 16), "cu_seqlens": [0, 3, 8]}, ValueError, r"initial_state must be \[sequences"),
     ({"cu_seqlens": [0, 9]}, ValueError, "cu_seqlens must start at 0"),
+    ({"cu_seqlens": [0, 9] * 9999}, ValueError, "^cu_seqlens must start at 0.{,200}$"),
     ({"normalize": 1}, TypeError, "normalize must be True or False"),
     ({"scale": float("inf")}, ValueError, "scale must be finite"),
 ])

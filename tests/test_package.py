@@ -1,10 +1,14 @@
 """The wheel, the tutorial, the gallery and the code in the docs."""
+import pathlib
 import re
 import runpy
 import shutil
+import subprocess
 import zipfile
 
 import pytest
+
+from tinytk.targets import toolchain
 
 from .support import ROOT, run_python
 
@@ -55,3 +59,20 @@ def test_the_gallery(target, kernel):
     assert kernel.name in (ROOT / "docs/tutorial.md").read_text()
     Tensor.manual_seed(0)
     runpy.run_path(str(kernel))
+
+
+@pytest.mark.parametrize("name, cure", [("cache.db", "Delete it"), ("cache.db/within", "writable")])
+@pytest.mark.parametrize("program", [("-m", "tinytk"), ("-c", "import tinytk, tinygrad; tinygrad.Tensor([1.0]).exp().item()")], ids=["check", "any"])
+def test_a_cache_that_cannot_be_used_is_named_with_its_cure(tmp_path, monkeypatch, name, cure, program):
+    (tmp_path / "cache.db").write_bytes(b"not a database" * 99)
+    monkeypatch.setenv("CACHEDB", str(tmp_path / name))
+    monkeypatch.delenv("DEV", raising=False)
+    done = run_python(*program)
+    assert done.returncode == 1 and str(tmp_path / name) in done.stderr.splitlines()[-1] and cure in done.stderr
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b"\xff"), lambda path: path.chmod(0o644)])
+def test_a_damaged_clang_script_is_written_again(tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(toolchain, "cache_dir", tmp_path)
+    damage(pathlib.Path(toolchain.zig_as_clang()))
+    assert "clang version" in subprocess.check_output([toolchain.zig_as_clang(), "--version"], text=True)

@@ -1,4 +1,5 @@
 """examples/train.py: each mixer against plain tinygrad, sampling, checkpoints, sharding and bad input."""
+import argparse
 import codecs
 import contextlib
 import json
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import unicodedata
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -83,6 +85,40 @@ def test_an_interrupted_run_resumes_where_it_stopped(cpu, train, tmp_path, monke
     resumed, printed = train(*flags)
     assert "after step 5" in printed and len(taken) == 12
     np.testing.assert_array_equal(resumed, whole)
+
+
+def test_a_run_resumes_on_its_own_text_or_says_why_not(cpu, train, tmp_path, monkeypatch, capsys):
+    (book := tmp_path / "book.txt").write_text("a rose is a rose. " * 40)
+    whole, _ = train(*SMALL, "--text", book, "--steps", 4)
+    flags = "--checkpoint", (saved := tmp_path / "saved")
+    monkeypatch.chdir(tmp_path)
+    train(*SMALL, *flags, "--text", "book.txt", "--steps", 2)
+    monkeypatch.chdir(ROOT)
+    np.testing.assert_array_equal(train(*flags, "--steps", 4)[0], whole)
+
+    moved, before = book.rename(tmp_path / "moved.txt"), saved.read_bytes()
+    with pytest.raises(SystemExit):
+        train(*flags, "--steps", 5)
+    assert "book.txt, which is gone" in capsys.readouterr().err and saved.read_bytes() == before
+    assert "Resuming" in train(*flags, "--steps", 0, "--generate", 2)[1]
+
+    def warnings(path):
+        script.read_text(argparse.Namespace(text=path, checkpoint=saved), checkpoint.read_progress(saved))
+        return capsys.readouterr().err
+
+    book.write_text("something else. " * 40)
+    assert not warnings(moved) and "has changed" in warnings(None) and "another text" in warnings(book.rename(tmp_path / "other"))
+
+
+def test_a_save_removes_what_a_killed_one_left(cpu, tmp_path):
+    arguments = tmp_path / "saved", checkpoint.Progress(Settings(), {}, [1.0]), {}
+    with pytest.MonkeyPatch.context() as killed, pytest.raises(KeyboardInterrupt):
+        killed.setattr(shutil, "copymode", mock.Mock(side_effect=KeyboardInterrupt))
+        killed.setattr(shutil, "rmtree", mock.Mock())
+        checkpoint.save(*arguments)
+    assert [path.is_dir() for path in tmp_path.iterdir()] == [True]
+    checkpoint.save(*arguments)
+    assert list(tmp_path.iterdir()) == [tmp_path / "saved"]
 
 
 def test_a_sigterm_to_the_whole_group_saves_and_exits(tmp_path):

@@ -1,11 +1,13 @@
 """`python -m tinytk` says what it found, and checks each op once."""
 
 import argparse
+import sqlite3
 import sys
 
 from tinygrad import Device
 
 from . import TargetError, target_for
+from .adapter import compilers
 from .kernels import selfcheck
 from .speed import report
 from .targets.choose import family_of
@@ -14,13 +16,18 @@ from .targets.choose import family_of
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m tinytk", description="Says what it found, and checks each op.")
     parser.add_argument("--speed", action="store_true", help="time each op, and try the paths that are off by default")
-    if parser.parse_args().speed:
-        return report.main()
+    args = parser.parse_args()
+    if (trouble := compilers.cache_problem()) is not None:
+        sys.exit(f"error: {trouble}")
     try:
+        if args.speed:
+            return report.main()
         _describe()
         return int(not _check_ops())
     except TargetError as problem:
         sys.exit(f"error: {problem}")
+    except sqlite3.Error as problem:  # damage deeper in the file
+        sys.exit(f"error: {compilers.cache_advice(problem)}")
 
 
 def _describe() -> None:

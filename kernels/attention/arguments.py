@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +11,7 @@ from tinygrad import Tensor, UOp, dtypes
 
 import tinytk as tk
 
-from ..checks import FP8, as_int32, check_head_dim, check_shape, check_tensors, concrete, int_tensor
+from ..checks import FP8, LARGEST_FACTOR, as_int32, check_head_dim, check_shape, check_tensors, concrete, int_tensor
 from ..packing import check_cu_seqlens
 from .scoring import FARTHEST, Scoring, capped_at
 from .tensors import Closed, Descales, Inputs, Numbering, key_count
@@ -224,8 +223,8 @@ def _number(name: str, given: object) -> float:
 
 
 def softcap(given: float | None) -> tk.Inlined | None:
-    if given is not None and not 0 < _number("softcap", given) < math.inf:
-        raise ValueError(f"softcap must be positive and finite, or None for no cap; got {given}")
+    if given is not None and not 1 / LARGEST_FACTOR <= _number("softcap", given) <= LARGEST_FACTOR:
+        raise ValueError(f"softcap must be positive and finite in float32, or None for no cap; got {given}")
     return None if given is None else capped_at(float(given))
 
 

@@ -6,12 +6,13 @@ import ctypes
 import os
 import platform
 import shutil
+import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tinygrad.device import Compiled, CompileError
-from tinygrad.helpers import CCACHE, diskcache_get, diskcache_put, getenv
+from tinygrad.helpers import CACHEDB, CCACHE, diskcache_get, diskcache_put, getenv
 from tinygrad.renderer.cstyle import ClangRenderer, HIPRenderer, NVCCRenderer
 
 __all__ = ["CompileError"]
@@ -30,6 +31,21 @@ def cached(table: str, source: str, build: Callable[[], bytes]) -> bytes:
         return build()
     binary: bytes = diskcache_get(table, source) or diskcache_put(table, source, build())
     return binary
+
+
+def cache_problem() -> str | None:
+    """Why tinygrad's cache cannot be used, and the cure."""
+    try:
+        diskcache_put("tinytk_probe", "probe", os.getpid())
+    except (OSError, sqlite3.Error) as problem:
+        return cache_advice(problem)
+    return None
+
+
+def cache_advice(problem: Exception) -> str:
+    is_damaged = getattr(problem, "sqlite_errorname", "").startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT"))
+    cure = "Delete it, and it will be made again" if is_damaged else "Make it and its folder writable"
+    return f"tinygrad's cache, {CACHEDB}, cannot be used: {problem}. {cure}; or set CACHEDB to another file"
 
 
 def for_this_cpu(source: str) -> bytes:

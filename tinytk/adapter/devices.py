@@ -39,16 +39,17 @@ def multiprocessors(kind: str, gpu: Any) -> int | None:
     return _cuda_multiprocessors(gpu.cu_device) if kind == "CUDA" else None
 
 
-def when_none_is_usable(problem: Callable[[], Exception]) -> None:
+def when_none_is_usable(problem: Callable[[], Exception | None]) -> None:
     """tinygrad then fails at the first Tensor, before any of our code runs, and says only "no usable devices"."""
     find = Device.get_available_devices
 
     def explained() -> Iterator[str]:
         devices = find()
-        if (first := next(devices, None)) is None:
-            raise problem()
-        yield first
-        yield from devices
+        if (first := next(devices, None)) is not None:
+            yield first
+            yield from devices
+        elif (known := problem()) is not None:
+            raise known
 
     Device.get_available_devices = explained  # type: ignore[method-assign]
 

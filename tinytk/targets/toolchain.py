@@ -38,7 +38,7 @@ def zig_as_clang() -> str | None:
     else:
         name, text = "clang", f'#!/bin/sh\nexec {shlex.quote(zig)} clang "$@"\n'
     script = Path(cache_dir, "tinytk", hashlib.sha256(zig.encode()).hexdigest()[:12], name)
-    if not script.exists():
+    if not os.access(script, os.R_OK | os.X_OK) or script.read_text(errors="replace") != text:
         try:
             script.parent.mkdir(parents=True, exist_ok=True)
             draft = Path(tempfile.mkdtemp(dir=script.parent), script.name)
@@ -67,10 +67,14 @@ def offer_wheels() -> None:
     if (library := _nvrtc_path()) is not None:
         header = next(_in_nvidia_wheels("*/include/cuda_fp16.h"), None)
         compilers.offer_nvrtc(library, header.parents[1] if header else None)
+    devices.when_none_is_usable(_why_no_device)
+
+
+def _why_no_device() -> TargetError | None:
     if _clang() is None:
-        devices.when_none_is_usable(
-            lambda: TargetError(f"no usable devices: {_no_clang()}. An NVIDIA GPU needs the `cuda` extra")
-        )
+        return TargetError(f"no usable devices: {_no_clang()}. An NVIDIA GPU needs the `cuda` extra")
+    problem = compilers.cache_problem()
+    return None if problem is None else TargetError(f"no usable devices: {problem}")
 
 
 def require_clang() -> str:
