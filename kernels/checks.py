@@ -23,7 +23,7 @@ _LAYOUTS = {True: "[batch, heads, time, dim]", False: "[batch, time, heads, dim]
 def check_tensors(also: tuple[DType, ...] = (), /, **tensors: object) -> None:
     """Each is a float of 16 or 32 bits, or has one of the dtypes in `also`."""
     allowed = [*also, *FLOATS, dtypes.weakfloat]
-    in_words = " or ".join(["bfloat16, float16 or float32", *(str(dtype).removeprefix("dtypes.") for dtype in also)])
+    in_words = "".join(f"{str(dtype).removeprefix('dtypes.')}, " for dtype in also) + "bfloat16, float16 or float32"
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tinygrad Tensor, got {type(tensor).__name__}")

@@ -166,7 +166,7 @@ def empty(*shape, **options):
 
 @pytest.mark.parametrize("change, problem, words", [
     ({"q": np.zeros((1, 4, 8, 16))}, TypeError, "q must be a tinygrad Tensor, got ndarray"),
-    ({"k": lambda: empty(1, 2, 8, 16, dtype="int32")}, TypeError, "k must be bfloat16, float16 or float32"),
+    ({"k": lambda: empty(1, 2, 8, 16, dtype="int32")}, TypeError, "k must be fp8e4m3, fp8e5m2, bfloat16, float16 or float32"),
     ({"q": lambda: empty(8, 16)}, ValueError, "4 axes"),
     ({"k": lambda: empty(2, 2, 8, 16)}, ValueError, "k must have q's batch size"),
     ({"k": lambda: empty(1, 2, 8, 32)}, ValueError, "k must have q's head dim"),

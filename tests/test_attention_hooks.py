@@ -29,6 +29,7 @@ from .support import (
 )
 
 # isort: split
+import tinygrad
 from tinygrad import Tensor, TinyJit, dtypes
 
 FP8 = dtypes.fp8e4m3
@@ -146,8 +147,31 @@ def test_a_block_mask_is_sorted_once(cpu):
     q, mask = tensor(randn(1, 1, 300, 16)), BlockMask(lambda b, h, row, col: col <= row, 1, 1, 300, 300)
     first, second = (kernels_run(*flash_attention(q, q, q, mask_mod=mask).sum().gradient(q)) for _ in range(2))
     assert first.count("tk_attention_list") == 2 and not {"tk_attention_classify", "tk_attention_list"} & set(second)
-    with pytest.raises(ValueError, match=r"is for .* \(1, 1, 300, 300\), not \(1, 1, 200, 300\)"):
+    with pytest.raises(ValueError, match=r"is for .* \(None, None, 300, 300\), not \(1, 1, 200, 300\)"):
         flash_attention(q[:, :, :200], q, q, mask_mod=mask)
+
+
+def test_a_block_mask_keeps_what_its_function_read(cpu):
+    q, flags = tensor(randn(2, 1, 300, 16)), Tensor([1] * 150 + [0] * 150).realize()
+    masks = [BlockMask(lambda b, h, row, col: (abs(row - col) < reach) & (flags[col] == 1), None, None, 300, 300) for reach in (10, 200)]
+    want = flash_attention(q, q, q, mask_mod=lambda b, h, row, col: (abs(row - col) < 10) & (col < 150)).numpy()
+    for _ in range(2):
+        assert error(flash_attention(q, q, q, mask_mod=masks[0]), want) < 1e-6
+        flags.assign(Tensor([1] * 300)).realize()
+    with pytest.raises(ValueError, match="batch and heads if mask_mod uses them"):
+        BlockMask(lambda batch, h, row, col: col <= batch, None, 1, 300, 300)
+
+
+def test_a_block_mask_may_be_made_inside_a_function(cpu):
+    q = tensor(randn(1, 1, 300, 16))
+    attend = tinygrad.function(lambda q: flash_attention(q, q, q, mask_mod=BlockMask(lambda b, h, row, col: col <= row, 1, 1, 300, 300)))
+    assert error(attend(q), flash_attention(q, q, q, is_causal=True).numpy()) < 1e-6
+
+
+def test_functions_of_constants_tensors_and_variables(cpu):
+    q, log_gain, limit = tensor(randn(1, 1, 20, 16)), tensor([0.3]), tinygrad.Variable("limit", 1, 20).bind(7)
+    got = flash_attention(q, q, q, score_mod=lambda s, *_: s * tk.exp(log_gain[0]) * tk.log(2.0), mask_mod=lambda b, h, row, col: col < limit)
+    assert error(got, flash_attention(q, q[:, :, :7], q[:, :, :7], scale=math.exp(0.3) * math.log(2) / 4).numpy()) < 1e-5
 
 
 def test_a_block_that_is_left_whole_is_not_masked(cpu):
@@ -179,7 +203,7 @@ def test_a_tensors_gradient_runs_only_if_it_is_used(cpu):
 
 FUNCTIONS = ["xp.exp(x)", "xp.exp2(x)", "xp.log(x * x + 1)", "xp.log2(3 + x)", "xp.sqrt(3 + x)", "xp.cos(x) / (x + 4)", "abs(-x) - x**3", "(x + 3)**-2",
              "(x + 3)**x", "2.0**x", "xp.maximum(x, x * x)", "xp.minimum(0.1, x)", "xp.where(x > 0, x * x, 1.0)", "xp.floor(x * 3) * x", "xp.rsqrt(x + 3)",
-             "xp.sigmoid(x)", "xp.erf(x)", "xp.tanh(x) + xp.sin(x)"]
+             "xp.sqrt(xp.maximum(x, 0.0))", "1 / (1 + xp.exp(-60 * x))", "xp.sigmoid(x)", "xp.erf(x)", "xp.tanh(x) + xp.sin(x)"]
 
 
 @pytest.mark.parametrize("text", FUNCTIONS)
@@ -212,6 +236,10 @@ TABLE = Tensor.empty(2, 8, device="CPU")
     ({"score_mod": lambda s, b, h, row, col: s if row > col else 0.0}, "tinytk.where"),
     ({"score_mod": lambda s, b, h, row, col: math.exp(s)}, "in place of math's"),
     ({"score_mod": lambda s, b, h, row, col: s + [1.0, 2.0][h]}, "a Tensor in place of a list"),
+    ({"score_mod": lambda s, b, h, row, col: s + np.zeros(2)[h]}, "they index Tensors"),
+    ({"score_mod": lambda s, b, h, row, col: np.tanh(s)}, "tinytk's functions"),
+    ({"score_mod": lambda s, b, h, row, col: Tensor.tanh(s)}, "tinytk's functions"),
+    ({"mask_mod": lambda b, h, row, col: (col <= row) | (h in {0, 1})}, "no set or dict"),
     ({"score_mod": lambda s, b, h, row, col: s & 1}, "float"),
     ({"score_mod": lambda s, row, col: s}, r"must take \(score, batch, head, row, col\)"),
     ({"mask_mod": lambda b, h, row, col: row - col}, "must return bool, but this is int"),

@@ -33,6 +33,12 @@ def test_an_epilogue_of_the_column_alone_suits_any_batches(native, a_shape, b_sh
              lambda xp, a, b, bias, gain: gated(xp, a @ b + bias, gain, 0.5), inputs, F16)
 
 
+def test_a_sum_beyond_float16_has_a_gradient_through_an_epilogue_that_shrinks_it(native):
+    a, b = tensor(np.full((4, 16), 100.0), F16), tensor(np.full((16, 4), 50.0), F16)
+    (grad,) = matmul(a, b, epilogue=lambda x, row, col: tk.sqrt(x)).sum().gradient(a)
+    assert error(grad, np.full((4, 16), 4 * 50 / (2 * 80000**0.5))) < 2e-3
+
+
 def test_it_is_all_one_kernel_and_a_float32_result_is_not_rounded(main_target):
     a, b, bias = (rounded(randn(*shape), BF16) for shape in ((20, 32), (32, 16), (16,)))
     given = tensor(a, BF16), tensor(b, BF16)

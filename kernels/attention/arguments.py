@@ -135,8 +135,8 @@ def packing(cu_seqlens: object, cu_seqlens_k: object, q: Tensor, k: Tensor) -> t
     of_queries = check_cu_seqlens(cu_seqlens, batch, q.max_shape[2], q)
     of_keys = check_cu_seqlens(cu_seqlens_k, batch, k.max_shape[2], q, name="cu_seqlens_k")
     if of_queries is None or of_keys is None or of_queries.shape != of_keys.shape:
-        entries = "None" if of_queries is None else of_queries.shape[0]
-        raise ValueError(f"cu_seqlens_k needs a cu_seqlens with as many entries, for the queries; got {entries}")
+        entries = "none" if of_queries is None else of_queries.shape[0]
+        raise ValueError(f"cu_seqlens_k needs a cu_seqlens with as many entries, for the queries; it has {entries}")
     return of_queries, of_keys
 
 

@@ -31,7 +31,7 @@ class _Options(TypedDict, total=False):
     block_table: Tensor | None
     cu_seqlens_k: Tensor | Sequence[int] | None
     score_mod: Callable[..., Any] | None
-    mask_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | BlockMask | None
     q_descale: Tensor | None
     k_descale: Tensor | None
     v_descale: Tensor | None
@@ -79,7 +79,7 @@ def flash_attention(
     block_table: Tensor | None = None,
     cu_seqlens_k: Tensor | Sequence[int] | None = None,
     score_mod: Callable[..., Any] | None = None,
-    mask_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | BlockMask | None = None,
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
@@ -110,7 +110,10 @@ def flash_attention(
         warn_if_swapped(heads, length, head_first)
     left, right = arguments.window(window)
     dropout = arguments.dropout(dropout_p)
-    inlined_score, inlined_mask, closed = arguments.hooks(score_mod, mask_mod)
+    sorted_mask, mask_function = (mask_mod._sorted, None) if isinstance(mask_mod, BlockMask) else (None, mask_mod)  # noqa: SLF001
+    inlined_score, inlined_mask, closed = arguments.hooks(score_mod, mask_function)
+    if sorted_mask is not None:
+        inlined_mask, closed = sorted_mask.function, sorted_mask.with_tensors(closed)
     scoring = Scoring(
         scale=scale_or_default(scale, dim),
         left=left,
@@ -133,8 +136,8 @@ def flash_attention(
     numbering = arguments.numbering(q, k, v) if inlined_score or inlined_mask else None
     inputs = Inputs(q, k, v, mask, offset, seeds, key_bounds, closed, numbering)
     inputs = inputs._replace(descales=arguments.descales(inputs, Descales(q_descale, k_descale, v_descale)))
-    if isinstance(mask_mod, BlockMask) and bounds is None and table is None:
-        inputs = mask_mod._blocks.given_to(inputs, scoring)  # noqa: SLF001
+    if sorted_mask is not None and bounds is None and table is None:
+        inputs = sorted_mask.with_lists(inputs, scoring)
     results = attention(inputs, arguments.sinks(sinks, heads), bounds, table, scoring=scoring, with_lse=return_lse)
 
     def laid_out_as_given(x: Tensor) -> Tensor:

@@ -68,7 +68,8 @@ def finished_matmul(a: Tensor, b: Tensor, extras: Extras[Tensor], *, options: Op
     """The operands have the same batches, or b has none. With fp8, neither has."""
     shape, epilogue = (*a.shape[:-1], b.shape[-1]), options.epilogue
     keeps_input = epilogue is not None and _gradients_need_input(epilogue, len(extras.closed))
-    outputs = Results(tk.Output(shape, options.dtype), tk.Output(shape, options.dtype) if keeps_input else None)
+    kept_dtype = dtypes.float32 if options.dtype == dtypes.float16 else options.dtype  # a sum may be out of range
+    outputs = Results(tk.Output(shape, options.dtype), tk.Output(shape, kept_dtype) if keeps_input else None)
     if options.fp8 is not None:
         found = _quantized_product(outputs, a, b, extras, options)
     elif a.dtype in FP8:

@@ -41,6 +41,7 @@ PARTIALS: dict[str, Partials] = {
     **dict.fromkeys(("pos", "cast"), lambda y, x: (1.0,)),
     **dict.fromkeys(("floor", "trunc", "round"), lambda y, x: (0.0,)),
 }
+_UNBOUNDED = {"truediv", "pow", "exp", "exp2", "log", "log2", "sqrt", "rsqrt"}  # their partials may be infinite
 
 
 def tangent(name: str, result: Any, operands: Sequence[Any], tangents: Sequence[Any | None]) -> Any:
@@ -48,8 +49,15 @@ def tangent(name: str, result: Any, operands: Sequence[Any], tangents: Sequence[
     if name == "where":
         return where(operands[0], *(0.0 if each is None else each for each in tangents[1:]))
     pairs = zip(PARTIALS[name](result, *operands), tangents, strict=True)
-    first, *others = (_times(partial, each) for partial, each in pairs if each is not None)
+    times = _guarded_times if name in _UNBOUNDED else _times
+    first, *others = (times(partial, each) for partial, each in pairs if each is not None)
     return sum(others, start=first)
+
+
+def _guarded_times(partial: Any, tangent: Any) -> Any:
+    """Zero times infinity is zero, so that an input which `where` or `maximum` holds still has no gradient."""
+    product = _times(partial, tangent)
+    return product if isinstance(tangent, float) else where((partial == 0) | (tangent == 0), 0.0, product)
 
 
 def _times(a: Any, b: Any) -> Any:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import os
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +18,9 @@ from ..ir.scalar import Scalar, integer, scalar
 from . import derivatives
 from .functions import apply, where
 from .global_memory import Global
-from .symbols import Node, Recording, Symbol
+from .symbols import Node, Recording, Symbol, listening
+
+_TINYGRAD = os.path.dirname(inspect.getfile(Tensor)) + os.sep
 
 
 @dataclass(frozen=True)
@@ -118,21 +122,40 @@ def inline(function: Callable[..., Any], result: DType, /, **arguments: DType) -
     _check_parameters(function, list(arguments))
     recording = Recording()
     given = [recording.add(Node("argument", dtype, detail=i)) for i, dtype in enumerate(arguments.values())]
-    with deferring_to(Symbol, recording.indexed):
-        returned = function(*given)
+    with deferring_to(Symbol, recording.indexed), listening(recording):
+        returned = _called(function, given)
     try:
         symbol = recording.symbol(returned)
     except KernelError as problem:
         raise KernelError(
             f"the function's result is wrong: {problem.args[0].splitlines()[0]}", _start_of(function)
         ) from None
-    if (symbol.dtype == dtypes.bool) != (result == dtypes.bool) or dtypes.is_float(symbol.dtype) != dtypes.is_float(
-        result
-    ):
+    if _kind(symbol.dtype) != _kind(result):
         is_computed = returned is symbol and not any(symbol is each for each in given)
         problem_text = f"the function must return {result.name}, but this is {symbol.dtype.name}"
         raise KernelError(problem_text, symbol.line if is_computed else _start_of(function))
     return _ending_at(list(recording.symbols), symbol._number), tuple(recording.tensors)
+
+
+def _called(function: Callable[..., Any], given: Sequence[Symbol]) -> Any:
+    """numpy and tinygrad refuse a Symbol in their own words, and at their own lines."""
+    try:
+        return function(*given)
+    except (KernelError, TypeError, RuntimeError, IndexError) as problem:
+        start = _start_of(function)
+        lines = [x.lineno for x in traceback.extract_tb(problem.__traceback__) if start and x.filename == start.file]
+        is_placed = isinstance(problem, KernelError) and not problem.where.file.startswith(_TINYGRAD)
+        if start is None or not lines or is_placed:
+            raise
+        raise KernelError(
+            f"{str(problem).splitlines()[0].rstrip('.')}. The arguments stand for single elements: they take the "
+            "operators and tinytk's functions, and they index Tensors",
+            Location(start.file, lines[-1] or start.line),
+        ) from problem
+
+
+def _kind(dtype: DType) -> tuple[bool, bool]:
+    return dtype == dtypes.bool, dtypes.is_float(dtype)
 
 
 def _check_parameters(function: Callable[..., Any], names: list[str]) -> None:

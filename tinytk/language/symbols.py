@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
-from tinygrad import Tensor, dtypes
+from tinygrad import Tensor, UOp, dtypes
 from tinygrad.dtype import DType, strong_dtype
 
 from ..errors import KernelError, author_line
@@ -21,6 +23,7 @@ from ..ir.variables import element_variable
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
+_listening: ContextVar[Recording | None] = ContextVar("tinytk_recording", default=None)
 
 
 class Node(NamedTuple):
@@ -62,7 +65,8 @@ class Recording:
     def call(self, name: str, *operands: object, detail: object = None) -> Symbol:
         symbols = [self.symbol(x) for x in operands]
         node = Node(name, dtypes.void, tuple(x._number for x in symbols), detail)
-        stand_in = node.computed(*(x._value for x in symbols))
+        with listening(None):
+            stand_in = node.computed(*(x._value for x in symbols))
         return self.add(node._replace(dtype=dtype_of(stand_in)), stand_in)
 
     def symbol(self, x: object) -> Symbol:
@@ -70,6 +74,8 @@ class Recording:
             if x._origin is not self:
                 raise KernelError("this value was kept from an earlier call of the function, and holds only there")
             return x
+        if isinstance(x, UOp):  # a bound Variable
+            x = Tensor(x)
         if isinstance(x, Tensor) and x.numel() == 1:
             return self.symbol(self.indexed(x, (0,) * x.ndim))
         if isinstance(x, Tensor | _Indexed):
@@ -122,6 +128,15 @@ class Symbol(Operators["Symbol"]):
 
     __float__ = __index__
 
+    def __hash__(self) -> NoReturn:
+        raise KernelError("this value is known only when the kernel runs, so no set or dict has it. Index a Tensor")
+
+    def __bool__(self) -> NoReturn:
+        raise KernelError(
+            "this value is known only when the kernel runs, so if, while, in, and, or, not, min and max cannot use it. "
+            "Use tinytk.where(), & | ~, or tinytk.minimum() and maximum()"
+        )
+
     def __getitem__(self, key: object) -> NoReturn:
         raise KernelError("this stands for one element, so it cannot be indexed")
 
@@ -151,14 +166,25 @@ class _Indexed(Operators[Symbol]):
         return self._origin.symbol(self)  # which refuses it
 
 
+@contextlib.contextmanager
+def listening(recording: Recording | None) -> Iterator[None]:
+    """It also records the element-wise functions whose operands are all numbers or Tensors."""
+    token = _listening.set(recording)
+    try:
+        yield
+    finally:
+        _listening.reset(token)
+
+
 def recorded(function: Function) -> Function:
     """For an element-wise function of the language. inlined.py must know its derivative."""
 
     @functools.wraps(function)
     def record_or_compute(*operands: Any, **named: Any) -> Any:
-        if (symbol := next((x for x in operands if isinstance(x, Symbol | _Indexed)), None)) is None:
+        recording = next((x._origin for x in operands if isinstance(x, Symbol | _Indexed)), _listening.get())
+        if recording is None:
             return function(*operands, **named)
-        return symbol._origin.call(function.__name__, *operands)
+        return recording.call(function.__name__, *operands)
 
     _FUNCTIONS[function.__name__] = record_or_compute
     return cast(Function, record_or_compute)
