@@ -340,6 +340,57 @@ def between() -> Iterator[Case]:
         yield replace(case, group="between", shape=case.name, like=case.group)
 
 
+def of_real_models() -> Iterator[Case]:
+    """What models ask for at small batches and ragged lengths, which the other groups' shapes are not."""
+    causal = [
+        (1, 32, 8, 512, 128),  # Llama-3-8B
+        (1, 32, 8, 2047, 128),
+        (4, 32, 8, 1000, 64),  # Llama-3.2-1B
+        (1, 28, 4, 4096, 128),  # Qwen2.5-7B
+        (2, 14, 2, 777, 64),  # Qwen2.5-0.5B
+        (8, 9, 3, 2048, 64),  # SmolLM2-135M
+        (64, 12, 12, 256, 64),  # GPT-2
+        (2, 32, 32, 2048, 96),  # Phi-3
+        (1, 16, 16, 4096, 192),  # DeepSeek-V2-Lite's keys
+        (2, 8, 1, 2048, 256),  # Gemma-2B
+        (1, 16, 8, 4096, 256),  # Gemma-2-9B
+    ]
+    unmasked = [
+        (128, 12, 12, 197, 64),  # ViT-B/16
+        (32, 16, 16, 257, 80),  # ViT-H/14
+        (32, 16, 16, 512, 64),  # BERT-large
+        (8, 20, 20, 1500, 64),  # Whisper-large
+        (2, 10, 10, 4096, 64),  # SDXL
+        (1, 24, 24, 4608, 128),  # FLUX.1
+    ]
+    caches = [(1, 32, 8, 2048, 128), (64, 32, 8, 512, 128), (8, 28, 4, 5000, 128), (4, 32, 8, 1000, 64)]
+    products = [
+        (512, 512, 512),
+        (4096, 64, 4096),  # LoRA, down
+        (4096, 4096, 64),  # and up
+        (16, 14336, 4096),  # Llama-3-8B
+        (128, 4096, 4096),
+        (512, 14336, 4096),
+        (2047, 4096, 14336),
+        (2047, 1024, 4096),
+        (4000, 8192, 2048),  # Llama-3.2-1B
+        (1554, 4864, 896),  # Qwen2.5-0.5B
+        (16384, 576, 1536),  # SmolLM2-135M
+        (25216, 2304, 768),  # ViT-B/16
+        (12000, 1280, 5120),  # Whisper-large
+        (300, 768, 2048),  # an expert of Qwen3-30B-A3B
+        (4096, 50304, 768),  # GPT-2's classes
+    ]
+    cases = [
+        *(attention(*shape, causal=shape in causal) for shape in (*causal, *unmasked)),
+        *itertools.starmap(decode, caches),
+        *itertools.starmap(matmul, products),
+        *itertools.starmap(linear, [(4, 2048, 16, 64), (1, 4000, 16, 128)]),
+        *itertools.starmap(swiglu, [(512, 14336), (1554, 4864)]),
+    ]
+    return (replace(case, group="models", shape=case.name, like=case.group) for case in cases)
+
+
 def all_cases() -> Iterator[Case]:
     dense = [
         attention(*shape, causal=False)
@@ -371,6 +422,7 @@ def all_cases() -> Iterator[Case]:
         fp8_matmul(*sizes, *kind) for kind in (("tensor", False), ("row", False), ("row", True)) for sizes in products
     )
     yield from between()
+    yield from of_real_models()
     yield from ten_times_longer()
 
 

@@ -53,6 +53,11 @@ def _flex(q: Any, k: Any, v: Any, score_mod: Any = None, mask_mod: Any = None, i
     return _compiled_flex()(q, k, v, score_mod=score_mod, block_mask=_BLOCK_MASKS.get(key), kernel_options=options)
 
 
+def _decode(backend: Any, q: Any, k: Any, v: Any, is_causal: bool, q_offset: int) -> Any:
+    """The one query stands last, so it sees every key."""
+    return _attention(backend, q, k, v, is_causal=False)
+
+
 def _imported(module: str, name: str, **fixed: Any) -> Callable[..., Any]:
     """These take [batch, time, heads, dim] only."""
     return lambda *inputs, head_first=False, **named: operator.attrgetter(name)(importlib.import_module(module))(
@@ -63,6 +68,10 @@ def _imported(module: str, name: str, **fixed: Any) -> Callable[..., Any]:
 PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     "attention": {"cuDNN": functools.partial(_attention, SDPBackend.CUDNN_ATTENTION)},
     **{target: {"FlashAttention-2": functools.partial(_attention, SDPBackend.FLASH_ATTENTION)} for target in FORCED},
+    "decode": {
+        "cuDNN": functools.partial(_decode, SDPBackend.CUDNN_ATTENTION),
+        "FlashAttention-2": functools.partial(_decode, SDPBackend.FLASH_ATTENTION),
+    },
     "hgrn": {f"FLA {kind}": _imported("fla.ops.hgrn", f"{kind}_hgrn") for kind in ("chunk", "fused_recurrent")},
     "linear": {
         f"FLA {kind}": _imported("fla.ops.linear_attn", f"{kind}_linear_attn", normalize=False)

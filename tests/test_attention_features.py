@@ -1,5 +1,6 @@
 """Caches, windows, packing, sinks, caps, dropout and the switch."""
 import contextlib
+import functools
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from tinytk.kernels import flash_attention, replace_tinygrad_attention
 from tinytk.kernels.attention import reference
 from tinytk.sim import strand
 
-from .support import BF16, F16, F32, array, check_op, error, kernels_run, randn, running_on, tensor
+from .support import BF16, F16, F32, GPU, array, check_op, error, kernels_run, randn, running_on, tensor
 from .test_attention import check, qkv
 
 # isort: split
@@ -236,3 +237,13 @@ def test_wrong_calls(cpu, options, problem, words):
     x = tensor(randn(2, 2, 8, 8), F32)
     with pytest.raises(problem, match=words):
         flash_attention(x, x, x, **{name: value() if callable(value) else value for name, value in options.items()})
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"deterministic": True}, {"cu_seqlens": [0, 10, 60]}], ids=str)
+@pytest.mark.parametrize("run", ["sim:sm_90", "sim:gfx1100", *GPU])
+def test_backward_divides_a_group_of_heads_among_jobs_when_there_are_few(run, options):
+    inputs = {"q": randn(1, 12, 70, 32), "k": randn(1, 1, 70, 32), "v": randn(1, 1, 70, 48)}
+    with running_on(run):
+        check_op(functools.partial(flash_attention, **options), functools.partial(reference.flash_attention, **options), inputs)
+        q, k, v = (tensor(x, BF16) for x in inputs.values())
+        assert "tk_attention_sum_splits" in kernels_run(*flash_attention(q, k, v, **options).sum().gradient(k))

@@ -8,6 +8,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..checks import gradient_dtype
+from ..sizes import at_least
 from . import work
 from .jobs import Jobs
 from .scores import Patch
@@ -16,6 +17,8 @@ from .softmax_backward import SoftmaxGradient
 from .sweeps import KeyBlock, Queries, pipeline, sweep_queries
 from .tensors import WHOLE, Inputs, KeyGrads, runtime_axes
 from .tiles import COPIED_ROWS, backward_tiles, head_span, padded, query_backward_tiles, widest_head
+
+_SUMMED_ROWS = 16
 
 
 def operand_dtype(
@@ -32,10 +35,11 @@ def _operations(*arguments: object, scoring: Scoring) -> int:
     return count(*arguments, scoring=scoring)
 
 
-@tk.kernel(independent=2, whole=WHOLE, runtime=runtime_axes(stats=(0, 3)), operations=_operations)
+@tk.kernel(independent=2, whole=WHOLE, runtime=runtime_axes(stats=(0, 3), parts=(0, 2, 3)), operations=_operations)
 def attention_backward(
     ker: tk.Block,
-    grads: KeyGrads[tk.Global],
+    grads: KeyGrads[tk.Global] | None,
+    parts: KeyGrads[tk.Global] | None,
     dq_sum: tk.Global | None,
     do: tk.Global,
     stats: tk.Global,
@@ -47,20 +51,23 @@ def attention_backward(
     """dv = p.T @ do,  dk = scale * ds.T @ q,  dq_sum += ds @ k.
 
     A job holds a block of keys, and sweeps the queries of each head that reads them, with five products a step.
-    Jobs add into `dq_sum` atomically.
+    Jobs add into `dq_sum` atomically. With `parts` in place of `grads`, jobs divide those heads too.
     """
     q, k, v = inputs.q, inputs.k, inputs.v
     dtype = operand_dtype(ker.target, scoring, inputs, do)
     tile = ker.choose(*backward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(inputs.mask), scoring.has_hooks))
     ker.launch(tile.warps)
     jobs = Jobs(ker, scoring, inputs, cu_seqlens)
-    for first, cols in jobs.by_keys(tile.cols):
+    out, is_split = grads or parts, parts is not None
+    assert out is not None
+    splits = at_least(out.k.shape[3], 1) if is_split else 1
+    for first, cols, split in jobs.by_keys_and_splits(tile.cols, splits):
         key_grads = ker.zeros(tile.cols, head_span(k).size)
         value_grads = ker.zeros(tile.cols, head_span(v).size)
         own_keys = padded(first.of_seen_keys(k), dtype)[cols]
         own_values = padded(first.of_seen_keys(v), dtype)[cols]
         with ker.fetch(own_keys, own_values, stages=tile.held_stages) as (keys, values):
-            for scores in jobs.heads_of_group(first):
+            for scores in jobs.heads_of_group(first, split if is_split else 0, splits):
                 softmax = SoftmaxGradient(scores, stats)
                 queries = Queries(
                     q=padded(scores.of_queries(q), dtype),
@@ -78,8 +85,22 @@ def attention_backward(
                         products, weight_grads, Patch(rows, cols, transposed=True), row_stats
                     ),
                 )
-        first.of_keys(grads.v)[cols, head_span(v)] = value_grads
-        first.of_keys(grads.k)[cols, head_span(k)] = key_grads * scoring.scale
+        own = cols, *[split] * is_split
+        first.of_keys(out.v)[*own, head_span(v)] = value_grads
+        first.of_keys(out.k)[*own, head_span(k)] = key_grads * scoring.scale
+
+
+@tk.kernel(independent=2, runtime={"grads": (0, 2), "parts": (0, 2, 3)})
+def attention_sum_splits(ker: tk.Block, grads: KeyGrads[tk.Global], parts: KeyGrads[tk.Global]) -> None:
+    """grads = the sum of parts, [batch, key heads, keys, splits, dim], in a fixed order."""
+    batches, heads, keys, splits, _ = parts.k.shape
+    for batch, head, rows in ker.work(batches, heads, tk.blocks(keys, _SUMMED_ROWS), persistent=False):
+        totals = [ker.zeros(rows.size, head_span(x).size, wide=4) for x in grads]
+        for split in ker.range(splits):
+            for total, x in zip(totals, parts, strict=True):
+                total += ker.load(x[batch, head, rows, split, head_span(x)], wide=4)
+        for total, x in zip(totals, grads, strict=True):
+            x[batch, head, rows, head_span(x)] = total
 
 
 @tk.kernel(independent=2, runtime=(0, 2))

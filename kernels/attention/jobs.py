@@ -84,10 +84,11 @@ class Jobs:
             with self._ker.when(cols.start < sequence.length):
                 yield self.scores(sequence.number, key_head * self._group), cols, split
 
-    def heads_of_group(self, first: Scores) -> Iterator[Scores]:
-        """A loop over the heads that share a key head."""
-        for member in self._ker.range(self._heads // self._key_heads):
-            head = first.head + member
+    def heads_of_group(self, first: Scores, split: tk.Int = 0, splits: tk.Int = 1) -> Iterator[Scores]:
+        """A loop over the heads that share a key head, or over one of `splits` equal parts of them."""
+        share = self._heads // self._key_heads // splits
+        for member in self._ker.range(share):
+            head = first.head + split * share + member
             yield replace(first, head=head, seed=self._seed(first.batch, head))
 
     def scores(self, number: tk.Int, head: tk.Int) -> Scores:

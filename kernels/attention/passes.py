@@ -12,7 +12,13 @@ import tinytk as tk
 from ..closed import gradient_outputs
 from ..repack import loadable
 from .arguments import check_differentiable
-from .backward import attention_backward, attention_finish, attention_query_backward, operand_dtype
+from .backward import (
+    attention_backward,
+    attention_finish,
+    attention_query_backward,
+    attention_sum_splits,
+    operand_dtype,
+)
 from .bias_backward import attention_bias_backward, attention_sink_backward
 from .closed_backward import attention_closed_backward
 from .decode import in_parts
@@ -21,7 +27,7 @@ from .scoring import Scoring, is_bias
 from .skipping import with_visits
 from .softmax_backward import attention_prepare, empty_stats
 from .tensors import Closed, Inputs, KeyGrads, Outputs
-from .tiles import WIDEST_USUAL_HEAD, dq_sum_order, widest_head
+from .tiles import WIDEST_USUAL_HEAD, dq_sum_order, group_splits, widest_head
 from .wide_backward import attention_wide_backward, attention_wide_query_backward
 
 
@@ -124,14 +130,26 @@ def _token_gradients(like: Inputs[Tensor], operands: _Operands, scoring: Scoring
     if widest_head(like.k, like.v) > WIDEST_USUAL_HEAD:
         (key_grads,) = attention_wide_backward(outputs, *listed(by_keys=True), scoring=scoring)
         (dq,) = attention_wide_query_backward(tk.Output.like(q), *listed(by_keys=False), scoring=scoring)
-    elif scoring.deterministic:
-        (key_grads,) = attention_backward(outputs, None, *listed(by_keys=True), scoring=scoring)
+        return dq, key_grads
+    parts = _split_outputs(like, scoring)
+    destinations = (outputs, None) if parts is None else (None, parts)
+    if scoring.deterministic:
+        (key_grads,) = attention_backward(*destinations, None, *listed(by_keys=True), scoring=scoring)
         (dq,) = attention_query_backward(tk.Output.like(q), *listed(by_keys=False), scoring=scoring)
     else:
         zeros = tk.Output(q.shape, dtypes.float32, zeroed=True, order=dq_sum_order(tk.target_for(q.device)))
-        key_grads, dq_sum = attention_backward(outputs, zeros, *listed(by_keys=True), scoring=scoring)
+        key_grads, dq_sum = attention_backward(*destinations, zeros, *listed(by_keys=True), scoring=scoring)
         (dq,) = attention_finish(tk.Output.like(q), dq_sum, scale=scoring.scale)
-    return dq, key_grads
+    return dq, key_grads if parts is None else attention_sum_splits(outputs, key_grads)[0]
+
+
+def _split_outputs(like: Inputs[Tensor], scoring: Scoring) -> KeyGrads[tk.Output] | None:
+    batch, key_heads, keys, _ = like.k.max_shape
+    group, is_causal = like.q.max_shape[1] // max(key_heads, 1), scoring.right is not None and scoring.left is None
+    splits = group_splits(tk.target_for(like.q.device), batch * key_heads, keys, group, is_triangular=is_causal)
+    if splits == 1:
+        return None
+    return KeyGrads(*(tk.Output((*x.shape[:3], splits, x.shape[3]), dtypes.float32) for x in (like.k, like.v)))
 
 
 def _closed_gradients(operands: _Operands, scoring: Scoring) -> Closed[Any] | None:

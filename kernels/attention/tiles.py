@@ -92,6 +92,15 @@ def backward_tiles(target: tk.Target, dim: int, heavy: bool, hooked: bool) -> li
     return [Tiles(64, 128, 8, 2), Tiles(32, 128, 8, 2, lean=True), Tiles(32, 128, 8, 1), *small]
 
 
+def group_splits(target: tk.Target, key_heads: int, keys: int, group: int, *, is_triangular: bool) -> int:
+    """Among how many jobs backward divides the heads that share keys, to fill the GPU. `key_heads` is the total."""
+    jobs = key_heads * ceildiv(keys, 128)
+    wanted = target.multiprocessors * (1.8 if is_triangular else 0.9) if target.is_gpu else 0
+    return next(
+        (splits for splits in range(1, group) if group % splits == 0 and jobs * splits >= wanted), max(group, 1)
+    )
+
+
 class WideTiles(NamedTuple):
     held: int  # tokens whose gradient a job finds
     swept: int  # tokens of the other kind, in each step
