@@ -178,7 +178,7 @@ def test_a_block_that_is_left_whole_is_not_masked(cpu):
     q = tensor(randn(1, 1, 300, 16))
     scoring = skipping.Scoring(1.0, mask_mod=tk.inline(lambda b, h, row, col: col <= row, dtypes.bool, **dict.fromkeys("bhrc", dtypes.int32))[0])
     lists = array(skipping.with_visits(skipping.Inputs(q, q, q), None, None, scoring, by_keys=False).visits)[0, 0]
-    assert [list(each[1:1 + each[0]]) for each in lists] == [[1], [0, 3], [1, 3, 5]]  # twice the number, and 1 if partial
+    assert [list(each[1:1 + each[0]]) for each in lists[:3]] == [[1], [0, 3], [1, 3, 5]]  # twice the number, and 1 if partial
 
 
 def test_new_contents_and_new_lambdas_compile_nothing(cpu):

@@ -185,9 +185,12 @@ def test_only_the_first_columns_of_k_are_taken_for_it(cpu):
     check(inputs | {"v": inputs["k"][..., 32:]}, given=given | {"v": given["k"][..., 32:]})
 
 
-def test_latent_heads_have_no_gradient(cpu):
-    q, k = Tensor.empty(1, 1, 20, 257), Tensor.empty(1, 1, 20, 257)
-    with pytest.raises(ValueError, match="gradient only for head dims up to 256, got 257 for q and 64 for v"):
+def test_latent_heads_have_a_gradient_up_to_512(cpu):
+    q, k = (tensor(randn(1, 1, 20, 288)) for _ in "qk")
+    shared, apart = (flash_attention(q, k, v).square().sum().gradient(k)[0].numpy() for v in (k[..., :64], k[..., :64] * 1.0 + 1e-30))
+    assert error(shared, apart) < 1e-5
+    q, k = Tensor.empty(1, 1, 20, 513), Tensor.empty(1, 1, 20, 513)
+    with pytest.raises(ValueError, match="gradient only for head dims up to 512, got 513 for q and 64 for v"):
         flash_attention(q, k, k[..., :64]).sum().gradient(q)
 
 

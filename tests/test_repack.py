@@ -77,8 +77,8 @@ def test_which_of_attentions_operands_are_copied(operands, copied):
     assert copies(operands, op=flash_attention) == copied
 
 
-@pytest.mark.parametrize("target, copied", [("sm_90", [(256, 512), (4096, 272)]), ("sm_80", [(256, 512)]), ("gfx1100", [])])
-def test_only_hopper_minds_sectors_and_amd_makes_no_copies(target, copied):
+@pytest.mark.parametrize("target, copied", [("sm_90", [(256, 512), (4096, 272)]), ("sm_80", [(256, 512)]), ("gfx1100", [(256, 512)])])
+def test_only_hopper_minds_sectors(target, copied):
     assert [*copies(lambda: (empty(256, 511), empty(511, 256)), target), *copies(lambda: (empty(4096, 264), empty(264, 4096)), target)] == copied
 
 
