@@ -145,6 +145,8 @@ def _token_gradients(like: Inputs[Tensor], operands: _Operands, scoring: Scoring
 
 def _split_outputs(like: Inputs[Tensor], scoring: Scoring) -> KeyGrads[tk.Output] | None:
     batch, key_heads, keys, _ = like.k.max_shape
+    if key_heads == 1 and any(isinstance(x.device, tuple) for x in (like.q, like.k, like.v)):
+        return None  # devices may divide that one group among themselves
     group, is_causal = like.q.max_shape[1] // max(key_heads, 1), scoring.right is not None and scoring.left is None
     splits = group_splits(tk.target_for(like.q.device), batch * key_heads, keys, group, is_triangular=is_causal)
     if splits == 1:
