@@ -233,8 +233,11 @@ class Scores:
             first = 0 if first is None else tk.maximum(first, 0)
             last = tk.where((rows.indices >= 0) & (rows.indices < self.query_count), last, -1)
         with self.ker.when(on_edge):
-            key = tk.Span(0, cols.size).indices.T  # counted from the patch's first, so that no score needs a sum
-            visible = key <= last - cols.start
+            # Counted from the patch's first key, no score needs a sum; but Hopper's backward can then spill.
+            is_absolute = patch.transposed and self.ker.target.overlaps_products
+            origin = 0 if is_absolute else cols.start
+            key = (cols if is_absolute else tk.Span(0, cols.size)).indices.T
+            visible = key <= last - origin
             if first is not None:
-                visible &= key >= first - cols.start
+                visible &= key >= first - origin
             logits.assign(tk.where(patch.oriented(visible), logits, -math.inf))

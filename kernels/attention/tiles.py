@@ -81,7 +81,7 @@ def backward_tiles(target: tk.Target, dim: int, heavy: bool, hooked: bool) -> li
     if target.overlaps_products:
         return [Tiles(128 if narrow else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
     if is_cdna(target):  # a wave has twice the registers
-        roomy = [Tiles(64, 128, 8, 2)] if target.shared_bytes > 64 * 1024 else []
+        roomy = [Tiles(32, 128, 8, 2)] if target.shared_bytes > 64 * 1024 else []
         return [*roomy, Tiles(32, 128 if narrow else 64, 4, 1), *small]
     if is_rdna(target):
         return [Tiles(32, 64, 4 if narrow else 8, 1), *small[2:]]
