@@ -10,7 +10,7 @@ from tinygrad import Tensor, dtypes
 import tinytk as tk
 
 from . import arguments
-from .scoring import BATCH, HEAD, Scoring, is_bias
+from .scoring import BATCH, HEAD, Scoring, is_bool_mask
 from .skipping import FEW_QUERIES, with_visits
 from .tensors import Closed, Inputs
 
@@ -32,9 +32,8 @@ class SortedMask(NamedTuple):
             return inputs
         if any(own is not None and own != given for own, given in zip(self.sizes, sizes, strict=True)):
             raise ValueError(f"the BlockMask is for (batch, heads, queries, keys) = {self.sizes}, not {sizes}")
-        has_bool_mask = inputs.mask is not None and not is_bias(inputs.mask)
         is_decode = self.sizes[2] <= FEW_QUERIES  # which may take a group's heads as its rows
-        if has_bool_mask or is_decode or (scoring.left, scoring.right) != (None, None):
+        if is_bool_mask(inputs.mask) or is_decode or (scoring.left, scoring.right) != (None, None):
             return inputs
         if self.by_queries is None or self.by_queries.device != inputs.q.device:
             return inputs

@@ -116,8 +116,7 @@ class Jobs:
     @property
     def _is_triangular(self) -> bool:
         """Listed blocks often are, and ordering the jobs so costs nothing if they are not."""
-        is_causal = self._scoring.right is not None and self._scoring.left is None
-        return (is_causal or self._inputs.visits is not None) and not self._packed
+        return (self._scoring.is_triangular or self._inputs.visits is not None) and not self._packed
 
     def _seen(self, keys: Sequence, first_position: tk.Int, query_count: tk.Int) -> slice:
         left, right = self._scoring.left, self._scoring.right

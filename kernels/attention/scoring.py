@@ -20,6 +20,10 @@ def is_bias(mask: Tensor | tk.Global | None) -> bool:
     return mask is not None and mask.dtype != dtypes.bool
 
 
+def is_bool_mask(mask: Tensor | tk.Global | None) -> bool:
+    return mask is not None and mask.dtype == dtypes.bool
+
+
 @functools.cache
 def capped_at(cap: float) -> tk.Inlined:
     return tk.inline(lambda score: tk.tanh(score * (1 / cap)) * cap, dtypes.float32, score=dtypes.float32)[0]
@@ -47,6 +51,10 @@ class Scoring:
     @property
     def dropout_gain(self) -> float:
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0
+
+    @property
+    def is_triangular(self) -> bool:
+        return self.right is not None and self.left is None
 
     @property
     def has_hooks(self) -> bool:

@@ -10,7 +10,7 @@ import tinytk as tk
 from ..sizes import ceildiv, is_one, largest
 from .jobs import Jobs
 from .scores import Patch, Scores
-from .scoring import BATCH, HEAD, Scoring, is_bias
+from .scoring import BATCH, HEAD, Scoring, is_bool_mask
 from .tensors import WHOLE, Inputs, key_count, runtime_axes
 from .visits import LISTED_BLOCK
 
@@ -29,7 +29,7 @@ def with_visits(
     if inputs.visits is not None:
         return inputs._replace(visits=inputs.key_visits if by_keys else inputs.visits, key_visits=None)
     queries, keys = inputs.q.max_shape[2], largest(key_count(inputs.k, block_table))
-    has_masks = scoring.mask_mod is not None or (inputs.mask is not None and not is_bias(inputs.mask))
+    has_masks = scoring.mask_mod is not None or is_bool_mask(inputs.mask)
     is_few = queries <= FEW_QUERIES
     if not has_masks or 0 in inputs.q.max_shape or keys < (_LEAST_KEYS_FOR_FEW_QUERIES if is_few else _LEAST_KEYS):
         return inputs
@@ -52,7 +52,7 @@ def _distinct(inputs: Inputs[Tensor], scoring: Scoring) -> Inputs[Tensor]:
         return inputs
 
     def varies(axis: int, argument: int) -> bool:
-        is_dense = inputs.mask is not None and not is_bias(inputs.mask) and not is_one(inputs.mask.shape[axis])
+        is_dense = inputs.mask is not None and is_bool_mask(inputs.mask) and not is_one(inputs.mask.shape[axis])
         return is_dense or (scoring.mask_mod is not None and scoring.mask_mod.uses(argument - 1))
 
     q, k = inputs.q, inputs.k
