@@ -336,3 +336,12 @@ def test_a_fault_in_a_jit_replay_reaches_the_caller():
             assert step(tensor([index]))[0].tolist() == [[1] * 16]
         with pytest.raises(tk.SimulationError, match="out of bounds"):
             step(tensor([16]))
+
+
+def test_a_scan_of_a_bare_tile_says_to_pass_lists(cpu):
+    @tk.kernel
+    def running(ker, out, x):
+        tk.scan(lambda a, b: a + b, ker.load(x), 0, 0)
+
+    with pytest.raises(tk.KernelError, match="a list of tiles"):
+        running(tk.Output((4, 4), dtypes.float32), tensor(randn(4, 4)))

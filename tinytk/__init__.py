@@ -11,6 +11,7 @@ from .errors import Disagreement, KernelError, SimulationError, TargetError
 from .ir.scalar import Int, Scalar
 from .ir.target import Target
 from .language.block import Block
+from .language.cluster import Cluster
 from .language.functions import (
     abs,
     apply,
@@ -54,10 +55,10 @@ from .rewrite.switch import Switch, accelerate  # isort: skip  (last, since its 
 _toolchain.offer_wheels()
 
 __all__ = [
-    "Block", "Blocks", "Disagreement", "Global", "InPlace", "Inlined", "Int", "Kernel", "KernelError", "MainLoop", "Op",
-    "Output", "Placement", "Read", "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile", "SimulationError",
-    "Span", "Stream", "Switch", "Target", "TargetError", "Tile", "Variable", "abs", "accelerate", "apply", "apply_rows",
-    "blocks", "concatenate", "cos", "erf", "exp", "exp2", "floor", "fmod", "inline", "kernel", "log", "log2", "maximum",
-    "minimum", "op", "placement", "reduce", "round", "rsqrt", "scan", "sigmoid", "sin", "sqrt", "tanh", "target_for",
-    "threefry", "topk", "trunc", "uniform", "use_target", "where",
+    "Block", "Blocks", "Cluster", "Disagreement", "Global", "InPlace", "Inlined", "Int", "Kernel", "KernelError",
+    "MainLoop", "Op", "Output", "Placement", "Read", "RegisterTile", "Resources", "Scalar", "Scope", "SharedTile",
+    "SimulationError", "Span", "Stream", "Switch", "Target", "TargetError", "Tile", "Variable", "abs", "accelerate",
+    "apply", "apply_rows", "blocks", "concatenate", "cos", "erf", "exp", "exp2", "floor", "fmod", "inline", "kernel",
+    "log", "log2", "maximum", "minimum", "op", "placement", "reduce", "round", "rsqrt", "scan", "sigmoid", "sin",
+    "sqrt", "tanh", "target_for", "threefry", "topk", "trunc", "uniform", "use_target", "where",
 ]  # fmt: skip

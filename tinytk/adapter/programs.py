@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from tinygrad import Context, Device, UOp, dtypes
@@ -13,6 +14,8 @@ from tinygrad.device import Buffer, TinyELF
 from tinygrad.dtype import DType
 from tinygrad.helpers import Target, to_function_name
 from tinygrad.uop.ops import Ops
+
+from . import tensor_maps
 
 _loaded: dict[tuple[bytes, str], Any] = {}
 
@@ -29,20 +32,25 @@ class Binary:
     writes: tuple[bool, ...]
     numbers: tuple[DType, ...]  # the arguments that follow the buffers
     is_early: bool = False  # it waits by itself for the kernel before it
+    maps: tuple[tensor_maps.Described, ...] = ()  # which follow the numbers
 
     @functools.cached_property
     def parts(self) -> tuple[UOp, UOp, UOp]:
         """The last sources of a finished PROGRAM."""
         return UOp(Ops.LINEAR), UOp(Ops.SOURCE, arg=self.source), UOp(Ops.BINARY, arg=self.code)
 
-    @property
+    @functools.cached_property
     def key(self) -> bytes:
-        return self.parts[-1].key
+        """Kernels with the same code may differ in their tensor maps."""
+        return hashlib.sha256(b"".join([self.parts[-1].key, *(each.key for each in self.maps)])).digest()
 
-    def as_elf(self) -> TinyELF:
+    def as_elf(self, compiled: bytes | None = None) -> TinyELF:
+        code = compiled or self.code
         kinds = [dtypes.uint8] * len(self.writes) + list(self.numbers)
         signature = tuple((None, slot, dtype, ()) for slot, dtype in enumerate(kinds))
-        return TinyELF(self.code, to_function_name(self.name), Target(), signature, self.key)
+        if self.maps:
+            signature = tensor_maps.with_maps(signature, self.maps, code)
+        return TinyELF(code, to_function_name(self.name), Target(), signature, self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Binary, tuple(getattr(self, each.name) for each in fields(self))
@@ -71,12 +79,14 @@ class LoadedOnUse:
 
     def __init__(self, binary: Binary, cubin: Callable[[], bytes], dynamic_shared_bytes: int, device: str):
         self._binary, self._cubin, self._dynamic_bytes, self._device = binary, cubin, dynamic_shared_bytes, device
+        if binary.maps:  # now, since a graph looks up the function that packs arguments before it asks for them
+            tensor_maps.patch_launches()
 
     @functools.cached_property
     def _loaded(self) -> Any:
         from tinygrad.runtime.ops_cuda import CUDAProgram
 
-        elf = replace(self._binary.as_elf(), lib=self._cubin())
+        elf = self._binary.as_elf(self._cubin())
         with Context(ALLOW_DEVICE_USAGE=1, DEBUG=0):
             return CUDAProgram(Device[self._device], elf, smem=self._dynamic_bytes)  # type: ignore[arg-type]
 

@@ -12,6 +12,7 @@ from tinygrad import UOp
 from tinygrad.helpers import CCACHE, diskcache_get, diskcache_put
 
 from ..ir.grid import Grid
+from ..ir.host import HostMap
 from .specialisation import Specialisation
 
 _PACKAGE, _TABLE = Path(__file__).parents[1], "tinytk_printed"
@@ -25,7 +26,7 @@ class Printed(NamedTuple):
     written: tuple[bool, ...]  # for each buffer
     numbers: tuple[UOp, ...]
     shared_bytes: int
-    scratch_bytes: int
+    maps: tuple[HostMap, ...]
     is_early: bool
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from tinygrad import Context, UOp, dtypes
+from tinygrad import Context, UOp
 from tinygrad.helpers import DEBUG, to_tuple
 from tinygrad.uop.ops import sint
 
@@ -28,7 +28,7 @@ from .groups import Leaf, put_together
 from .parameters import Parameters, identifier
 from .printed import Printed, remembered
 from .specialisation import Specialisation
-from .views import Devices, allocate
+from .views import Devices
 
 Value = TypeVar("Value")
 
@@ -69,7 +69,7 @@ class Blocks:
 
     @property
     def fixed(self) -> int | None:
-        return self.grid.blocks if self.grid.jobs is None else None
+        return self.grid.launched({}) if self.grid.jobs is None else None
 
     def __call__(self, numbers: Sequence[int]) -> int:
         return self.grid.launched(dict(zip(self.slots, numbers, strict=True)))
@@ -78,7 +78,6 @@ class Blocks:
 class Built(NamedTuple):
     binary: programs.Binary
     blocks: Blocks
-    scratch_bytes: int  # of the memory that it wants as one more buffer
 
     def used(self, numbers: Sequence[Value]) -> list[Value]:
         return [numbers[slot] for slot in self.blocks.slots]
@@ -106,10 +105,18 @@ def _build(kernel: Specialisation, device: Devices) -> Built:
         code = hashlib.sha256(repr(kernel).encode()).digest()
     else:
         code = compiler.binary(printed.source, printed.shared_bytes, target, devices[0])
-    initialised = (*(argument.initialised for argument in kernel.tensors), *[False] * bool(printed.scratch_bytes))
+    initialised = tuple(argument.initialised for argument in kernel.tensors)
     kinds = tuple(number.dtype for number in printed.numbers)
     binary = programs.Binary(
-        printed.name, printed.source, code, printed.threads, initialised, printed.written, kinds, printed.is_early
+        printed.name,
+        printed.source,
+        code,
+        printed.threads,
+        initialised,
+        printed.written,
+        kinds,
+        printed.is_early,
+        printed.maps,
     )
     for each in devices:
         if target.simulated:  # as a loaded program, a simulation is lazy and JIT-able, and its errors reach the caller
@@ -117,7 +124,7 @@ def _build(kernel: Specialisation, device: Devices) -> Built:
         elif (loaded := compiler.load(binary, printed.shared_bytes, target, each)) is not None:
             programs.use_loaded(binary, each, loaded)
     slots = tuple(number.arg.slot for number in printed.numbers)
-    return Built(binary, Blocks(printed.grid, slots), printed.scratch_bytes)
+    return Built(binary, Blocks(printed.grid, slots))
 
 
 def launch(
@@ -131,9 +138,8 @@ def launch(
 ) -> UOp:
     """The CALL, after which the buffers have been written."""
     built = build(kernel, device)
-    scratch = [allocate((1, built.scratch_bytes), dtypes.uint8, device)] if built.scratch_bytes else []
     used = built.used(numbers)
-    return launches.launch(built.binary, [*buffers, *scratch], used, built.blocks, bytes_moved, grad_fxn, operations)
+    return launches.launch(built.binary, buffers, used, built.blocks, bytes_moved, grad_fxn, operations)
 
 
 def _record(kernel: Specialisation, choices: Choices) -> Record:
@@ -156,5 +162,5 @@ def _record(kernel: Specialisation, choices: Choices) -> Record:
 def _printed(kernel: Specialisation) -> Printed:
     program = trace(kernel)
     written = tuple(param in program.written for param in program.params)
-    needs = program.shared_bytes, program.scratch_bytes, program.is_early
+    needs = program.shared_bytes, program.maps, program.is_early
     return Printed(program.name, render(kernel), program.grid, program.threads, written, program.numbers, *needs)

@@ -125,8 +125,6 @@ def _stand_in(view: Strided, given: UOp | None, device: str) -> Scratch:
 
 
 def _shortest_run(built: Built, arguments: list[Scratch], numbers: Sequence[int], device: str) -> float:
-    if built.scratch_bytes:
-        arguments = [*arguments, Scratch(bytes(built.scratch_bytes), device)]
     used = built.used(numbers)
     run = functools.partial(timed_run, built.binary, arguments, used, max(built.blocks(used), 1), device)
     times = [run()]

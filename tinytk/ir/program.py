@@ -8,6 +8,7 @@ from tinygrad import UOp
 
 from ..errors import Location
 from .grid import Grid
+from .host import HostMap
 
 
 @dataclass
@@ -37,5 +38,5 @@ class Program:
     computing_threads: int  # the first ones; the rest load
     occupancy: int
     shared_itemsize: int  # of the smallest element in shared memory
-    scratch_bytes: int = 0  # global memory that the kernel needs for itself, passed as its last buffer
+    maps: tuple[HostMap, ...] = ()  # passed after the numbers
     is_early: bool = False

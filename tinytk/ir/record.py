@@ -14,7 +14,7 @@ from .shared import Allocation, Arrangement, SharedView
 from .statements import Statement
 from .target import Target
 from .tensors import Parameter
-from .tiles import Registers, SharedBuffer, SharedWindow
+from .tiles import Queue, Registers, SharedBuffer, SharedWindow
 from .variables import warp_index
 
 
@@ -28,6 +28,10 @@ class Record:
     warps: int = 1  # that compute
     occupancy: int = 1
     is_early: bool = False  # it may start before the kernel that precedes it has ended
+    cluster: int = 1  # the blocks that run each job together
+
+    # The cluster pass adds, for each stream that has any, which of its windows all of a cluster's blocks load alike:
+    multicast: Mapping[Queue, tuple[bool, ...]] = field(default_factory=dict)
     # The grid pass adds:
     grid: Grid = Grid()
     persistent: bool = False
@@ -41,7 +45,7 @@ class Record:
     @property
     def blocks(self) -> int:
         """The most that a launch has."""
-        return self.grid.blocks
+        return self.grid.blocks * self.cluster
 
     @property
     def shared_bytes(self) -> int:

@@ -250,6 +250,13 @@ class Sync(Statement):
     orders_global: bool = True  # whether it is for their accesses to global memory too
 
 
+class Exchange(Statement, reads="tiles", writes="results"):
+    """Each block of a cluster sends share j of `tiles` to block j, and gets share j of `results` from it."""
+
+    results: tuple[Registers, ...]
+    tiles: tuple[Registers, ...]
+
+
 class Open(Statement, writes="queue"):
     queue: Queue
 

@@ -31,10 +31,20 @@ class Target:
     starts_early: bool = field(default=False, repr=False)
     # Whether one instruction rounds to bfloat16. Without it, each element takes four or five.
     rounds_to_bfloat16: bool = field(default=True, repr=False)
+    # The most blocks that a cluster can have.
+    cluster_blocks: int = field(default=1, repr=False)
 
     @property
     def is_gpu(self) -> bool:
         return self.lanes > 1
+
+    def clusters(self, blocks: int) -> int:
+        """About how many clusters of so many blocks run at once, with one block on each multiprocessor.
+
+        A cluster stays within one group of multiprocessors (a GPC), so sizes over 2 leave some of each group idle.
+        """
+        usable = self.multiprocessors if blocks <= 2 else self.multiprocessors * 10 // 11
+        return max(usable // blocks, 1)
 
     def operand_dtype(self, *given: DType) -> DType:
         """The dtype in which `mma` should multiply tensors of the given dtypes.

@@ -43,11 +43,16 @@ def index_below(index: Scalar, count: int | Scalar) -> Scalar:
 
 ROW, COL = variable("row"), variable("col")  # of the element that a Map is computing
 ANY_WARP = assume(variable("warp"), 0, MOST_THREADS)  # the index in the block, loading warps included
+ANY_MEMBER = variable("member")  # the block's index in its cluster
 
 
 def warp_index(warps: int) -> Scalar:
     """Among the block's `warps` computing ones."""
     return ANY_WARP % warps if warps > 1 else scalar(0)
+
+
+def member_index(cluster: int) -> Scalar:
+    return assume(ANY_MEMBER, 0, cluster - 1) if cluster > 1 else scalar(0)
 
 
 def block_index(blocks: int) -> Scalar:

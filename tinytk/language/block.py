@@ -18,6 +18,7 @@ from ..ir.scalar import INT32, Int, Scalar, assume, bounds, dtype_of, integer, k
 from ..ir.statements import Loop, PassTurn, Release, TakeTurn, Work
 from ..ir.target import Target
 from ..ir.variables import MOST_THREADS, index_below, variable
+from .cluster import Cluster
 from .global_memory import Global
 from .recorder import current
 from .regions import TracedBranch, repeatable, traced_function, traced_loop
@@ -30,6 +31,7 @@ Choice = TypeVar("Choice")
 Steps: TypeAlias = int | Scalar | Blocks
 Condition: TypeAlias = bool | Scalar | Variable
 Source: TypeAlias = Global | Callable[[Any], Global | list[Global] | tuple[Global | list[Global], ...]]
+_CLUSTER_SIZES = 1, 2, 3, 4, 6, 8
 
 
 class Block(Scope):
@@ -53,10 +55,11 @@ class Block(Scope):
         recorder.has_chosen, recorder.choices.offered = True, len(candidates)
         return candidates[recorder.choices.taken]
 
-    def launch(self, warps: int = 4, *, occupancy: int = 1, early: bool = False) -> None:
+    def launch(self, warps: int = 4, *, occupancy: int = 1, early: bool = False, cluster: int = 1) -> None:
         """Sets the block's computing warps, and how many blocks should share a multiprocessor. It comes first.
 
         An `early` kernel is started while the one before it still runs, and then waits for that one to end.
+        `cluster` blocks run each job together, or as many as the target allows.
         """
         recorder = current()
         warps, occupancy = static_size(warps, "warps"), static_size(occupancy, "occupancy")
@@ -64,8 +67,15 @@ class Block(Scope):
             raise KernelError("launch() must come once, before anything else in the kernel")
         if warps * self.target.lanes > MOST_THREADS:
             raise KernelError(f"{warps} warps are more than the {MOST_THREADS} threads that a block can have")
+        if static_size(cluster, "cluster") not in _CLUSTER_SIZES:
+            raise KernelError(f"a cluster has 1, 2, 3, 4, 6 or 8 blocks, not {cluster}")
+        recorder.cluster = min(int(cluster), self.target.cluster_blocks)
         recorder.launch = (warps, occupancy) if self.target.is_gpu else (1, 1)
         recorder.is_early = bool(early) and self.target.starts_early
+
+    @property
+    def cluster(self) -> Cluster:
+        return Cluster()
 
     @property
     def warp(self) -> Scope:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 from tinygrad import dtypes
@@ -186,6 +186,10 @@ def scan(
     An element is a tuple with one number from each of `tiles`. `combine(earlier, later)` must be associative, and
     `identity` neutral. With `exclusive`, an element itself is left out of its result.
     """
+    if isinstance(tiles, Tile) or not isinstance(identity, Sized):
+        raise KernelError(
+            "scan takes a list of tiles and a list of identities, even of one: scan(f, [tile], [0], axis)"
+        )
     if not tiles or len(identity) != len(tiles) or not all(isinstance(tile, RegisterTile) for tile in tiles):
         raise KernelError("scan takes register tiles of one shape, and an identity value for each")
     if len(shapes := {tile.shape for tile in tiles}) > 1:

@@ -20,7 +20,7 @@ from ..ir.statements import Assign, Branch, Exit, Let, Nested, Statement, Work
 from ..ir.target import Target
 from ..ir.tensors import GlobalWindow, Parameter
 from ..ir.tiles import Queue, Registers, SharedBuffer
-from ..ir.variables import ANY_WARP, COL, ROW, Function, register_of, variable_like
+from ..ir.variables import ANY_MEMBER, ANY_WARP, COL, ROW, Function, register_of, variable_like
 from .agreement import Agreement
 
 Name: TypeAlias = Registers | SharedBuffer | Queue | Parameter | UOp  # what one statement makes, and others use
@@ -65,9 +65,9 @@ class Recorder:
         self.target: Target = start.target
         self.choices, self.outermost = choices, outermost
         self.launch: tuple[int, int] | None = None  # warps and occupancy, fixed at their first use
-        self.is_early = False
+        self.is_early, self.cluster = False, 1
         self.has_chosen = self.has_work = False
-        self.visible: dict[Name, None] = dict.fromkeys(map(register_of, (ANY_WARP, ROW, COL)))
+        self.visible: dict[Name, None] = dict.fromkeys(map(register_of, (ANY_WARP, ANY_MEMBER, ROW, COL)))
         self.visible.update(dict.fromkeys(name for each in start.parameters for name in (each, each.memory)))
         self.visible.update(dict.fromkeys(start.numbers))
         self._start, self._find_layout = start, find_layout
@@ -89,7 +89,7 @@ class Recorder:
     def so_far(self) -> Record:
         warps, occupancy = self.launch or (self.warps_of(None), 1)
         return dataclasses.replace(
-            self._start, body=self._body, warps=warps, occupancy=occupancy, is_early=self.is_early
+            self._start, body=self._body, warps=warps, occupancy=occupancy, is_early=self.is_early, cluster=self.cluster
         )
 
     def finish(self) -> Record:

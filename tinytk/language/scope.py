@@ -45,13 +45,7 @@ class Scope:
 
     def part(self, whole: Any) -> Any:
         """This scope's equal share of a Span, or of the rows of a global or shared tile."""
-        if not isinstance(whole, Span | MemoryTile):
-            raise KernelError(f"part() divides a Span, or a global or shared tile, not {type(whole).__name__}")
-        start, size = (whole.start, whole.size) if isinstance(whole, Span) else (0, whole.shape[0])
-        if static_size(size, "the number of rows to divide") % self.count:
-            raise KernelError(f"{size} rows do not divide among {self.count} scopes")
-        mine = Span(self.index * (size // self.count) + start, size // self.count)
-        return mine if isinstance(whole, Span) else whole[mine]
+        return equal_share(whole, self.index, self.count, "scopes")
 
     def full(
         self, rows: int, cols: int, value: Any, dtype: DType = dtypes.float32, *, wide: bool | int = False
@@ -121,6 +115,16 @@ class Scope:
         if current().target.simulated:
             tile = in_registers(value, self._scope, None if isinstance(value, Tile) else (1, 1))
             current().add(Print(tile._value, str(label)))
+
+
+def equal_share(whole: Any, index: Scalar, count: int, takers: str) -> Any:
+    if not isinstance(whole, Span | MemoryTile):
+        raise KernelError(f"part() divides a Span, or a global or shared tile, not {type(whole).__name__}")
+    start, size = (whole.start, whole.size) if isinstance(whole, Span) else (0, whole.shape[0])
+    if static_size(size, "the number of rows to divide") % count:
+        raise KernelError(f"{size} rows do not divide among {count} {takers}")
+    mine = Span(index * (size // count) + start, size // count)
+    return mine if isinstance(whole, Span) else whole[mine]
 
 
 def _run(wide: bool | int) -> int:

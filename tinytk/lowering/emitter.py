@@ -37,7 +37,7 @@ class Emitter(Builder):
         self.thread = assume(ANY_THREAD, 0, self.computing_threads - 1)
         self.lane = ANY_THREAD % self.target.lanes
         self.warp, self.any_warp = warp_index(record.warps), ANY_WARP
-        self.scratch: UOp | None = None  # global memory that the kernel needs for itself
+        self.read_by_host: set[UOp] = set()  # numbers that the launch needs, even if no step does
         self.tiles: dict[Registers, Held] = {}
 
     def lower(self, statements: Sequence[Statement]) -> None:
@@ -49,15 +49,14 @@ class Emitter(Builder):
         record = self.record
         self.lower(record.body)
         self.finish()
-        scratch = () if self.scratch is None else (self.scratch,)
         steps = self.prologue + self.steps
-        used = _named_in(steps, {})
+        used = _named_in(steps, {}) | self.read_by_host
         shared_dtypes = [owner.dtype for owner in record.allocations if isinstance(owner, SharedBuffer | Parameter)]
         return Program(
             record.name,
-            params=(*(each.memory for each in record.parameters), *scratch),
+            params=tuple(each.memory for each in record.parameters),
             numbers=tuple(number for number in record.numbers if number in used),
-            written=frozenset((*(each.memory for each in record.parameters if each.written), *scratch)),
+            written=frozenset(each.memory for each in record.parameters if each.written),
             steps=self._warp_index_steps() + steps if register_of(ANY_WARP) in used else steps,
             shared={allocation.memory: offset for allocation, offset in record.offsets.items()},
             shared_bytes=record.shared_bytes,
@@ -66,7 +65,6 @@ class Emitter(Builder):
             computing_threads=self.computing_threads,
             occupancy=record.occupancy,
             shared_itemsize=min((dtype.itemsize for dtype in shared_dtypes), default=4),
-            scratch_bytes=sum(each.max_numel() for each in scratch),
             is_early=record.is_early,
         )
 

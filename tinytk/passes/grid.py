@@ -11,7 +11,8 @@ from tinygrad import UOp
 
 from ..ir import uops
 from ..ir.arithmetic import maximum, where
-from ..ir.grid import Grid, host_can_evaluate
+from ..ir.grid import Grid
+from ..ir.host import host_can_evaluate
 from ..ir.record import Record
 from ..ir.scalar import INT32, Int, Scalar, assume, bounds, expression, known, scalar, uop
 from ..ir.statements import Assign, Branch, Let, Loop, Open, Print, Statement, Store, Work, walk
@@ -29,7 +30,7 @@ _RESIDENT_THREADS = 2048  # of a multiprocessor
 def plan_grid(record: Record, hardware: Hardware) -> Record:
     work = next((statement for statement in record.body if isinstance(statement, Work)), None)
     if work is None:
-        return record
+        return replace(record, grid=Grid(cluster=record.cluster))
     grid = _grid_for(record, hardware, work)
     try:
         in_every_block = partial_sum_stores(record.body, work) if grid.blocks > 1 else []
@@ -47,17 +48,18 @@ def _grid_for(record: Record, hardware: Hardware, work: Work) -> Grid:
     jobs = None if is_static else _for_the_host(total, record.body)
     has_streams = any(isinstance(statement, Open) for statement in walk(record.body))
     most_jobs = _MOST_JOBS
+    at_once = max(target.clusters(record.cluster), 2)  # so that the simulator's few multiprocessors also divide jobs
     if not target.is_gpu:
         blocks = 1
-    elif hardware.has_loader and (work.persistent or (has_streams and not is_static)):  # whose scratch is per block
-        blocks = target.multiprocessors * record.occupancy
+    elif hardware.has_loader and (work.persistent or (has_streams and not is_static)):
+        blocks = at_once * record.occupancy
     elif is_static or jobs is not None:
-        blocks = most_jobs = INT32[1] // threads
+        blocks = most_jobs = INT32[1] // (threads * record.cluster)
     else:  # only the device knows the count
-        blocks = target.multiprocessors * max(_RESIDENT_THREADS // threads, 1)
+        blocks = at_once * max(_RESIDENT_THREADS // threads, 1)
     outside = walk([statement for statement in record.body if statement is not work])
     has_effects = any(isinstance(statement, Store | Print) for statement in outside)
-    return Grid(max(min(bounds(total)[1], blocks), 1), jobs, most_jobs, has_effects)
+    return Grid(max(min(bounds(total)[1], blocks), 1), jobs, most_jobs, has_effects, record.cluster)
 
 
 def _for_the_host(value: Scalar, body: Sequence[Statement]) -> UOp | None:
@@ -74,7 +76,7 @@ class _Dealer(Rewriter):
     def __init__(self, grid: Grid, in_every_block: Sequence[Statement]):
         super().__init__()
         self._grid, self._in_every_block = grid, in_every_block
-        self._blocks, self._block = grid.blocks, block_index(grid.blocks)
+        self._blocks, self._block = grid.blocks, block_index(grid.blocks * grid.cluster) // grid.cluster
 
     def visit(self, statement: Statement) -> None:
         match statement:

@@ -9,6 +9,7 @@ The pass follows what each tile `Holds` in a block, compared with what it would 
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from types import UnionType
@@ -24,6 +25,7 @@ from ..ir.statements import (
     Assign,
     Copy,
     Declare,
+    Exchange,
     Let,
     Load,
     Loop,
@@ -72,7 +74,7 @@ _SOUND = (Holds.ZERO, Holds.RIGHT)
 
 def partial_sum_stores(body: Sequence[Statement], work: Work) -> list[Statement]:
     """The atomic adds after `work` that every block must make, since each holds a part of a sum. Raises Dependence."""
-    _check_outputs_apart(walk([statement for statement in body if statement is not work]), walk(work.body))
+    check_outputs_apart(body, work)
     _check_variables_own(work)
     flow = _Flow()
     flow.after(body, {})
@@ -86,8 +88,9 @@ def _check_variables_own(work: Work) -> None:
             raise Dependence("this changes a variable that was made before the jobs", statement)
 
 
-def _check_outputs_apart(outside: Iterable[Statement], inside: Iterable[Statement]) -> None:
+def check_outputs_apart(body: Sequence[Statement], work: Work) -> None:
     """Nothing orders one block's jobs with what another block does before or after its own."""
+    outside, inside = walk([statement for statement in body if statement is not work]), walk(work.body)
     for (statement, window), (other, others) in itertools.product(_output_accesses(outside), _output_accesses(inside)):
         ways = {x.atomic if isinstance(x, Store) else "read" for x in (statement, other)}
         commute = len(ways) == 1 and None not in ways
@@ -201,6 +204,8 @@ def _computed(statement: Statement, state: State) -> Value:
             return _combined(statement.combine, _moved(read[0]))
         case Scan(monoid=Monoid(identity=[identity])) if _evaluated(expression(identity), {}) is Holds.ZERO:
             return _combined(statement.monoid.combine, _moved(read[0]))
+        case Exchange():
+            return functools.reduce(_either, map(_moved, read))
         case Transpose() | Slice() | Share() | Load() | Store():
             return _moved(read[0])
     return _any_function(read)

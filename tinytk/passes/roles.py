@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tinygrad import UOp
@@ -10,10 +10,11 @@ from tinygrad import UOp
 from ..ir import uops
 from ..ir.planned import Computing, Fill, Loading, Meet
 from ..ir.record import Record
-from ..ir.scalar import Scalar, expression
-from ..ir.statements import Assign, Branch, Let, Loop, Nested, Open, Publish, Statement, Store, Take, walk
+from ..ir.scalar import expression
+from ..ir.statements import Assign, Let, Nested, Open, Publish, Statement, Store, Take, walk
 from ..ir.variables import register_of
 from .rewriter import Rewriter
+from .scalars import scalars_read
 
 
 def split_roles(record: Record) -> Record:
@@ -42,23 +43,8 @@ def _needed(body: Sequence[Statement]) -> set[Statement]:
     statements = list(walk(body))
     while found := [statement for statement in statements if statement not in needed and is_needed(statement)]:
         needed.update(found)
-        read.update(*(uops.named_in(expression(x), known) for statement in found for x in _scalars_read(statement)))
+        read.update(*(uops.named_in(expression(x), known) for statement in found for x in scalars_read(statement)))
     return needed
-
-
-def _scalars_read(statement: Statement) -> Iterator[Scalar]:
-    match statement:
-        case Let() | Assign():
-            yield statement.value
-        case Branch():
-            yield statement.condition
-        case Loop():
-            yield from (Scalar(statement.index.src[0]), *([] if statement.going is None else [statement.going]))
-        case Open():
-            yield statement.queue.count
-            windows = (window for parts in statement.queue.sources for window in parts)
-            axes = (axis for window in windows for axis in (*window.axes, *window.picked))
-            yield from (x for axis in axes for x in (axis.start, axis.low, axis.high))
 
 
 class _Role(Rewriter):

@@ -1,9 +1,9 @@
-"""Models of Hopper's own instructions: warpgroup products and the tensor copy engine. They follow the PTX manual."""
+"""Models of Hopper's own instructions: warpgroup products, the copy engine and clusters. They follow the PTX manual."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,11 @@ from tinygrad.dtype import DType
 
 from .memory import Fault, Pointer
 from .numbers import Array, elements
-from .nvidia import address_of, left_operand, mbarrier_at, to_accumulators
-from .strand import Strand, model
+from .nvidia import Mbarrier, address_of, left_operand, mbarrier_at, to_accumulators
+from .strand import Barrier, Ready, RunningBlock, Strand, model
 
 _PRODUCT, _BULK_STORE = "a background product", "a background store"
+_CLUSTER_BARRIER = -1  # among the first block's
 
 
 def _swizzled(addresses: Array, width: int) -> Array:
@@ -113,91 +114,65 @@ def wgmma(
 # ---- the tensor copy engine ----
 
 
-def _draft(strand: Strand, pointer: Pointer) -> dict[Any, Any]:
-    return strand.block.objects.setdefault(address_of(strand, pointer, 128), {})
-
-
-@model
-def tensor_map_set(strand: Strand, field: str, axis: int | None, value: int, draft: Pointer) -> None:
-    _draft(strand, draft)[field if axis is None else (field, axis)] = value
-
-
-@model
-def tensor_map_size(strand: Strand, field: str, axis: int, draft: Pointer, size: Array) -> None:
-    if strand.uniform(size) < 1:
-        raise Fault(f"the copy engine takes no {field} of {strand.uniform(size)}")
-    tensor_map_set(strand, field, axis, strand.uniform(size), draft)
-
-
-@model
-def tensor_map_address(strand: Strand, draft: Pointer, tensor: Pointer) -> None:
-    _draft(strand, draft)["tensor"] = tensor
-
-
-@model
-def tensor_map_publish(strand: Strand, published: Pointer, draft: Pointer) -> None:
-    offset = strand.uniform(published.offset)
-    strand.block.buffers[published.memory].write(
-        np.array([offset]), np.zeros((1, 128), np.uint8), strand.block.by(strand.warps[0])
-    )
-    strand.block.objects["map", offset] = dict(_draft(strand, draft))
-
-
-def _box(strand: Strand, address: int, map_offset: int, corner: Sequence[int]) -> tuple[Pointer, Array, Array]:
+def _box(strand: Strand, address: int, number: int, corner: Sequence[int]) -> tuple[Pointer, Array, Array]:
     """The offsets of the box's elements that are inside the tensor, which those are, and all their shared cells."""
-    if (fields := strand.block.objects.get(("map", map_offset))) is None:
-        raise Fault("unwritten memory: a tensor map is used before it is published")
-    size, rank, width = (
-        {0: 1, 1: 2, 4: 8, 7: 4}[fields["elemtype"]],
-        fields["rank"] + 1,
-        (0, 32, 64, 128)[fields["swizzle_mode"]],
-    )
-    box, base = [fields["box_dim", axis] for axis in range(rank)], int(fields["tensor"].offset[0])
-    strides = [size, *(fields["global_stride", axis] for axis in range(rank - 1))]
+    tensor, fields = strand.block.maps[number]
+    base, size, width, extents, outer_strides, box = fields
+    rank, strides = len(extents), [size, *outer_strides]
     if (
         len(corner) != rank
         or max(box) > 256
+        or min(extents) < 1
         or (width and box[0] * size > width)
         or address % 128
-        or any(x % 16 for x in (base, *strides[1:], box[0] * size, corner[0] * size))
+        or any(x % 16 for x in (base, *outer_strides, box[0] * size, corner[0] * size))
     ):
         raise Fault(f"the copy engine does not take this box: {fields}")
     indices = np.indices(box[::-1]).reshape(rank, -1)[::-1] + np.array(corner)[:, None]
-    inside = ((indices >= 0) & (indices < np.array([fields["global_dim", axis] for axis in range(rank)])[:, None])).all(
-        axis=0
-    )
+    inside = ((indices >= 0) & (indices < np.array(extents)[:, None])).all(axis=0)
     addresses = _swizzled(address + np.arange(inside.size) * size, width)
     strand.block.shared.check_one_tile(addresses)
     cells = strand.block.shared.cells(addresses, size)
-    return Pointer(fields["tensor"].memory, base + np.array(strides) @ indices[:, inside]), inside, cells
+    return Pointer(tensor, base + np.array(strides) @ indices[:, inside]), inside, cells
 
 
 @model
-def tensor_load(strand: Strand, target: Pointer, signal: Pointer, tensor_map: Pointer, *corner: Array) -> None:
-    block, barrier = strand.block, mbarrier_at(strand, signal)
-    (warp,) = strand.active(strand.warp_of)[0]
-    source, inside, cells = _box(
-        strand, address_of(strand, target, 16), strand.uniform(tensor_map.offset), [*map(strand.uniform, corner)]
-    )
-    agent = block.clocks.engine("a background load", id(barrier))
-    block.shared.write(cells, warp, strand.where, (agent, barrier.phase + 1), ordinary=False)
-    block.shared.put(cells, None)
-    size = block.shared.get(cells[0]).size
-    block.shared.put(cells[inside], block.buffers[source.memory].read(source.offset, size, block.by(warp)))
-    barrier.gathering[agent] = barrier.phase + 1
-    barrier.update(bytes_due=-len(cells) * size)
+def tensor_load(strand: Strand, blocks: int, target: Pointer, signal: Pointer, number: Array, *corner: Array) -> None:
+    own, (warp,) = strand.block, strand.active(strand.warp_of)[0]
+    place = [*map(strand.uniform, corner)]
+    source, inside, cells = _box(strand, address_of(strand, target, 16), strand.uniform(number), place)
+    size = own.shared.get(cells[0]).size
+    data = own.buffers[source.memory].read(source.offset, size, own.by(warp))
+    for block in own.cluster if blocks > 1 else [own]:
+        barrier = _start_write(strand, block, warp, cells, signal, "a background load", ordinary=False)
+        block.shared.put(cells, None)
+        block.shared.put(cells[inside], data)
+        barrier.update(bytes_due=-len(cells) * size)
+
+
+def _start_write(
+    strand: Strand, block: RunningBlock, warp: int, cells: Array, signal: Pointer, name: str, *, ordinary: bool
+) -> Mbarrier:
+    """Into any block of the cluster. It counts as done for those who wait for that block's mbarrier."""
+    barrier = mbarrier_at(strand, signal, block)
+    engine = block.clocks.engine(name, id(barrier)), barrier.phase + 1
+    known = block.clocks.translated(strand.block.clocks.known[warp], strand.block.clocks)
+    block.shared.write(cells, warp, strand.where, engine, ordinary, known)
+    barrier.gathering[engine[0]] = engine[1]
+    return barrier
 
 
 @model
-def tensor_store(strand: Strand, add: bool, source: Pointer, tensor_map: Pointer, *corner: Array) -> None:
+def tensor_store(strand: Strand, add: bool, source: Pointer, number: Array, *corner: Array) -> None:
     block = strand.block
-    for warp, offset, map_offset, *coordinates in zip(
-        *strand.active(strand.warp_of, source.offset, tensor_map.offset, *corner), strict=True
-    ):
+    for warp, offset, *coordinates in zip(*strand.active(strand.warp_of, source.offset, *corner), strict=True):
         if min(coordinates) < 0:
             raise Fault("out of bounds: the copy engine stores at no negative coordinate")
         target, inside, cells = _box(
-            strand, int(block.shared.address(source.memory, np.array([offset]), 16)[0]), map_offset, coordinates
+            strand,
+            int(block.shared.address(source.memory, np.array([offset]), 16)[0]),
+            strand.uniform(number),
+            coordinates,
         )
         block.shared.read(cells, warp, strand.where, strand.engine(_BULK_STORE, warp), needs_fence=True)
         data = block.shared.get(cells[inside])
@@ -221,3 +196,41 @@ def bulk_commit(strand: Strand) -> None:
 @model
 def bulk_wait(strand: Strand) -> None:
     strand.wait(_BULK_STORE, 0)
+
+
+# ---- clusters ----
+
+
+@model
+def cluster_barrier(strand: Strand, threads: int) -> Iterator[Ready]:
+    """It orders no memory, as its arrivals are relaxed."""
+    cluster = strand.block.cluster
+    barrier = cluster[0].barriers.setdefault(_CLUSTER_BARRIER, Barrier(strand.block.clocks.nothing()))
+    barrier.arrived += len(strand.warps) * strand.block.lanes
+    if barrier.arrived >= threads * len(cluster):
+        barrier.done = True
+        del cluster[0].barriers[_CLUSTER_BARRIER]
+    yield lambda: barrier.done
+
+
+@model
+def remote_arrive(strand: Strand, signal: Pointer, member: Array) -> None:
+    clocks = strand.block.clocks
+    for warp, receiver in zip(*strand.active(strand.warp_of, member), strict=True):
+        block = strand.block.cluster[receiver]
+        barrier = mbarrier_at(strand, signal, block)
+        np.maximum(barrier.gathering, block.clocks.translated(clocks.known[warp], clocks), out=barrier.gathering)
+        barrier.update(arrivals=1)
+    clocks.release(strand.warps, clocks.nothing())
+
+
+@model
+def remote_store(strand: Strand, target: Pointer, signal: Pointer, member: Array, *words: Array) -> None:
+    block = strand.block.cluster[strand.uniform(member)]
+    offsets, warps, *values = strand.active(target.offset, strand.warp_of, *words)
+    data = np.stack(values, axis=-1).view(np.uint8)
+    cells = strand.shared_cells(target.memory, offsets, data.shape[1])
+    for warp in np.unique(warps):
+        barrier = _start_write(strand, block, warp, cells[warps == warp], signal, "a remote store", ordinary=True)
+    block.shared.put(cells, data)
+    barrier.update(bytes_due=-data.size)

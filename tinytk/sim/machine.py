@@ -1,4 +1,4 @@
-"""Runs a traced kernel on the CPU, block by block, and stops at the first fault."""
+"""Runs a traced kernel on the CPU, cluster by cluster, and stops at the first fault."""
 
 from __future__ import annotations
 
@@ -39,11 +39,14 @@ class Simulation:
         if unaligned := [each.name for each in memory.values() if each.bytes.ctypes.data % 16]:
             raise SimulationError(f"misaligned: {unaligned[0]} of {program.name} is not at a multiple of 16 bytes")
         numbers = {u: np.array([value], NUMPY[u.dtype]) for u, value in zip(program.numbers, vals, strict=True)}
+        maps = [(program.params[x.buffer], x.fields(tuple(vals[i] for i in x.numbers))) for x in program.maps]
         constants: defaultdict[range, dict[UOp, Any]] = defaultdict(numbers.copy)
         with np.errstate(all="ignore"):
-            for index in range(global_size[0]):
-                block = RunningBlock(program, index, self._lanes, memory)
-                _take_turns([Strand(block, threads, constants[threads]) for threads in self._strands()])
+            for indices in np.arange(global_size[0]).reshape(-1, program.grid.cluster).tolist():
+                cluster = [RunningBlock(program, index, self._lanes, memory, maps) for index in indices]
+                for block in cluster:
+                    block.cluster = cluster
+                _take_turns([Strand(block, each, constants[each]) for block in cluster for each in self._strands()])
         return time.perf_counter() - started if wait else None
 
     def _strands(self) -> Iterator[range]:
@@ -68,5 +71,6 @@ def _take_turns(strands: list[Strand]) -> None:
         steps = running[strand][0]
         if (blocked := next((ready for ready in steps if not ready()), None)) is None:
             del running[strand]
+            strand.block.has_ended = all(other.block is not strand.block for other in running)
         else:
             running[strand] = steps, blocked

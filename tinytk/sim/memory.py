@@ -86,8 +86,9 @@ class GlobalMemory:
 class Clocks:
     """Vector clocks. An agent is a warp or a background engine; a warp knows how far each has certainly got."""
 
-    def __init__(self, warps: int):
-        self.known = np.zeros((warps, _MOST_AGENTS), np.int32)
+    def __init__(self, warps: int, member: int = 0, cluster: int = 1):
+        self._member = member
+        self.known = np.zeros((warps, cluster * _MOST_AGENTS), np.int32)  # its own block's first, and then the next's
         self.known[range(warps), range(warps)] = 1
         self.warps, self.names = warps, [f"warp {warp}" for warp in range(warps)]
         self._engines: dict[Hashable, int] = {}
@@ -99,7 +100,11 @@ class Clocks:
         return self._engines[name, key]
 
     def nothing(self) -> Array:
-        return np.zeros(_MOST_AGENTS, np.int32)
+        return np.zeros_like(self.known[0])
+
+    def translated(self, clock: Array, origin: Clocks) -> Array:
+        """Another block's clock, with the agents numbered as this one does."""
+        return np.roll(clock, (origin._member - self._member) * _MOST_AGENTS)
 
     def release(self, warps: Array, into: Array) -> None:
         np.maximum(into, self.known[warps].max(axis=0), out=into)
@@ -154,7 +159,7 @@ class SharedMemory:
         """`engine` is the agent that reads on the warp's behalf, and the time at which it will be done."""
         if (self._writer[cells] < 0).any():
             raise Fault("unwritten memory: shared memory is read where nothing was stored")
-        self._check_after_writes(cells, warp, "reads")
+        self._check_after_writes(cells, warp, self._clocks.known[warp], "reads")
         if needs_fence and self._unfenced[cells].any():
             raise Fault(
                 "missing wait: a background instruction reads ordinary stores that no proxy fence has published"
@@ -167,12 +172,22 @@ class SharedMemory:
         self._read_at[agent][cells], self._read_line[cells] = time, self._line(where)
 
     def write(
-        self, cells: Array, warp: int, where: Location, engine: tuple[int, int] | None = None, ordinary: bool = True
+        self,
+        cells: Array,
+        warp: int,
+        where: Location,
+        engine: tuple[int, int] | None = None,
+        ordinary: bool = True,
+        known: Array | None = None,
     ) -> None:
-        """An `ordinary` write goes by the warps' own path. A proxy fence must stand between that and the engines'."""
-        self._check_after_writes(cells, warp, "writes")
+        """An `ordinary` write goes by the warps' own path. A proxy fence must stand between that and the engines'.
+
+        A warp of another block gives what is `known` to it.
+        """
+        known = self._clocks.known[warp] if known is None else known
+        self._check_after_writes(cells, warp, known, "writes")
         for agent, read_at in self._read_at.items():
-            if (late := read_at[cells] > self._clocks.known[warp, agent]).any():
+            if (late := read_at[cells] > known[agent]).any():
                 raise self._unordered(warp, "writes", agent, "read", self._read_line[cells][late][0])
         if not ordinary and self._unfenced_readers[cells].any():
             line = list(self._lines)[self._read_line[cells][self._unfenced_readers[cells] != 0][0]]
@@ -186,9 +201,9 @@ class SharedMemory:
         self._unfenced[self._unfenced == warp + 1] = 0
         self._unfenced_readers &= ~np.uint32(1 << int(warp))
 
-    def _check_after_writes(self, cells: Array, warp: int, verb: str) -> None:
+    def _check_after_writes(self, cells: Array, warp: int, known: Array, verb: str) -> None:
         writers = self._writer[cells]
-        if (late := self._written_at[cells] > self._clocks.known[warp][writers]).any():
+        if (late := self._written_at[cells] > known[writers]).any():
             raise self._unordered(warp, verb, writers[late][0], "wrote", self._write_line[cells][late][0])
 
     def _unordered(self, warp: int, verb: str, other: int, other_verb: str, line: int) -> Fault:

@@ -10,7 +10,7 @@ from tinygrad.dtype import DType
 
 from .memory import Fault, Pointer
 from .numbers import Array, elements, narrow
-from .strand import Ready, Strand, model
+from .strand import Ready, RunningBlock, Strand, model
 
 LANE = np.arange(32)
 
@@ -99,8 +99,11 @@ class Mbarrier:
             self.pending, self.phase, self.completed = self.expected, self.phase + 1, self.gathering.copy()
 
 
-def mbarrier_at(strand: Strand, pointer: Pointer) -> Mbarrier:
-    if not isinstance(found := strand.block.objects.get(address_of(strand, pointer, 8)), Mbarrier):
+def mbarrier_at(strand: Strand, pointer: Pointer, block: RunningBlock | None = None) -> Mbarrier:
+    block = block or strand.block
+    if block.has_ended:
+        raise Fault(f"race: this reaches the shared memory of block {block.index}, which has ended")
+    if not isinstance(found := block.objects.get(address_of(strand, pointer, 8)), Mbarrier):
         raise Fault("unwritten memory: an mbarrier is used before it is initialised")
     return found
 

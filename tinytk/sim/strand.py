@@ -15,6 +15,7 @@ import numpy as np
 from tinygrad.dtype import AddrSpace
 from tinygrad.uop.ops import AxisType, Ops, UOp
 
+from ..adapter.tensor_maps import Fields
 from ..errors import Location, SimulationError
 from ..ir.program import Program, Step
 from .memory import Accessor, Clocks, Fault, GlobalMemory, Pointer, SharedMemory
@@ -44,11 +45,15 @@ class RunningBlock:
     index: int
     lanes: int
     buffers: dict[UOp, GlobalMemory]
+    maps: list[tuple[UOp, Fields]]  # each with its tensor
+    cluster: list[RunningBlock] = field(default_factory=list)
+    has_ended: bool = False
     barriers: dict[int, Barrier] = field(default_factory=dict)
-    objects: dict[Any, Any] = field(default_factory=dict)  # opaque things in memory: mbarriers, tensor maps
+    objects: dict[Any, Any] = field(default_factory=dict)  # opaque things in memory: mbarriers
 
     def __post_init__(self) -> None:
-        self.clocks = Clocks(self.program.threads // self.lanes)
+        size = self.program.grid.cluster
+        self.clocks = Clocks(self.program.threads // self.lanes, self.index % size, size)
         self.shared = SharedMemory(self.program, self.clocks)
 
     def by(self, warps: Array | int) -> Accessor:

@@ -8,6 +8,7 @@ from ..ir.record import Record
 from ..ir.target import Target
 from ..ir.tiles import Registers
 from ..passes import layouts
+from ..passes.clusters import plan_clusters
 from ..passes.exits import remove_exits
 from ..passes.grid import plan_grid
 from ..passes.roles import split_roles
@@ -21,7 +22,7 @@ def run_passes(record: Record) -> dict[str, Record]:
     family = family_of(record.target)
     after = {"record": record}
     after["exits"] = record = remove_exits(record)
-    after["grid"] = record = plan_grid(record, family.hardware)
+    after["grid"] = record = plan_grid(plan_clusters(record), family.hardware)
     after["layouts"] = record = layouts.assign_layouts(record, family.hardware)
     after["shared memory"] = record = plan_shared_memory(record, family.hardware, family.reserve)
     after["waits"] = record = place_waits(record, family.in_background) if family.in_background else record

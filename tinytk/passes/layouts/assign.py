@@ -6,6 +6,7 @@ shared memory; and reductions and scans have become steps within a thread, withi
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from ...ir.record import Record
 from ...ir.statements import (
     Allocate,
     Declare,
+    Exchange,
     Insert,
     Load,
     Map,
@@ -52,6 +54,7 @@ def find_layout(record: Record, tile: Registers, hardware: Hardware) -> Layout:
 class _Layouts(Moves):
     def __init__(self, record: Record, hardware: Hardware):
         super().__init__(record, hardware)
+        self._cluster = record.cluster
         self._wanted = _wanted_transposes(record) if hardware.turns_streams else {}
 
     def visit(self, statement: Statement) -> None:
@@ -80,6 +83,8 @@ class _Layouts(Moves):
                 products.multiply(self, statement)
             case Share():
                 self.shared(statement.tile, statement.target)
+            case Exchange():
+                self._exchange(statement)
             case Allocate():
                 self.arrange(statement.buffer, transposed=False)
                 self.add(statement)
@@ -89,6 +94,16 @@ class _Layouts(Moves):
                 self.add(statement)
             case _:
                 super().visit(statement)
+
+    def _exchange(self, exchange: Exchange) -> None:
+        """A thread sends its registers to the same thread of another block, so every share is held as the first is."""
+        first_share = exchange.tiles[: len(exchange.tiles) // self._cluster]
+        sent = []
+        for tile, result, model in zip(exchange.tiles, exchange.results, itertools.cycle(first_share)):
+            self.declare(result, self.layout(model))
+            is_alike = self.formats[tile] == self.formats[result]
+            sent.append(tile if is_alike else self.assign(self.new(self.layout(model), tile.dtype, tile.warps), tile))
+        self.add(Exchange(exchange.results, tuple(sent)))
 
     def _is_stored_transposed(self, slot: SharedBuffer, source: GlobalWindow) -> bool:
         """As its source is, unless all its readers want the opposite and the copy can give them that."""

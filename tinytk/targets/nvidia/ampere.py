@@ -34,7 +34,6 @@ from .nvrtc import NVRTC
 from .render import STATIC_SHARED_BYTES, CUDARenderer
 
 RESIZED = "-large"  # ends the name of a target whose cubins have their shared section resized
-_WAIT = ptx.mbarrier_wait("test_wait")
 
 
 class AmpereEmitter(NvidiaEmitter):
@@ -72,7 +71,7 @@ def _open(code: AmpereEmitter, statement: Open) -> None:
 
 def _take(code: AmpereEmitter, take: Take) -> None:
     position, stages = streams.taken(code, take.queue).value, take.queue.stages
-    code.add(_WAIT(code.mbarrier(take.queue, position % stages), uop(position // stages)))
+    code.add(ptx.MBARRIER_TEST_WAIT(code.mbarrier(take.queue, position % stages), uop(position // stages)))
     streams.hand_over(code, take)
 
 

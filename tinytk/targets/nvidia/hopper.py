@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import replace
 
 from tinygrad import dtypes
@@ -22,34 +21,34 @@ from ...passes.hardware import Hardware
 from ...passes.rewriter import Rewriter
 from ...passes.shared_memory import Plan
 from ..family import Family
-from . import copies, loader, ptx, staging, wgmma
+from . import copies, exchange, loader, ptx, staging, wgmma
 from .hopper_emitter import HopperEmitter
 from .lowering import FRAGMENT_LAYOUT, LANES, reserve_mbarriers
 from .nvrtc import NVRTC
 from .render import CUDARenderer
-from .tensor_maps import MAP_BYTES
 
 
 class _CopyEngine(Rewriter):
-    """Chooses the stores that the engine makes, and reserves what its loads and stores need."""
+    """Chooses the stores that the engine makes, and reserves what loads, stores and exchanges need."""
 
     def __init__(self, record: Record, plan: Plan):
         super().__init__()
         self._record = record
         self._may_stage = staging.touched_once(record) if plan.staged and record.persistent else set()
-        self._reserved: set[Hashable] = set()
+        self._has_staging = False
 
     def visit(self, statement: Statement) -> None:
         if isinstance(statement, Open):
             queue = statement.queue
             self.add(reserve_mbarriers((queue, "full"), queue.stages))
             self.add(reserve_mbarriers((queue, "free"), queue.stages))
-            for found in loader.engine_boxes(self._record, queue):
-                self._reserve_once(found.map, MAP_BYTES, MAP_BYTES)
+        if isinstance(statement, statements.Exchange):
+            for reservation in exchange.reservations(self._record, statement):
+                self.add(reservation)
         super().visit(self._staged(statement) if isinstance(statement, Store) else statement)
 
     def end_body(self) -> None:
-        if not self.enclosing and staging.OWNER in self._reserved:
+        if not self.enclosing and self._has_staging:
             self.add(staging.DrainStores())
 
     def _staged(self, store: Store) -> Statement:
@@ -58,17 +57,13 @@ class _CopyEngine(Rewriter):
             return store
         if store.atomic and (store.atomic != "add" or target.stored != dtypes.float32):
             return store
-        if (staged := staging.store_boxes(self._record, target, store.tile)) is None:
+        if staging.store_boxes(self._record, target, store.tile) is None:
             return store
-        self._reserve_once(staging.OWNER, self._record.warps * staging.WARP_BYTES, 1024)
-        self._reserve_once(staged[0].map, MAP_BYTES, MAP_BYTES)
+        if not self._has_staging:
+            self._has_staging = True
+            self.add(Reserve(staging.OWNER, Allocation(self._record.warps * staging.WARP_BYTES, 1024)))
         overwrites = not store.atomic and staging.may_repeat(target, self.enclosing)
         return staging.StagedStore(target, store.tile, store.atomic, overwrites)
-
-    def _reserve_once(self, owner: Hashable, size: int, alignment: int) -> None:
-        if owner not in self._reserved:
-            self._reserved.add(owner)
-            self.add(Reserve(owner, Allocation(size, alignment)))
 
 
 def _reserve(record: Record, plan: Plan) -> Record:
@@ -97,6 +92,7 @@ _TARGET = Target(
     overlaps_products=True,
     loads_ahead=True,
     starts_early=True,
+    cluster_blocks=8,
     native_operands=(dtypes.float32, dtypes.int8, *uops.FP8),
 )
 
@@ -121,6 +117,7 @@ FAMILY = Family(
         planned.Fill: loader.fill,
         statements.Take: loader.take,
         statements.Release: loader.release,
+        statements.Exchange: exchange.exchange,
         staging.StagedStore: staging.store,
         staging.DrainStores: staging.drain,
     },
@@ -142,6 +139,7 @@ WITHOUT_WGMMA = replace(
             arch="sm_120a",
             overlaps_products=False,
             starts_early=False,
+            cluster_blocks=1,
         ),
     ),
     hardware=replace(FAMILY.hardware, rounds_fp8_sums=False),

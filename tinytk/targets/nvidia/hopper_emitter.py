@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from tinygrad import UOp, dtypes
-from tinygrad.dtype import AddrSpace
+from tinygrad import UOp
 from tinygrad.uop.ops import Ops
 
-from ...ir import uops
 from ...ir.planned import Loading
+from ...ir.program import Program
 from ...ir.record import Record, group_index
-from ...ir.scalar import expression, uop
+from ...ir.scalar import uop
 from ...ir.statements import PassTurn, TakeTurn, walk
-from ...ir.variables import block_index, variable
-from ...lowering.emitter import Held, Memory, Rules
+from ...ir.variables import ANY_MEMBER, block_index
+from ...lowering.emitter import ANY_THREAD, Held, Memory, Rules
 from . import ptx
 from .lowering import LANES, NvidiaEmitter, moves_as_matrices
-from .tensor_maps import MAP_BYTES, TensorMap
+from .tensor_maps import TensorMap
 
 GROUP = 4 * LANES  # the threads of a warpgroup
 
@@ -32,11 +32,8 @@ class HopperEmitter(NvidiaEmitter):
         super().__init__(record, rules)
         self._has_loader = any(isinstance(statement, Loading) for statement in record.body)
         self.threads += GROUP * self._has_loader
-        maps = [owner for owner in record.allocations if isinstance(owner, TensorMap)]
-        self._map_offsets = {each: variable("map", dtypes.int64) for each in maps}
-        if maps:
-            size = record.blocks * len(maps) * MAP_BYTES
-            self.scratch = uops.buffer("tinytk_scratch", size, dtypes.uint8, AddrSpace.GLOBAL)
+        self._maps: list[TensorMap] = []
+        self.reaches_other_blocks = False
         self._groups = record.warps // 4
         self.takes_turns = record.warps % 4 == 0 and 2 <= self._groups <= _MOST_TURNS
 
@@ -61,9 +58,18 @@ class HopperEmitter(NvidiaEmitter):
         return True
 
     def tensor_map(self, description: TensorMap) -> UOp:
-        """A pointer to this block's copy."""
-        assert self.scratch is not None
-        return uops.pointer(self.scratch, expression(self._map_offsets[description]))
+        """Its number among the launch's."""
+        if description not in self._maps:
+            self._maps.append(description)
+            self.read_by_host |= description.numbers
+        return uop(self._maps.index(description))
+
+    def arrive_in_every_block(self, mbarrier: UOp) -> None:
+        """Once for this warp, at that place in each block of the cluster."""
+        self.reaches_other_blocks = True
+        self.add(ptx.SYNC_WARP())
+        with self.only_if(self.lane < self.record.cluster):
+            self.add(ptx.REMOTE_ARRIVE(mbarrier, uop(self.lane)))
 
     def take_turn(self, _: TakeTurn) -> None:
         if self.takes_turns:
@@ -73,20 +79,32 @@ class HopperEmitter(NvidiaEmitter):
         if self.takes_turns:
             self.add(ptx.BARRIER_ARRIVE(uop((self.warp // 4 + 1) % self._groups + _TURN_BARRIERS), uop(2 * GROUP)))
 
+    def program(self) -> Program:
+        program = super().program()
+        return replace(program, maps=tuple(each.for_host(program) for each in self._maps))
+
     def finish(self) -> None:
         with self.at_start():
-            if self.record.is_early:  # in every block, or the next kernel could overtake the one before
-                self.add(ptx.AWAIT_EARLIER())
-            self._build_tensor_maps()
-            if self._map_offsets or self._has_loader:
-                self.add(ptx.PROXY_FENCE(), UOp(Ops.BARRIER))
-            if self.takes_turns and any(isinstance(statement, TakeTurn) for statement in walk(self.record.body)):
-                with self.only_if(self.any_warp // 4 == self._groups - 1):  # the last group gives the first its turn
-                    self.add(ptx.BARRIER_ARRIVE(uop(_TURN_BARRIERS), uop(2 * GROUP)))
+            self._start()
+        if self.reaches_other_blocks:  # a block's shared memory goes when it does
+            with self.only_if(self.any_warp < self.record.warps):
+                self.add(ptx.cluster_barrier(self.computing_threads)())
 
-    def _build_tensor_maps(self) -> None:
-        first = block_index(self.record.blocks) * len(self._map_offsets)
-        for number, (description, offset) in enumerate(self._map_offsets.items()):
-            self.define(offset, (first + number) * MAP_BYTES)
-            with self.only_if(self.any_warp == number % (self.threads // LANES)):
-                description.build(self, self.tensor_map(description))
+    def _start(self) -> None:
+        record = self.record
+        if record.cluster > 1:
+            self.define(ANY_MEMBER, block_index(record.blocks) % record.cluster)
+        if self._maps:
+            with self.only_if(ANY_THREAD == 0):
+                self.add(*(ptx.PREFETCH_MAP(uop(number)) for number in range(len(self._maps))))
+        if self.reaches_other_blocks:
+            self.add(ptx.PUBLISH_MBARRIERS())
+        if self._has_loader or self.reaches_other_blocks:
+            self.add(ptx.PROXY_FENCE(), UOp(Ops.BARRIER))
+        if self.reaches_other_blocks:
+            self.add(ptx.cluster_barrier(self.threads)())
+        if record.is_early:  # in every block, or the next kernel could overtake the one before
+            self.add(ptx.AWAIT_EARLIER())
+        if self.takes_turns and any(isinstance(statement, TakeTurn) for statement in walk(record.body)):
+            with self.only_if(self.any_warp // 4 == self._groups - 1):  # the last group gives the first its turn
+                self.add(ptx.BARRIER_ARRIVE(uop(_TURN_BARRIERS), uop(2 * GROUP)))

@@ -19,7 +19,7 @@ from ...ir.scalar import Scalar, assume, known, scalar, uop
 from ...ir.shared import Arrangement
 from ...ir.statements import Open, Release, Take, walk
 from ...ir.tiles import Queue
-from ...ir.variables import MOST_THREADS
+from ...ir.variables import MOST_THREADS, member_index
 from ...lowering import streams
 from ...lowering.emitter import ANY_THREAD
 from . import ptx
@@ -27,7 +27,6 @@ from .hopper_emitter import GROUP, MEETING_BARRIER, HopperEmitter
 from .tensor_maps import Boxes, boxes
 
 _MULTIPROCESSOR_REGISTERS = 2**16
-_WAIT = ptx.mbarrier_wait("try_wait")
 
 
 def engine_boxes(record: Record, queue: Queue) -> list[Boxes]:
@@ -101,6 +100,11 @@ def _usable(found: list[Boxes]) -> Scalar:
     return functools.reduce(operator.and_, (each.usable for each in found), scalar(bool(found)))
 
 
+def _multicast(record: Record, queue: Queue) -> tuple[bool, ...]:
+    """For each window, whether one load serves the cluster; or nothing, if none does. Only the engine can do that."""
+    return record.multicast.get(queue, ()) if known(_usable(engine_boxes(record, queue))) else ()
+
+
 # ---- what the loading warps do ----
 
 
@@ -108,7 +112,8 @@ def open_queue(code: HopperEmitter, statement: Open) -> None:
     queue = statement.queue
     streams.open_queue(code, statement)
     code.initialise_mbarriers((queue, "full"), 1 if known(_usable(engine_boxes(code.record, queue))) else GROUP)
-    code.initialise_mbarriers((queue, "free"), code.record.warps)
+    releasing_blocks = code.record.cluster if _multicast(code.record, queue) else 1
+    code.initialise_mbarriers((queue, "free"), releasing_blocks * code.record.warps)
 
 
 def fill(code: HopperEmitter, statement: Fill) -> None:
@@ -116,7 +121,7 @@ def fill(code: HopperEmitter, statement: Fill) -> None:
     position, found = streams.taken(code, queue), engine_boxes(code.record, queue)
     stage, lap = position.value % queue.stages, position.value // queue.stages
     thread = assume(ANY_THREAD - code.computing_threads, 0, GROUP - 1)
-    wait = _WAIT(code.mbarrier((queue, "free"), stage), uop(1 - lap))
+    wait = ptx.MBARRIER_TRY_WAIT(code.mbarrier((queue, "free"), stage), uop(1 - lap))
     if known(_usable(found)):
         with code.only_if(thread == 0):
             code.add(wait)
@@ -150,11 +155,14 @@ def _start_engine(
     full = code.mbarrier((queue, "full"), stage)
     copies = list(zip(streams.copies(code, queue, stage), found, strict=True))[share]
     code.add(ptx.MBARRIER_EXPECT(full, uop(sum(math.prod(x.shape) * x.dtype.itemsize for (x, _), _ in copies))))
-    for (target, _), each in copies:
-        load = ptx.tensor_load(len(each.axes), in_cluster=code.target.overlaps_products)
-        tensor_map = code.tensor_map(each.map)
-        for row, col in each.corners(target.shape):
-            code.add(load(code.pointer(target, row, col), full, tensor_map, *each.coordinates(row, col)))
+    blocks, multicast = code.record.cluster, (_multicast(code.record, queue) or [False] * len(found))[share]
+    is_own_turn = queue.loaded % blocks == member_index(blocks)  # the blocks take turns to load for all
+    for ((target, _), each), is_common in zip(copies, multicast, strict=True):
+        rank, tensor_map = len(each.axes), code.tensor_map(each.map)
+        load = ptx.tensor_multicast(rank, blocks) if is_common else ptx.tensor_load(rank, code.target.overlaps_products)
+        with code.only_if(is_own_turn if is_common else scalar(True)):
+            for row, col in each.corners(target.shape):
+                code.add(load(code.pointer(target, row, col), full, tensor_map, *each.coordinates(row, col)))
 
 
 # ---- what the computing warps do ----
@@ -163,12 +171,16 @@ def _start_engine(
 def take(code: HopperEmitter, statement: Take) -> None:
     queue = statement.queue
     position = streams.taken(code, queue).value
-    code.add(_WAIT(code.mbarrier((queue, "full"), position % queue.stages), uop(position // queue.stages)))
+    full = code.mbarrier((queue, "full"), position % queue.stages)
+    code.add(ptx.MBARRIER_TRY_WAIT(full, uop(position // queue.stages)))
     streams.hand_over(code, statement)
 
 
 def release(code: HopperEmitter, statement: Release) -> None:
     released = code.counter("released", statement.queue, statement.queue.stages)
     free = code.mbarrier((statement.queue, "free"), released.value)
-    code.add(ptx.SYNC_WARP(), ptx.MBARRIER_ARRIVE_IF(free, uop(code.lane == 0)))
+    if _multicast(code.record, statement.queue):
+        code.arrive_in_every_block(free)
+    else:
+        code.add(ptx.SYNC_WARP(), ptx.MBARRIER_ARRIVE_IF(free, uop(code.lane == 0)))
     released.advance()

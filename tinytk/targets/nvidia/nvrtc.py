@@ -18,7 +18,7 @@ from .. import toolchain
 from ..family import Compiler
 from .render import dynamic_shared_bytes
 
-OLDEST = (12, 5)  # earlier versions want a tensor map's strides divided by 16
+OLDEST = (12, 5)  # that the kernels have been built with
 
 
 class NVRTC(Compiler):

@@ -81,12 +81,16 @@ MBARRIER_ARRIVE_IF = _asm(
 MBARRIER_EXPECT = _asm("mbarrier_expect", "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", [_shared(0), '"r"($1)'])
 
 
-def mbarrier_wait(verb: str) -> Instruction:
+def _mbarrier_wait(verb: str) -> Instruction:
     return _asm(
         "mbarrier_wait",
         f"{{ .reg .pred p; AGAIN: mbarrier.{verb}.parity.shared.b64 p, [%0], %1; @!p bra AGAIN; }}",
         [_shared(0), '"r"($1)'],
     )
+
+
+MBARRIER_TEST_WAIT = _mbarrier_wait("test_wait")
+MBARRIER_TRY_WAIT = _mbarrier_wait("try_wait")  # from Hopper on
 
 
 # ---- warp-wide copies and products ----
@@ -179,35 +183,12 @@ def set_registers(verb: str, count: int) -> Instruction:
 
 # ---- the tensor copy engine ----
 
-TENSOR_MAP_PUBLISH = _asm(
-    "tensor_map_publish",
-    "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [%0], [%1], 128;",
-    ['"l"($0)', _shared(1)],
-)
-TENSOR_MAP_ACQUIRE = _asm("hint", "fence.proxy.tensormap::generic.acquire.gpu [%0], 128;", ['"l"($0)'])
-TENSOR_MAP_ADDRESS = _asm(
-    "tensor_map_address",
-    "tensormap.replace.tile.global_address.shared::cta.b1024.b64 [%0], %1;",
-    [_shared(0), '"l"($1)'],
-)
+PREFETCH_MAP = _asm("hint", "prefetch.tensormap [%0];", ['"l"(maps.each[$0])'])
 BULK_COMMIT = _asm("bulk_commit", "cp.async.bulk.commit_group;")
 
 
 def bulk_wait(reads_only: bool) -> Instruction:
     return _asm("bulk_wait", f"cp.async.bulk.wait_group{'.read' * reads_only} 0;")
-
-
-def tensor_map_set(field: str, value: int, axis: int | None = None) -> Instruction:
-    position = "" if axis is None else f"{axis}, "
-    text = f"tensormap.replace.tile.{field}.shared::cta.b1024.b32 [%0], {position}{value};"
-    return _asm("tensor_map_set", text, [_shared(0)], params=(field, axis, value))
-
-
-def tensor_map_size(field: str, axis: int) -> Instruction:
-    """Sets an extent or a stride, which may be a run-time value."""
-    width, constraint = (64, "l") if field == "global_stride" else (32, "r")
-    text = f"tensormap.replace.tile.{field}.shared::cta.b1024.b{width} [%0], {axis}, %1;"
-    return _asm("tensor_map_size", text, [_shared(0), f'"{constraint}"($1)'], params=(field, axis))
 
 
 def tensor_load(rank: int, in_cluster: bool) -> Instruction:
@@ -217,7 +198,19 @@ def tensor_load(rank: int, in_cluster: bool) -> Instruction:
         f"cp.async.bulk.tensor.{rank}d.shared::{'cluster' if in_cluster else 'cta'}.global"
         ".mbarrier::complete_tx::bytes "
         f"[%0], [%2, {_list(3, rank)}], [%1];",
-        [_shared(0), _shared(1), '"l"($2)', *_ints(3, rank)],
+        [_shared(0), _shared(1), '"l"(maps.each[$2])', *_ints(3, rank)],
+        params=(1,),
+    )
+
+
+def tensor_multicast(rank: int, blocks: int) -> Instruction:
+    """Loads to the same place, and signals the same mbarrier, in each block of the cluster."""
+    return _asm(
+        "tensor_load",
+        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+        f"[%0], [%2, {_list(3, rank)}], [%1], %{3 + rank};",
+        [_shared(0), _shared(1), '"l"(maps.each[$2])', *_ints(3, rank), f'"h"((u16){2**blocks - 1})'],
+        params=(blocks,),
     )
 
 
@@ -230,6 +223,32 @@ def tensor_store(rank: int, add: bool) -> Instruction:
     return _asm(
         "tensor_store",
         f"{verb}.bulk_group [%1, {_list(2, rank)}], [%0];",
-        [_shared(0), '"l"($1)', *_ints(2, rank)],
+        [_shared(0), '"l"(maps.each[$1])', *_ints(2, rank)],
         params=(add,),
+    )
+
+
+# ---- clusters ----
+
+PUBLISH_MBARRIERS = _asm("hint", "fence.mbarrier_init.release.cluster;")
+REMOTE_ARRIVE = _asm(
+    "remote_arrive",
+    "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }",
+    [_shared(0), '"r"($1)'],
+)
+
+
+def cluster_barrier(threads: int) -> Instruction:
+    """The hardware waits for every thread that has not exited, which is `threads` of each block."""
+    return _asm("cluster_barrier", "barrier.cluster.arrive.relaxed; barrier.cluster.wait;", params=(threads,))
+
+
+def remote_store(count: int) -> Instruction:
+    """Operands: a place and an mbarrier, the block that has them, and the words."""
+    vector, words = (f".v{count}", _list(3, count)) if count > 1 else ("", "%3")
+    return _asm(
+        "remote_store",
+        "{ .reg .b32 there, signal; mapa.shared::cluster.u32 there, %0, %2; mapa.shared::cluster.u32 signal, %1, %2; "
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{vector}.b32 [there], {words}, [signal]; }}",
+        [_shared(0), _shared(1), *_ints(2, 1 + count)],
     )

@@ -22,6 +22,7 @@ FUNCTION int at_least_zero(int x) { int s; asm("shr.s32 %0, %1, 31;" : "=r"(s) :
 FUNCTION u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 FUNCTION u8* opaque(u8* p) { u32 x = shared_address(p); asm("" : "+r"(x)); return (u8*)__cvta_shared_to_generic(x); }
 FUNCTION u32 and_or(u32 a, u32 b, u32 c) { asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(a) : "r"(b), "r"(c)); return a; }
+template <int count> struct __align__(64) TensorMaps { u8 each[count][128]; };
 template <class To, class From> FUNCTION To bit_cast(From x) { union { From f; To t; } u; u.f = x; return u.t; }
 """
 
@@ -58,7 +59,13 @@ class CUDARenderer(Renderer):
     nan = "__int_as_float(0x7fffffff)"
 
     def signature(self) -> str:
-        return f'extern "C" __global__ void __launch_bounds__({self.program.threads}, {self.program.occupancy})'
+        program = self.program
+        cluster = f" __cluster_dims__({program.grid.cluster}, 1, 1)" if program.grid.cluster > 1 else ""
+        return f'extern "C" __global__ void{cluster} __launch_bounds__({program.threads}, {program.occupancy})'
+
+    def number_parameters(self) -> list[str]:
+        count = len(self.program.maps)
+        return [*super().number_parameters(), *[f"const __grid_constant__ TensorMaps<{count}> maps"] * (count > 0)]
 
     def shared_declaration(self) -> str:
         if dynamic_shared_bytes(self.program.shared_bytes, self.target):

@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from tinygrad import UOp
 from tinygrad.uop.ops import Ops
 
+from ...ir import uops
+from ...ir.arithmetic import where
 from ...ir.layout import FRAGMENT, matrix_layout
 from ...ir.record import Record
-from ...ir.scalar import Scalar, divides, expression, known, scalar
+from ...ir.scalar import Scalar, assume, divides, expression, known, scalar, uop
 from ...ir.shared import Arrangement, SharedView
 from ...ir.statements import Atomic, Loop, Nested, Statement, Store, walk
 from ...ir.tensors import GlobalWindow, Interval, Parameter
@@ -114,9 +116,25 @@ def _staged_part(code: HopperEmitter, store: StagedStore, arrangement: Arrangeme
     part = code.new_tile(matrix_layout(FRAGMENT_LAYOUT, shape, 1, LANES), arrangement.dtype, 1)
     part.fill_from(tile, r, c)
     code.add(ptx.bulk_wait(reads_only=not store.overwrites)(), ptx.SYNC_WARP())
-    transfer.store(code, staged, part)
+    if arrangement.dtype.itemsize == 4 and arrangement.swizzle == 128:
+        _store_without_conflicts(code, staged, part)
+    else:
+        transfer.store(code, staged, part)
     code.add(ptx.PROXY_FENCE(), ptx.SYNC_WARP())
     return staged
+
+
+def _store_without_conflicts(code: HopperEmitter, staged: SharedView, part: Held) -> None:
+    """The swizzle puts a 32-bit fragment's neighbouring rows in the same banks, so odd rows start 16 columns on."""
+    is_odd = code.lane // 4 % 2 == 1
+    for c in range(0, 8, 2):  # a thread's pairs in one panel, which has 32 columns
+        for r in code.at_once(2):
+            for panel in code.at_once(part.layout.cols.held // 8):
+                own, other = panel * 8 + c, panel * 8 + (c ^ 4)
+                pair = [where(is_odd, part.get(r, other + i), part.get(r, own + i)) for i in range(2)]
+                row, first = part.position(r, 0)
+                col = assume(first + (4 * c ^ where(is_odd, 16, 0)), 0, 31) + panel * 32
+                code.add(uops.store(code.pointer(staged, row, col), [uop(x, part.buffer.dtype) for x in pair]))
 
 
 def _store_part(code: HopperEmitter, store: StagedStore, found: Boxes, staged: SharedView, at: tuple[int, int]) -> None:

@@ -1,4 +1,4 @@
-"""Descriptors for Hopper's tensor copy engine (TMA). The host never sees addresses, so each block builds its own."""
+"""Descriptors for Hopper's tensor copy engine (TMA). The host encodes them for each launch."""
 
 from __future__ import annotations
 
@@ -10,20 +10,16 @@ from dataclasses import dataclass
 
 from tinygrad import UOp, dtypes
 
-from ...ir import uops
 from ...ir.arithmetic import maximum, minimum, where
+from ...ir.host import HostMap, numbers_in
+from ...ir.program import Program
 from ...ir.scalar import Int, Scalar, alignment, bounds, known, uop
 from ...ir.shared import Arrangement
 from ...ir.tensors import GlobalWindow, Interval, Parameter
 from ...ir.tiles import Shape
-from ...lowering.emitter import Emitter
-from . import ptx
 
-MAP_BYTES = 128
 _LARGEST_BOX, _MOST_AXES = 256, 5
 _FARTHEST = 2**31 - 1024  # of a box's corner
-_ELEMENT_CODES = {1: 0, 2: 1, 4: 7, 8: 4}  # by size: unsigned integers, but float32 so that the engine can add
-_SWIZZLE_CODES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 
 @dataclass(frozen=True)
@@ -34,28 +30,27 @@ class TensorMap:
     strides: tuple[UOp, ...]  # in bytes, of every axis but the fastest
     box: tuple[int, ...]
 
-    def build(self, code: Emitter, published: UOp) -> None:
-        """Run by one warp, which drafts it in the shared memory reserved for that."""
-        memory = code.record.allocations[self].memory
-        draft = uops.pointer(memory, uop(0))
-        start = uop(self.tensor.offset * self.tensor.dtype.itemsize, dtypes.int64)
-        code.add(uops.store(uops.pointer(memory, uop(code.lane * 4)), [uops.unsigned(0)]), ptx.SYNC_WARP())
-        with code.only_if(code.lane == 0):
-            code.add(ptx.TENSOR_MAP_ADDRESS(draft, uops.pointer(self.tensor.memory, start)))
-            code.add(*(field(draft) for field in self._fields()))
-            for name, sizes in ("global_dim", self.extents), ("global_stride", self.strides):
-                code.add(*(ptx.tensor_map_size(name, axis)(draft, size) for axis, size in enumerate(sizes)))
-        code.add(ptx.SYNC_WARP(), ptx.TENSOR_MAP_PUBLISH(published, draft), ptx.TENSOR_MAP_ACQUIRE(published))
-        code.add(ptx.BULK_COMMIT(), ptx.bulk_wait(reads_only=True)())
+    @property
+    def offset(self) -> UOp:
+        return uop(self.tensor.offset * self.tensor.dtype.itemsize, dtypes.int64)
 
-    def _fields(self) -> Iterator[uops.Instruction]:
-        yield ptx.tensor_map_set("rank", len(self.extents) - 1)
-        yield ptx.tensor_map_set("elemtype", _ELEMENT_CODES[self.tensor.dtype.itemsize])
-        yield ptx.tensor_map_set("interleave_layout", 0)
-        yield ptx.tensor_map_set("swizzle_mode", _SWIZZLE_CODES[self.swizzle])
-        yield ptx.tensor_map_set("fill_mode", 0)
-        for name, values in ("box_dim", self.box), ("element_stride", (1,) * len(self.box)):
-            yield from (ptx.tensor_map_set(name, value, axis) for axis, value in enumerate(values))
+    @functools.cached_property
+    def numbers(self) -> set[UOp]:
+        return {number for size in (self.offset, *self.extents, *self.strides) for number in numbers_in(size)}
+
+    def for_host(self, program: Program) -> HostMap:
+        positions = tuple(i for i, number in enumerate(program.numbers) if number in self.numbers)
+        return HostMap(
+            buffer=program.params.index(self.tensor.memory),
+            numbers=positions,
+            slots=tuple(program.numbers[i].arg.slot for i in positions),
+            offset=self.offset,
+            itemsize=self.tensor.dtype.itemsize,
+            swizzle=self.swizzle,
+            extents=self.extents,
+            strides=self.strides,
+            box=self.box,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +88,7 @@ def boxes(window: GlobalWindow, arrangement: Arrangement) -> Boxes | None:
     is_aligned = alignment(*strides, window.tensor.offset * size, cols.start * size, box[0] * size) % 16 == 0
     if 0 in map(known, strides) or box[0] > _LARGEST_BOX or not is_aligned:
         return None
-    extents = tuple(uop(maximum(axis.extent, 1)) for axis in axes)
+    extents = tuple(uop(axis.extent) for axis in axes)
     in_bytes = tuple(uop(stride, dtypes.int64) for stride in strides)
     return Boxes(TensorMap(window.tensor, arrangement.swizzle, extents, in_bytes, box), axes, usable)
 
