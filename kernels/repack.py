@@ -15,7 +15,7 @@ from .sizes import EVERY_AXIS, Size, size_class
 _LOAD_BYTES = 16  # rows must start at a multiple of this
 _SECTOR_BYTES = 32  # for rows that start off a multiple of this, TMA makes three times the requests to L2
 _LEAST_WORK = 2**22  # multiply-adds; under this, another launch costs more than it saves
-_LEAST_USES = 4096  # of each element, to repay a copy that only brings rows onto sectors
+_LEAST_USES = 8192  # of each element, to repay a copy that only brings rows onto sectors
 _LEAST_TOKENS = 256  # that a token meets
 _LARGEST_EXCESS = 16  # of an operand's length over its partner's
 _TILE_ELEMENTS, _WIDTHS = 4096, (32, 64, 128, 256)
@@ -80,6 +80,11 @@ def loadable(x: Tensor, dtype: DType, partner: Tensor) -> Tensor:
     """What a kernel should read for x: `repacked_tokens`, or x itself."""
     copy = repacked_tokens(x, dtype, partner)
     return x if copy is None else copy
+
+
+def is_off_sectors(x: Tensor) -> bool:
+    """Whether the rows of a matrix, or its columns if it is transposed, start off the boundaries of L2's sectors."""
+    return max(tk.placement(x).strides[-2:]) * x.dtype.itemsize % _SECTOR_BYTES != 0
 
 
 def _rows_are_aligned(x: Tensor, place: tk.Placement, target: tk.Target, uses: int) -> bool:

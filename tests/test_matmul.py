@@ -3,7 +3,7 @@ import pytest
 
 import tinytk as tk
 from tinytk.kernels import matmul
-from tinytk.kernels.matmul import reference
+from tinytk.kernels.matmul import launches, options, reference, tiles
 
 from .support import BF16, F16, F32, array, check_op, error, kernels_run, randn, tensor
 
@@ -21,12 +21,32 @@ def test_other_tiles(main_target, a, b):
     check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
 
 
-@pytest.mark.parametrize("a, b, copies", [((40, 3000), (3000, 24), 0), ((2, 70, 2049), (2, 2049, 130), 2)], ids=str)
+@pytest.mark.parametrize("a, b, copies", [((40, 3000), (3000, 24), 0), ((2, 70, 4097), (2, 4097, 30), 2)], ids=str)
 def test_a_long_sum_into_a_small_result_is_made_in_parts(main_target, a, b, copies):
     check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
     ran = kernels_run(matmul(tensor(randn(*a), BF16), tensor(randn(*b), BF16)))
     repacks = ["tk_repack"] * copies if main_target.is_gpu else []
     assert ran == repacks + ["tk_product", "tk_product_sum"][:1 + main_target.overlaps_products]
+
+
+@pytest.mark.parametrize("tile", tiles._FOR_WARPGROUPS, ids=lambda tile: "-".join(map(str, tile)))
+def test_each_of_hoppers_tiles(main_target, monkeypatch, tile):
+    if not main_target.overlaps_products:
+        pytest.skip("it has tiles of its own")
+    for module in launches, options:
+        monkeypatch.setattr(module, "schedule_for", lambda *_: tiles.Schedule(tile, 1))
+    a, b, bias = (tensor(randn(*shape), BF16) for shape in ((tile.rows + 9, 264), (264, tile.cols + 40), (tile.cols + 40,)))
+    assert error(matmul(a, b), array(a) @ array(b)) < 1e-2
+    if tile.cluster > 1:
+        assert error(matmul(a, b, bias=bias), array(a) @ array(b) + array(bias)) < 1e-2
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_gradients_of_one_token(main_target, is_transposed):
+    x, w, grad = randn(1, 300), randn(300, 40), randn(1, 40)
+    a, b = tensor(x), tensor(w.T).T if is_transposed else tensor(w)
+    da, db = matmul(a, b).gradient(a, b, gradient=tensor(grad))
+    assert error(da, grad @ w.T) < 1e-2 and error(db, x.T @ grad) < 1e-2
 
 
 def test_tiny_float32_gradients_survive_a_float16_weight(main_target):

@@ -56,7 +56,7 @@ def empty(*shape, dtype=BF16):
     pytest.param(lambda: (empty(8192, 50257).T, empty(8192, 768)), [(8192, 50272)], id="odd rows, transposed"),
     pytest.param(lambda: (empty(512, 1024)[:, 1:513], empty(512, 512)), [(512, 512)], id="odd offset"),
     pytest.param(lambda: (empty(512, 256, dtype=F32), empty(256, 512)), [(512, 256)], id="float32"),
-    pytest.param(lambda: (empty(5000, 1000), empty(1000, 3000)), [(1000, 3008)], id="off sectors"),
+    pytest.param(lambda: (empty(9000, 1000), empty(1000, 3000)), [(1000, 3008)], id="off sectors"),
     pytest.param(lambda: (empty(3, 4, 256, 64), empty(4, 64, 255)), [(1, 4, 64, 256)], id="broadcast"),
     pytest.param(lambda: (empty(35, 50), empty(50, 67)), [], id="small"),
     pytest.param(lambda: (empty(2**22, 2), empty(2, 2)), [(2, 16)], id="mostly padding"),
@@ -77,9 +77,9 @@ def test_which_of_attentions_operands_are_copied(operands, copied):
     assert copies(operands, op=flash_attention) == copied
 
 
-@pytest.mark.parametrize("target, copied", [("sm_90", [(256, 512), (4096, 272)]), ("sm_80", [(256, 512)]), ("gfx1100", [(256, 512)])])
+@pytest.mark.parametrize("target, copied", [("sm_90", [(256, 512), (8192, 272)]), ("sm_80", [(256, 512)]), ("gfx1100", [(256, 512)])])
 def test_only_hopper_minds_sectors(target, copied):
-    assert [*copies(lambda: (empty(256, 511), empty(511, 256)), target), *copies(lambda: (empty(4096, 264), empty(264, 4096)), target)] == copied
+    assert [*copies(lambda: (empty(256, 511), empty(511, 256)), target), *copies(lambda: (empty(8192, 264), empty(264, 8192)), target)] == copied
 
 
 @pytest.mark.parametrize("target", ["sm_90", "sm_80"])

@@ -13,7 +13,7 @@ import tinytk as tk
 from ..closed import add_at
 from ..sizes import EVERY_AXIS
 from .fp8 import BLOCK, Sharing, T, scale_at
-from .order import Bands, finished
+from .order import Bands, finished, summed
 from .passes import operations
 from .tiles import Tiles
 
@@ -67,29 +67,31 @@ def finished_product(
 ) -> None:
     """c = epilogue((a * scale_a) @ (b * scale_b) + bias). A scale that varies along the sum applies to each step's."""
     tile = ker.choose(*tiles)
-    ker.launch(tile.warps)
+    ker.launch(tile.warps, cluster=tile.cluster)
     *batches, m, n = results.c.shape
-    bands = Bands(ker, tk.blocks(m, tile.rows), tk.blocks(n, tile.cols))
+    bands = Bands(ker, tile, m, n)
+    along = tk.blocks(a.shape[-1], tile.depth)
     reads_tensors = bool(extras.closed) or any(isinstance(x, tk.Global) for x in extras)
 
     for *batch, band, place in ker.work(*batches, bands.count, bands.places):
         rows, cols = bands.tile_at(band, place)
 
-        def operands(step: tk.Span) -> tuple[tk.Global, tk.Global]:
-            return a[*batch, rows, step].cast(form.dtypes[0]), b[*batch, step, cols].cast(form.dtypes[1])
+        def operands(step: tk.Scalar) -> tuple[tk.Global, tk.Global]:
+            return a[*batch, rows, along[step]].cast(form.dtypes[0]), b[*batch, along[step], cols].cast(form.dtypes[1])
 
-        total = ker.zeros(tile.rows, tile.cols)
-        for step, (a_tile, b_tile) in ker.pipeline(tk.blocks(a.shape[-1], tile.depth), operands, stages=tile.stages):
+        def add(total: tk.RegisterTile, a_tile: tk.SharedTile, b_tile: tk.SharedTile, step: tk.Scalar) -> None:
             if form.is_stepwise:
                 term = ker.mma(a_tile, b_tile)
-                total.assign(tk.apply(_add_scaled, total, term, *_scales(extras, form, rows, cols, step.start)))
+                total.assign(tk.apply(_add_scaled, total, term, *_scales(extras, form, rows, cols, along[step].start)))
             else:
                 ker.mma(a_tile, b_tile, into=total, fast_sums=form.fast_sums)
 
+        total, own_cols = summed(ker, tile, along.count, operands, cols, add)
         finish = functools.partial(_finish, results, extras, form, batch, rows)
-        for out, values in zip(results, finished(ker, total, cols, finish, reads_tensors=reads_tensors), strict=False):
+        tiles_of_results = finished(ker, total, own_cols, finish, reads_tensors=reads_tensors)
+        for out, values in zip(results, tiles_of_results, strict=False):
             assert out is not None
-            out[*batch, rows, cols] = values
+            out[*batch, rows, own_cols] = values
 
 
 def _finish(

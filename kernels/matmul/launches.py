@@ -10,6 +10,7 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
+from ..repack import is_off_sectors
 from ..sizes import Size, largest, size_class
 from .passes import product, product_sum
 from .tiles import Axis, Problem, Schedule, cost, schedule_for
@@ -24,12 +25,16 @@ def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType, tokens: Axis, 
     sums_batch = a.ndim > len(result.shape)
     sizes = (math.prod(batches), rows, cols, a.shape[-1], math.prod(a.shape[:-2]) if sums_batch else 1)
     longest = max((largest(size) for size in sizes if isinstance(size, UOp)), default=0)
-    for_short, for_long = (
-        schedule_for(target, _up_to(limit, sizes), tokens, is_gradient) for limit in (_SHORT, longest)
-    )
+    off_sectors = target.overlaps_products and (is_off_sectors(a) or is_off_sectors(b))
+
+    def up_to(limit: int) -> Problem:
+        count, m, n, *summed = (min(largest(size), limit) if isinstance(size, UOp) else size for size in sizes)
+        return Problem(count, m, n, math.prod(summed), is_off_sectors=off_sectors)
+
+    for_short, for_long = (schedule_for(target, up_to(limit), tokens, is_gradient) for limit in (_SHORT, longest))
 
     def suits_short(limit: int) -> bool:
-        return cost(target, _up_to(limit, sizes), for_short) < cost(target, _up_to(limit, sizes), for_long)
+        return cost(target, up_to(limit), for_short) < cost(target, up_to(limit), for_long)
 
     limits = (_SHORT << doublings for doublings in range((longest // _SHORT).bit_length()))
     limit = max(filter(suits_short, limits), default=0)
@@ -39,11 +44,6 @@ def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType, tokens: Axis, 
     short_shape = (*batches, *(size.minimum(limit) if isinstance(size, UOp) else size for size in (rows, cols)))
     c = _run(for_long, result, result.shape, a, b, dtype, wanted=1 - is_short)
     return _run(for_short, tk.InPlace(c), short_shape, a, b, dtype, wanted=is_short)
-
-
-def _up_to(limit: int, sizes: Sequence[Size]) -> Problem:
-    batches, rows, cols, *summed = (min(largest(size), limit) if isinstance(size, UOp) else size for size in sizes)
-    return Problem(batches, rows, cols, math.prod(summed))
 
 
 def _run(

@@ -1,4 +1,4 @@
-"""The order of a product's jobs, and the work that follows each. `accelerate()` shares the second."""
+"""What every product kernel shares: the order of its jobs, the main loop, and the work that follows that."""
 
 from __future__ import annotations
 
@@ -6,21 +6,71 @@ from collections.abc import Callable, Sequence
 
 import tinytk as tk
 
-_BAND_BITS = 4  # a band has up to 2 ** this rows of tiles
+from ..sizes import ceildiv, is_one
+from .tiles import Tiles
+
+_BAND_ROWS = 8  # of tiles, at most
 _STRIP = 32  # columns
 
 
 class Bands:
-    """Jobs go down a band of rows before they move right, so that those running together share operands in L2."""
+    """Jobs go down a band of rows before they move right, so that those running together share operands in L2.
 
-    def __init__(self, ker: tk.Block, down: tk.Blocks, across: tk.Blocks):
-        self._down, self._across = down, across
-        self._bits = ker.let(sum(down.count % 2**bits == 0 for bits in range(1, _BAND_BITS + 1)))
-        self.count, self.places = down.count >> self._bits, across.count << self._bits
+    A job is a tile for each block of the cluster, unless the blocks divide the sum.
+    """
 
-    def tile_at(self, band: tk.Scalar, place: tk.Scalar) -> tuple[tk.Span, tk.Span]:
+    def __init__(self, ker: tk.Block, tile: Tiles, m: tk.Int, n: tk.Int, *, row_by_row: bool = False):
+        self._ker, self._along = ker, tile.along
+        tall, wide = (ker.cluster.count if tile.along == axis else 1 for axis in ("rows", "cols"))
+        self._down, self._across = tk.blocks(m, tile.rows * tall), tk.blocks(n, tile.cols * wide)
+        most_bits = 0 if row_by_row else (_BAND_ROWS // tall).bit_length() - 1
+        self._bits = ker.let(sum(self._down.count % 2**bits == 0 for bits in range(1, most_bits + 1)))
+        self.count, self.places = self._down.count >> self._bits, self._across.count << self._bits
+
+    def job_at(self, band: tk.Scalar, place: tk.Scalar) -> tuple[tk.Span, tk.Span]:
         row_in_band = place & (1 << self._bits) - 1
         return self._down[(band << self._bits) + row_in_band], self._across[place >> self._bits]
+
+    def tile_at(self, band: tk.Scalar, place: tk.Scalar) -> tuple[tk.Span, tk.Span]:
+        """This block's."""
+        (rows, cols), part = self.job_at(band, place), self._ker.cluster.part
+        return part(rows) if self._along == "rows" else rows, part(cols) if self._along == "cols" else cols
+
+
+def summed(
+    ker: tk.Block,
+    tile: Tiles,
+    steps: tk.Int,
+    operands: Callable[[tk.Scalar], tuple[tk.Global, tk.Global]],
+    cols: tk.Span,
+    add: Callable[[tk.RegisterTile, tk.SharedTile, tk.SharedTile, tk.Scalar], object] | None = None,
+) -> tuple[tk.RegisterTile, tk.Span]:
+    """The sum of each step's product, and its columns. `add(total, a, b, step)` replaces `total += a @ b`.
+
+    Where a cluster divides the steps (split-K), each block ends with some of the columns, summed in a fixed order.
+    """
+    blocks = ker.cluster.count if tile.along == "depth" else 1
+    first, count = share_of(ker, steps, ker.cluster.index, blocks)
+    total = ker.zeros(tile.rows, tile.cols)
+    for turn, (a, b) in ker.pipeline(count, lambda turn: operands(first + turn), stages=tile.stages):
+        if add is None:
+            ker.mma(a, b, into=total)
+        else:
+            add(total, a, b, first + turn)
+    if blocks == 1:
+        return total, cols
+    width = tile.cols // blocks
+    terms = ker.cluster.exchange([total[:, start : start + width] for start in range(0, tile.cols, width)])
+    return sum(terms[1:], start=terms[0]), ker.cluster.part(cols)
+
+
+def share_of(ker: tk.Block, steps: tk.Int, part: tk.Int, parts: tk.Int) -> tuple[tk.Int, tk.Int]:
+    """The first step of one of `parts`, and its count."""
+    if is_one(parts):
+        return 0, steps
+    share = ker.let(ceildiv(steps, parts))
+    first = ker.let(tk.minimum(share * part, steps))
+    return first, tk.minimum(share, steps - first)
 
 
 def finished(

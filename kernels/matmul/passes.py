@@ -10,8 +10,8 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
-from ..sizes import EVERY_AXIS, at_least, ceildiv
-from .order import Bands
+from ..sizes import EVERY_AXIS, at_least
+from .order import Bands, share_of, summed
 from .tiles import Tiles, fallbacks
 
 _SUM_ELEMENTS = 1024  # of a tile of product_sum
@@ -41,18 +41,17 @@ def product(
     the steps also run through the operands' batches.
     """
     tile = ker.choose(*fallbacks(ker.target, tile))
-    ker.launch(tile.warps)
+    ker.launch(tile.warps, cluster=tile.cluster)
     batches = () if sums_batch else a.shape[:-2]
     is_split = len(c.shape) > len(batches) + 2
     parts = c.shape[-3] if is_split else 1
     along = tk.blocks(a.shape[-1], tile.depth)
     steps = along.count * math.prod(a.shape[:-2]) if sums_batch else along.count
-    share = ker.let(ceildiv(steps, parts))
-    bands = Bands(ker, tk.blocks(c.shape[-2], tile.rows), tk.blocks(c.shape[-1], tile.cols))
+    bands = Bands(ker, tile, *c.shape[-2:])
 
     for *batch, part, band, place in ker.work(*batches, parts, _if_wanted(bands.count, wanted), bands.places):
         rows, cols = bands.tile_at(band, place)
-        first = ker.let(tk.minimum(share * part, steps))
+        first, count = share_of(ker, steps, part, parts)
 
         def operands(turn: tk.Scalar) -> tuple[tk.Global, tk.Global]:
             *matrix, step = (
@@ -60,10 +59,8 @@ def product(
             )
             return a[*matrix, rows, along[step]].cast(dtype), b[*matrix, along[step], cols].cast(dtype)
 
-        total = ker.zeros(tile.rows, tile.cols)
-        for _, (a_tile, b_tile) in ker.pipeline(tk.minimum(share, steps - first), operands, stages=tile.stages):
-            ker.mma(a_tile, b_tile, into=total)
-        c[*batch, *[part] * is_split, rows, cols] = total
+        total, own_cols = summed(ker, tile, count, operands, cols)
+        c[*batch, *[part] * is_split, rows, own_cols] = total
 
 
 @tk.kernel(independent=1, runtime=EVERY_AXIS)

@@ -6,10 +6,11 @@ import functools
 
 from tinygrad import Tensor, dtypes
 from tinygrad.dtype import DType
+from tinygrad.helpers import all_int
 
 import tinytk as tk
 
-from ..repack import repacked
+from ..repack import repack, repacked
 from ..sizes import Size
 from .launches import launch
 from .tiles import Axis
@@ -37,9 +38,33 @@ def multiply(
 
     An operand may have no batches, and is then broadcast. If the result has none, it is summed over them.
     """
+    if is_gradient and _is_one_token(a, b, tokens):
+        return _as_two_tokens(a, b, operand_dtype, dtype, tokens), (a, b)
     result = tk.Output(_shape_of(a, b)[-rank:], dtype, order=order)
     left, right = loadable_operands(a, b, operand_dtype, tokens)
     return launch(result, left, right, operand_dtype, tokens, is_gradient), (a, b)
+
+
+def _is_one_token(a: Tensor, b: Tensor, tokens: Axis) -> bool:
+    is_plain = a.ndim == b.ndim == 2 and isinstance(a.device, str) and isinstance(b.device, str)
+    return is_plain and all_int(a.shape + b.shape) and _token_count(a, b, tokens) == 1
+
+
+def _as_two_tokens(a: Tensor, b: Tensor, operand_dtype: DType, dtype: DType, tokens: Axis) -> Tensor:
+    """A size of 1 is compiled in, and one token is too rare in training for kernels of its own."""
+
+    def with_zeros(row: Tensor) -> Tensor:
+        return repack(tk.Output((2, row.shape[1]), row.dtype), row, None, width=256)[0]
+
+    left = with_zeros(a) if tokens == "rows" else with_zeros(a.T).T if tokens == "depth" else a
+    right = with_zeros(b) if tokens == "depth" else with_zeros(b.T).T if tokens == "cols" else b
+    result = tk.Output(_shape_of(left, right), dtype)
+    product = launch(result, *loadable_operands(left, right, operand_dtype, tokens), operand_dtype, tokens, True)
+    return product[: a.shape[0], : b.shape[1]]
+
+
+def _token_count(a: Tensor, b: Tensor, tokens: Axis) -> Size:
+    return {"rows": a.shape[-2], "cols": b.shape[-1], "depth": a.shape[-1]}[tokens]
 
 
 @multiply.gradient
@@ -73,7 +98,7 @@ def _product_like(like: Tensor, left: Tensor, right: Tensor, operand_dtype: DTyp
 def loadable_operands(a: Tensor, b: Tensor, dtype: DType, tokens: Axis = "rows") -> tuple[Tensor, Tensor]:
     """With the same batches, and repacked where that pays."""
     shape = _shape_of(a, b)
-    count = {"rows": shape[-2], "cols": shape[-1], "depth": a.shape[-1]}[tokens]
+    count = _token_count(a, b, tokens)
     idle = _SMALLEST_TILE / count if isinstance(count, int) and 1 < count < _SMALLEST_TILE else 1
     left, right = _loadable(a, dtype, shape[-1], b, idle), _loadable(b, dtype, shape[-2], a, idle)
     return broadcast(left, shape), broadcast(right, shape)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from tinygrad.helpers import ceildiv, round_up
+from tinygrad.helpers import ceildiv
 
 import tinytk as tk
 
 from ..families import is_rdna
+
+Axis: TypeAlias = Literal["rows", "cols", "depth"]
 
 
 class Tiles(NamedTuple):
@@ -21,15 +23,26 @@ class Tiles(NamedTuple):
     depth: int
     warps: int
     stages: int
+    cluster: int = 1
+    along: Axis = "rows"  # what its blocks divide. They share the loads of an operand that lacks this axis
 
 
 _FOR_WARPGROUPS = [
     Tiles(128, 256, 64, 8, 4),
+    Tiles(128, 256, 64, 8, 4, cluster=2),
     Tiles(192, 192, 64, 12, 3),
+    Tiles(128, 224, 64, 8, 4, cluster=2),
     Tiles(128, 192, 64, 8, 4),
-    Tiles(192, 96, 64, 12, 4),
+    Tiles(128, 192, 64, 8, 4, cluster=2),
+    Tiles(192, 128, 64, 12, 4),
+    Tiles(192, 128, 64, 12, 4, cluster=2, along="cols"),
+    Tiles(128, 160, 64, 8, 5),
     Tiles(128, 128, 64, 8, 6),
-    Tiles(64, 64, 64, 4, 8),
+    Tiles(64, 128, 64, 4, 8),
+    Tiles(64, 96, 64, 4, 8),
+    Tiles(64, 64, 128, 4, 6, cluster=2, along="depth"),
+    Tiles(64, 64, 128, 4, 6),
+    Tiles(64, 32, 128, 4, 8),
 ]
 _FOR_RDNA = [Tiles(256, 128, 64, 8, 1), Tiles(128, 128, 32, 4, 2), Tiles(64, 64, 32, 4, 2)]
 _FOR_CDNA = [Tiles(256, 128, 32, 4, 2), Tiles(128, 128, 32, 4, 2), Tiles(64, 64, 32, 4, 2)]
@@ -38,16 +51,20 @@ _FOR_FEW_ROWS = [Tiles(16, 64, 128, 4, 8), Tiles(16, 32, 256, 2, 6), Tiles(16, 3
 _FOR_FEW_ROWS_ON_AMD = [Tiles(16, 64, 128, 4, 2), Tiles(16, 32, 128, 2, 2)]
 _LEAST_THIN_COLS, _WIDE = 1024, 8192
 _MOST_PARTS = 16
-_KERNELS = 3  # for one weight, since each takes time to compile
-_SAMPLED_TOKENS = [2**power for power in range(6, 15)]
+# For one weight, since each takes time to compile. Its own gradient has the same shape for any number of tokens.
+_KERNELS, _KERNELS_OF_INPUT_GRADIENT, _KERNELS_OF_WEIGHT_GRADIENT = 5, 3, 2
+_SAMPLED_TOKENS = [round(2 ** (third / 3)) for third in range(18, 45)]
+_STERNNESS = 8  # the power of each sample's slowdown, so that one large loss outweighs several small ones
+_USEFUL = 1.03  # a kernel is considered if it comes this near the best for some sample
 
-# Costs are in the time of one multiply-add on one multiprocessor.
-_LOAD_COST = 32  # of bringing in one element of an operand
-_LAUNCH_COST = 12_000_000  # of the kernel that adds parts
-_PARTIAL_COST = 8  # of each element that it reads
-
-
-Axis: TypeAlias = Literal["rows", "cols", "depth"]
+# Costs are in the time of one multiply-add on one multiprocessor. They were fitted to 80 products on an H200.
+_LOAD_COST = 32  # of bringing an element of an operand into a block
+_REQUEST_COST, _OFF_SECTOR_COST = 2, 64  # of asking L2 for it, which a cluster does once for all its blocks
+_STEP_COST = 120_000
+_STORE_COST = 192  # of an element of the result
+_CLUSTER_COST, _EXCHANGE_COST = 1_000_000, 2_000_000
+_LAUNCH_COST = 8_000_000  # of the kernel that adds parts
+_PARTIAL_COST = 12  # of each element that it reads
 
 
 class Problem(NamedTuple):
@@ -55,6 +72,7 @@ class Problem(NamedTuple):
     rows: int
     cols: int
     depth: int
+    is_off_sectors: bool = False  # whether an operand's rows are, which slows TMA
 
 
 class Schedule(NamedTuple):
@@ -66,7 +84,8 @@ def fallbacks(target: tk.Target, tile: Tiles) -> list[Tiles]:
     """For `ker.choose`: `tile`, and then the smaller ones."""
     thin = _thin_candidates(target)
     candidates = [*thin, _candidates(target)[-1]] if tile in thin else _candidates(target)
-    return candidates[candidates.index(tile) :]
+    smaller = candidates[candidates.index(tile) + 1 :]
+    return [tile, *(each for each in smaller if each.cluster == 1)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,7 +93,8 @@ def schedule_for(target: tk.Target, problem: Problem, tokens: Axis, is_gradient:
     """`tokens` is the axis whose size differs from call to call. Few rows are too rare in training for a kernel."""
     if not is_gradient and (thin := _for_few_rows(target, problem)) is not None:
         return thin
-    kernels = _shortlist(target, problem._replace(**{tokens: 0}), tokens)
+    of_gradient = _KERNELS_OF_WEIGHT_GRADIENT if tokens == "depth" else _KERNELS_OF_INPUT_GRADIENT
+    kernels = _shortlist(target, _with(problem, tokens, 0), tokens, of_gradient if is_gradient else _KERNELS)
     return min(
         (_best_for(target, problem, *kernel) for kernel in kernels), key=lambda each: cost(target, problem, each)
     )
@@ -103,10 +123,19 @@ def fp8_tiles(target: tk.Target, problem: Problem, *, in_blocks: bool, fast_sums
 
 
 def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> int:
-    (batches, rows, cols, depth), (tile, parts) = problem, schedule
-    share = round_up(max(ceildiv(depth, parts), 1), tile.depth)
-    adding = _LAUNCH_COST + _PARTIAL_COST * parts * batches * rows * cols if parts > 1 else 0
-    return int(share * _cost_per_depth(target, tile, batches * parts, rows, cols) + adding)
+    """Jobs run in waves, one on each multiprocessor, and a wave that is not full takes as long as the others."""
+    tile, parts = schedule
+    tall, wide, deep = (tile.cluster if tile.along == axis else 1 for axis in ("rows", "cols", "depth"))
+    tiles = problem.batches * ceildiv(problem.rows, tile.rows * tall) * ceildiv(problem.cols, tile.cols * wide)
+    waves = ceildiv(tiles * parts, target.clusters(tile.cluster))
+    steps = max(ceildiv(problem.depth, tile.depth * parts * deep), 1)
+
+    area = tile.rows * tile.cols
+    requests = (_OFF_SECTOR_COST if problem.is_off_sectors else _REQUEST_COST) * (tile.rows // wide + tile.cols // tall)
+    step = tile.depth * (area + _LOAD_COST * (tile.rows + tile.cols) + requests) + _STEP_COST
+    job = steps * step + _STORE_COST * area + _EXCHANGE_COST * (deep > 1)
+    adding = _LAUNCH_COST + _PARTIAL_COST * parts * problem.batches * problem.rows * problem.cols if parts > 1 else 0
+    return int(waves * job + adding + _CLUSTER_COST * (tile.cluster > 1))
 
 
 def _for_few_rows(target: tk.Target, problem: Problem) -> Schedule | None:
@@ -126,14 +155,21 @@ def _best_for(target: tk.Target, problem: Problem, tile: Tiles, is_split: bool) 
 
 
 @functools.lru_cache(maxsize=1024)
-def _shortlist(target: tk.Target, problem: Problem, tokens: Axis) -> tuple[tuple[Tiles, bool], ...]:
+def _shortlist(target: tk.Target, problem: Problem, tokens: Axis, most: int) -> tuple[tuple[Tiles, bool], ...]:
     """The few kernels, each a tile and whether the sum is cut, that between them serve any number of tokens best."""
     kernels = list(itertools.product(_candidates(target), (False, True) if target.overlaps_products else (False,)))
-    samples = [problem._replace(**{tokens: count}) for count in _SAMPLED_TOKENS]
+    samples = [_with(problem, tokens, count) for count in _SAMPLED_TOKENS]
     costs = np.array([[cost(target, x, _best_for(target, x, *kernel)) for x in samples] for kernel in kernels], float)
-    excess = np.log1p(costs)
-    choices = np.array(list(itertools.combinations(range(len(kernels)), min(len(kernels), _KERNELS))))
+    times = costs + _LAUNCH_COST
+    excess = (times / times.min(axis=0)) ** _STERNNESS
+    useful = np.flatnonzero((times < _USEFUL * times.min(axis=0)).any(axis=1))
+    choices = np.array(list(itertools.combinations(useful, min(len(useful), most))))
     return tuple(kernels[index] for index in choices[excess[choices].min(axis=1).sum(axis=1).argmin()])
+
+
+def _with(problem: Problem, tokens: Axis, count: int) -> Problem:
+    sizes: dict[str, Any] = {tokens: count}
+    return problem._replace(**sizes)
 
 
 def _candidates(target: tk.Target) -> list[Tiles]:
@@ -146,10 +182,3 @@ def _candidates(target: tk.Target) -> list[Tiles]:
     if is_rdna(target):
         return _FOR_RDNA
     return _FOR_CDNA if target.shared_bytes <= 64 * 1024 else [Tiles(256, 128, 64, 8, 2), *_FOR_CDNA[1:]]
-
-
-def _cost_per_depth(target: tk.Target, tile: Tiles, batches: int, rows: int, cols: int) -> int:
-    """Jobs run in waves, one on each multiprocessor, and a wave that is not full takes as long as the others."""
-    jobs = batches * ceildiv(rows, tile.rows) * ceildiv(cols, tile.cols)
-    waves: int = ceildiv(jobs, target.multiprocessors)
-    return waves * (tile.rows * tile.cols + _LOAD_COST * (tile.rows + tile.cols))

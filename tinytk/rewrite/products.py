@@ -59,7 +59,7 @@ def plan_product(
         return _grouped(terms, a, b)
     batches = [axis for axis in terms.kept if axis not in rows + cols]
     problem = Problem(count(batches), count(rows), count(cols), count(terms.summed))
-    if problem.batches > _MOST_TINY_MATRICES and math.prod(problem[1:]) < _TINY:
+    if problem.batches > _MOST_TINY_MATRICES and problem.rows * problem.cols * problem.depth < _TINY:
         raise Unsupported("it is a product of many tiny matrices")
     schedule = _schedule(terms, (a, b), problem, target, may_split)
     if schedule.parts > 1:

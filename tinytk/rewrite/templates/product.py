@@ -6,11 +6,10 @@ from tinygrad.dtype import DType
 
 import tinytk as tk
 
+from ...kernels.matmul.order import Bands, summed
 from ...kernels.matmul.tiles import Tiles, fallbacks
 from .epilogue import Epilogue, finish
 from .limit import Limit, skip_beyond
-
-_BAND_BITS = 4  # a band has up to 2 ** this rows of tiles
 
 
 def fused_product(
@@ -25,19 +24,17 @@ def fused_product(
 ) -> None:
     """a @ b in `dtype`, as matmul's kernel takes it. With a limit there are no bands, so the real jobs come first."""
     tile = ker.choose(*fallbacks(ker.target, tile))
-    ker.launch(tile.warps)
+    ker.launch(tile.warps, cluster=tile.cluster)
     *batches, m, n = (axis.size for axis in epilogue.axes)
-    down, across = tk.blocks(m, tile.rows), tk.blocks(n, tile.cols)
-    depth = tile.depth // 2 if dtype.itemsize == 4 and ker.target.is_gpu else tile.depth
-    band = 1 if limit else max(2**bits for bits in range(_BAND_BITS + 1) if down.count % 2**bits == 0)
-    for *batch, which, col, row in ker.work(*batches, down.count // band, across.count, band):
-        rows, cols = down[which * band + row], across[col]
-        skip_beyond(ker, limit, dict(zip(epilogue.axes, (*batch, rows, cols), strict=True)))
+    along = tk.blocks(a.shape[-1], tile.depth // 2 if dtype.itemsize == 4 and ker.target.is_gpu else tile.depth)
+    bands = Bands(ker, tile, m, n, row_by_row=limit is not None)
 
-        def operands(step: tk.Span) -> tuple[tk.Global, tk.Global]:
-            return a[*batch, rows, step].cast(dtype), b[*batch, step, cols].cast(dtype)
+    for *batch, band, place in ker.work(*batches, bands.count, bands.places):
+        skip_beyond(ker, limit, dict(zip(epilogue.axes, (*batch, *bands.job_at(band, place)), strict=True)))
+        rows, cols = bands.tile_at(band, place)
 
-        total = ker.zeros(tile.rows, tile.cols)
-        for _, (a_tile, b_tile) in ker.pipeline(tk.blocks(a.shape[-1], depth), operands, stages=tile.stages):
-            ker.mma(a_tile, b_tile, into=total)
-        finish(ker, epilogue, total, (*batch, rows, cols))
+        def operands(step: tk.Scalar) -> tuple[tk.Global, tk.Global]:
+            return a[*batch, rows, along[step]].cast(dtype), b[*batch, along[step], cols].cast(dtype)
+
+        total, own_cols = summed(ker, tile, along.count, operands, cols)
+        finish(ker, epilogue, total, (*batch, rows, own_cols))
