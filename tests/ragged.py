@@ -31,7 +31,16 @@ for op in sys.argv[1:] or FOLDERS:
         results = output, *output.gradient(*inputs.values(), gradient=tensor(np.ones(output.shape), dtype))
         output.realize(*results)
         assert all(np.isfinite(array(x)).all() for x in results)
-    if op == "flash_attention":
-        q, k = tensor(np.ones((1, 4, 1, 64)), BF16), tensor(np.ones((1, 2, 1111, 64)), BF16)
-        assert (array(kernels.flash_attention(q, k, k, is_causal=True, q_offset=1000)) == 1).all()
+    if op == "flash_attention":  # decoding in parts and whole, and the tiles of long narrow heads
+        for batch, keys in (1, 1111), (70, 100):
+            q, k = tensor(np.ones((batch, 4, 1, 64)), BF16), tensor(np.ones((batch, 2, keys, 64)), BF16)
+            assert (array(kernels.flash_attention(q, k, k, is_causal=True, q_offset=keys - 9)) == 1).all()
+        x = tensor(np.ones((1, 1, 2100, 64)), BF16)
+        assert np.isfinite(array(kernels.flash_attention(x, x, x, is_causal=True).sum().gradient(x)[0])).all()
+    if op == "hgrn":  # in clusters
+        x = tensor(-np.ones((1, 4100, 1000)), BF16)
+        assert np.isfinite(array(kernels.hgrn(x, x)[0].sum().gradient(x)[0])).all()
+    if op == "matmul":  # clusters that share loads, and that divide the sum
+        for rows, depth, cols in (2100, 72, 2008), (4000, 2048, 64):
+            assert (array(kernels.matmul(tensor(np.ones((rows, depth)), BF16), tensor(np.ones((depth, cols)), BF16))) == depth).all()
     print(op, "ran", flush=True)

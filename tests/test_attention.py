@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tinytk.kernels import flash_attention
-from tinytk.kernels.attention import reference
+from tinytk.kernels.attention import forward, passes, reference, tiles
 
 from .support import BF16, F16, F32, array, check_op, error, randn, tensor
 
@@ -28,6 +28,14 @@ def check(inputs, dtype=BF16, **options):
 ])
 def test_on_every_target(target, shape, dtype, options):
     check(qkv(*shape), dtype, **options)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("tile", tiles._STEP_COSTS, ids=lambda tile: str(tile.rows))
+def test_long_narrow_heads_tiles(main_target, monkeypatch, tile, is_causal):
+    monkeypatch.setattr(forward, "narrow_tiles", lambda *_, **__: tile)
+    monkeypatch.setattr(passes, "has_short_sweeps", lambda *_, **__: False)
+    check(qkv(1, 2, 530, 64, key_heads=1, keys=330), is_causal=is_causal)
 
 
 def test_bias_on_every_target(target):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tinytk.kernels import flash_attention, replace_tinygrad_attention
-from tinytk.kernels.attention import reference
+from tinytk.kernels.attention import forward, reference, tiles
 from tinytk.sim import strand
 
 from .support import BF16, F16, F32, GPU, array, check_op, error, kernels_run, randn, running_on, tensor
@@ -174,6 +174,7 @@ def test_dropout_is_random_seeded_fresh_and_only_in_training(native):
 def test_hidden_blocks_are_skipped(monkeypatch):
     products, wgmma = [], strand.MODELS["wgmma"]
     monkeypatch.setitem(strand.MODELS, "wgmma", lambda *args: (products.append(1), wgmma(*args))[1])
+    monkeypatch.setattr(forward, "narrow_tiles", lambda *_, **__: tiles.Tiles(128, 128, 8, 2))  # the same for every call
     counts = {}
     with running_on("sim:sm_90"):
         q = tensor(randn(1, 1, 1024, 32), BF16)

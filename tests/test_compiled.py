@@ -64,10 +64,7 @@ def check(found, target, products, spills=FEW_BYTES):
     assert (instruction in "".join(texts)) == products
 
 
-SPILLS = pytest.mark.xfail(reason="delta_channel_backward spills 40 bytes", raises=AssertionError, strict=True)
-
-
-@pytest.mark.parametrize("case", [pytest.param(case, marks=[SPILLS] * (case.group == "gla")) for case in CASES], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 @pytest.mark.sweep
 def test_benchmark_configurations_on_hopper(case):
     check(kernels_of(case, "sm_90"), "sm_90", products=bool(case.flops[0]))

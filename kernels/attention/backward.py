@@ -10,11 +10,12 @@ import tinytk as tk
 from ..checks import gradient_dtype
 from ..sizes import at_least
 from . import work
+from .backward_sweeps import KeyBlock, Queries, sweep_queries
 from .jobs import Jobs
 from .scores import Patch
 from .scoring import Scoring
 from .softmax_backward import SoftmaxGradient
-from .sweeps import KeyBlock, Queries, pipeline, sweep_queries
+from .sweeps import pipeline
 from .tensors import WHOLE, Inputs, KeyGrads, runtime_axes
 from .tiles import COPIED_ROWS, backward_tiles, head_span, padded, query_backward_tiles, widest_head
 
@@ -30,7 +31,7 @@ def operand_dtype(
     return gradient_dtype(target, inputs.q.dtype, inputs.k.dtype, inputs.v.dtype, do.dtype)
 
 
-def _operations(*arguments: object, scoring: Scoring) -> int:
+def _operations(*arguments: object, scoring: Scoring, **_: object) -> int:
     count = work.products(2, 2) if scoring.deterministic else work.BACKWARD  # without dq, or with it
     return count(*arguments, scoring=scoring)
 
@@ -47,6 +48,7 @@ def attention_backward(
     cu_seqlens: tk.Global | None,
     *,
     scoring: Scoring,
+    short: bool,
 ) -> None:
     """dv = p.T @ do,  dk = scale * ds.T @ q,  dq_sum += ds @ k.
 
@@ -55,7 +57,9 @@ def attention_backward(
     """
     q, k, v = inputs.q, inputs.k, inputs.v
     dtype = operand_dtype(ker.target, scoring, inputs, do)
-    tile = ker.choose(*backward_tiles(ker.target, widest_head(k, v), scoring.is_heavy(inputs.mask), scoring.has_hooks))
+    heavy, shifted = scoring.is_heavy(inputs.mask), cu_seqlens is not None or inputs.q_offset is not None
+    candidates = backward_tiles(ker.target, widest_head(k, v), heavy, scoring.has_hooks, short=short, shifted=shifted)
+    tile = ker.choose(*candidates)
     ker.launch(tile.warps)
     jobs = Jobs(ker, scoring, inputs, cu_seqlens)
     out, is_split = grads or parts, parts is not None

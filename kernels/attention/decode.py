@@ -11,12 +11,12 @@ import tinytk as tk
 
 from ..sizes import ceildiv, clamped, largest, size_class
 from . import work
-from .forward import Unnormalised, attend, normalise
+from .forward import Unnormalised, attend, attention_forward, normalise
 from .jobs import Jobs
 from .scoring import Scoring
 from .skipping import with_visits
 from .tensors import WHOLE, Inputs, Outputs, key_count, runtime_axes
-from .tiles import decode_splits, decode_tiles, head_span, merge_tile, widest_head
+from .tiles import Tiles, decode_splits, decode_tiles, head_span, merge_tile, widest_head
 
 _MOST_QUERIES = 16
 _PEAK, _TOTAL = range(2)  # the last axis of the parts' statistics
@@ -39,23 +39,47 @@ def in_parts(
         inputs = _heads_as_rows(inputs)
         scoring = replace(scoring, shared_position=True)
     q, k, v = inputs.q, inputs.k, inputs.v
+    target = tk.target_for(q.device)
     keys = largest(key_count(k, block_table))
-    splits = decode_splits(tk.target_for(q.device), q.max_shape[0] * q.max_shape[1], keys)
+    splits = decode_splits(target, q.max_shape[0] * q.max_shape[1], keys)
     if splits == 1 and not scoring.shared_position:
         return None
     scoring = replace(scoring, sees_last_key=False, ends_on_diagonal=False)
+    listed = with_visits(inputs, None, block_table, scoring, by_keys=False)
+    tiles = tuple(decode_tiles(target, widest_head(k, v), scoring.is_heavy(inputs.mask), q.max_shape[2]))
+    if splits == 1 and sinks is None:  # a sink belongs to a head, and the heads are rows by now
+        return _unsplit(outputs, listed, block_table, scoring, tiles)
     values, stats = attention_parts(
         tk.Output((*q.shape[:3], splits, v.shape[-1]), dtypes.float32),
         tk.Output((*q.shape[:3], splits, 2), dtypes.float32),
-        with_visits(inputs, None, block_table, scoring, by_keys=False),
+        listed,
         block_table,
         scoring=scoring,
+        tiles=tiles,
     )
     by_head = (batch, heads, length, splits, -1)
     factor = scoring.factor(inputs.mask)
     parts = values.reshape(by_head), stats.reshape(by_head)
     (found,) = attention_merge(outputs, *parts, sinks, factor=factor, most=size_class(splits, (1, 4, 16, 64)))
     return found
+
+
+def _unsplit(
+    outputs: Outputs[tk.Output],
+    inputs: Inputs[Tensor],
+    block_table: Tensor | None,
+    scoring: Scoring,
+    tiles: tuple[Tiles, ...],
+) -> Outputs[Tensor]:
+    """With heads as rows, and nothing to merge."""
+    rows = inputs.q.shape[:3]
+    as_rows: Outputs[tk.Output] = Outputs._make(
+        None if x is None else tk.Output((*rows, *x.shape[3:]), x.dtype) for x in outputs
+    )
+    (found,) = attention_forward(as_rows, inputs, None, None, block_table, scoring=scoring, tiles=tiles, early=True)
+    return Outputs._make(
+        None if like is None else x.reshape(like.shape) for x, like in zip(found, outputs, strict=True)
+    )
 
 
 def _heads_as_rows(inputs: Inputs[Tensor]) -> Inputs[Tensor]:
@@ -82,13 +106,14 @@ def attention_parts(
     block_table: tk.Global | None,
     *,
     scoring: Scoring,
+    tiles: tuple[Tiles, ...],
 ) -> None:
     """With p = exp2(factor * (logits - peak)) over one split:  values = p @ v,  stats = (peak, sum(p)).
 
     Split-K: a job is forward's sweep over its own share of the keys, left unnormalised.
     """
     splits = values.shape[3]
-    tile = ker.choose(*decode_tiles(ker.target, widest_head(inputs.k, inputs.v), scoring.is_heavy(inputs.mask)))
+    tile = ker.choose(*tiles)
     ker.launch(tile.warps, early=True)
     jobs = Jobs(ker, scoring, inputs, None, block_table)
     for scores, rows, split in jobs.by_queries_and_splits(tile.rows, splits):

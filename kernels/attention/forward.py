@@ -24,7 +24,7 @@ from .scoring import Scoring
 from .skipping import with_visits
 from .sweeps import LOG2_E, OnlineSoftmax, Operands, offset_for, sweep_keys, sweep_latents
 from .tensors import WHOLE, Inputs, Outputs, runtime_axes
-from .tiles import Tiles, forward_tiles, head_span, padded, wants_tall_tiles, widest_head
+from .tiles import Tiles, forward_tiles, head_span, narrow_tiles, padded, widest_head
 
 _SLACK = 4  # weights reach 2 ** this
 _LEAST_DESCALE = 2.0**-100  # so that the softmax can divide by it
@@ -73,10 +73,20 @@ def in_one_sweep(
     else:  # most pages may be other sequences', so they are never copied
         q = loadable(q, key_dtype, k.flatten(2, 3))
     repacked = with_visits(inputs, cu_seqlens, block_table, scoring, by_keys=False)._replace(q=q, k=k, v=v)
-    is_plain = block_table is None and repacked.visits is None
-    tall = is_plain and wants_tall_tiles(tk.target_for(q.device), widest_head(k, v), q.shape[2])
-    (found,) = attention_forward(outputs, repacked, sinks, cu_seqlens, block_table, scoring=scoring, tall=tall)
+    tiles = _tiles_for(
+        repacked, scoring, is_plain=block_table is None and cu_seqlens is None and repacked.visits is None
+    )
+    (found,) = attention_forward(outputs, repacked, sinks, cu_seqlens, block_table, scoring=scoring, tiles=tiles)
     return found
+
+
+def _tiles_for(inputs: Inputs[Tensor], scoring: Scoring, *, is_plain: bool) -> tuple[Tiles, ...]:
+    target, dim, heavy = tk.target_for(inputs.q.device), widest_head(inputs.k, inputs.v), scoring.is_heavy(inputs.mask)
+    usual = tuple(forward_tiles(target, dim, heavy))
+    if not (target.overlaps_products and dim <= 64 and is_plain) or heavy or scoring.has_hooks or scoring.tf32:
+        return usual
+    heads, is_masked = math.prod(inputs.q.max_shape[:2]), scoring.left is not None or scoring.right is not None
+    return narrow_tiles(target, heads, inputs.q.shape[2], inputs.k.shape[2], is_triangular=is_masked), *usual
 
 
 @tk.kernel(independent=2, whole=WHOLE, runtime=runtime_axes(), operations=work.FORWARD)
@@ -89,15 +99,15 @@ def attention_forward(
     block_table: tk.Global | None,
     *,
     scoring: Scoring,
-    tall: bool,
+    tiles: tuple[Tiles, ...],
+    early: bool = False,
 ) -> None:
     """o = softmax(logits) @ v,  lse = log(sum(exp(logits))).
 
     A job holds a block of queries, and sweeps the keys that they see with an online softmax.
     """
-    dim = widest_head(inputs.k, inputs.v)
-    tile = ker.choose(*forward_tiles(ker.target, dim, scoring.is_heavy(inputs.mask), tall))
-    ker.launch(tile.warps)
+    tile = ker.choose(*tiles)
+    ker.launch(tile.warps, occupancy=tile.occupancy, early=early)
     for scores, rows in Jobs(ker, scoring, inputs, cu_seqlens, block_table).by_queries(tile.rows):
         found = attend(ker, tile, scores, rows)
         sink = None if sinks is None else sinks[0, scores.head].item()

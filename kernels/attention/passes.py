@@ -27,7 +27,7 @@ from .scoring import Scoring, is_bias
 from .skipping import with_visits
 from .softmax_backward import attention_prepare, empty_stats
 from .tensors import Closed, Inputs, KeyGrads, Outputs
-from .tiles import WIDEST_USUAL_HEAD, dq_sum_order, group_splits, widest_head
+from .tiles import WIDEST_USUAL_HEAD, dq_sum_order, group_splits, has_short_sweeps, widest_head
 from .wide_backward import attention_wide_backward, attention_wide_query_backward
 
 
@@ -122,25 +122,41 @@ def backward_pass(grads: Results, saved: Saved, scoring: Scoring) -> tuple[Input
 
 
 def _token_gradients(like: Inputs[Tensor], operands: _Operands, scoring: Scoring) -> tuple[Tensor, KeyGrads[Tensor]]:
-    def listed(*, by_keys: bool) -> _Operands:
-        visits = with_visits(like, operands.cu_seqlens, None, scoring, by_keys=by_keys).visits
-        return operands._replace(inputs=operands.inputs._replace(visits=visits))
-
-    q, outputs = like.q, KeyGrads(tk.Output.like(like.k), tk.Output.like(like.v))
+    dq = tk.Output.like(like.q)
+    by_keys = _with_lists(like, operands, scoring, by_keys=True)
     if widest_head(like.k, like.v) > WIDEST_USUAL_HEAD:
-        (key_grads,) = attention_wide_backward(outputs, *listed(by_keys=True), scoring=scoring)
-        (dq,) = attention_wide_query_backward(tk.Output.like(q), *listed(by_keys=False), scoring=scoring)
-        return dq, key_grads
-    parts = _split_outputs(like, scoring)
-    destinations = (outputs, None) if parts is None else (None, parts)
+        by_queries = _with_lists(like, operands, scoring, by_keys=False)
+        (key_grads,) = attention_wide_backward(_key_outputs(like), *by_keys, scoring=scoring)
+        return attention_wide_query_backward(dq, *by_queries, scoring=scoring)[0], key_grads
     if scoring.deterministic:
-        (key_grads,) = attention_backward(*destinations, None, *listed(by_keys=True), scoring=scoring)
-        (dq,) = attention_query_backward(tk.Output.like(q), *listed(by_keys=False), scoring=scoring)
-    else:
-        zeros = tk.Output(q.shape, dtypes.float32, zeroed=True, order=dq_sum_order(tk.target_for(q.device)))
-        key_grads, dq_sum = attention_backward(*destinations, zeros, *listed(by_keys=True), scoring=scoring)
-        (dq,) = attention_finish(tk.Output.like(q), dq_sum, scale=scoring.scale)
-    return dq, key_grads if parts is None else attention_sum_splits(outputs, key_grads)[0]
+        by_queries = _with_lists(like, operands, scoring, by_keys=False)
+        (key_grads,) = _sweep_by_keys(like, by_keys, None, scoring)
+        return attention_query_backward(dq, *by_queries, scoring=scoring)[0], key_grads
+    zeros = tk.Output(dq.shape, dtypes.float32, zeroed=True, order=dq_sum_order(tk.target_for(like.q.device)))
+    key_grads, dq_sum = _sweep_by_keys(like, by_keys, zeros, scoring)
+    return attention_finish(dq, dq_sum, scale=scoring.scale)[0], key_grads
+
+
+def _with_lists(like: Inputs[Tensor], operands: _Operands, scoring: Scoring, *, by_keys: bool) -> _Operands:
+    """Of the blocks that masks leave."""
+    visits = with_visits(like, operands.cu_seqlens, None, scoring, by_keys=by_keys).visits
+    return operands._replace(inputs=operands.inputs._replace(visits=visits))
+
+
+def _sweep_by_keys(
+    like: Inputs[Tensor], operands: _Operands, dq_sum: tk.Output | None, scoring: Scoring
+) -> tuple[Any, ...]:
+    """The gradients of k and v, and then `dq_sum` if there is one."""
+    target, dim = tk.target_for(like.q.device), widest_head(like.k, like.v)
+    short = has_short_sweeps(target, dim, like.q.shape[2], is_triangular=scoring.is_triangular)
+    if (parts := _split_outputs(like, scoring)) is None:
+        return attention_backward(_key_outputs(like), None, dq_sum, *operands, scoring=scoring, short=short)
+    of_splits, *others = attention_backward(None, parts, dq_sum, *operands, scoring=scoring, short=short)
+    return *attention_sum_splits(_key_outputs(like), of_splits), *others
+
+
+def _key_outputs(like: Inputs[Tensor]) -> KeyGrads[tk.Output]:
+    return KeyGrads(tk.Output.like(like.k), tk.Output.like(like.v))
 
 
 def _split_outputs(like: Inputs[Tensor], scoring: Scoring) -> KeyGrads[tk.Output] | None:

@@ -73,7 +73,7 @@ class Scoring:
         """Whether a product of 0, as of tokens that do not exist, may become any logit."""
         return self.score_mod is not None or is_bias(mask)
 
-    def is_heavy(self, mask: tk.Global | None) -> bool:
+    def is_heavy(self, mask: Tensor | tk.Global | None) -> bool:
         """Whether a block of scores needs a second tile of registers."""
         is_curved = self.score_mod is not None and self.score_mod.derivative(SCORE).uses(SCORE)
         return mask is not None or self.softcap is not None or is_curved or self.dropout > 0

@@ -1,10 +1,10 @@
-"""Flash attention's inner loops. They know nothing of masks or of where tiles come from, so other ops share them."""
+"""Forward's inner loops. They know nothing of masks or of where tiles come from, so other ops share them."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from tinygrad import dtypes
@@ -19,10 +19,6 @@ _LARGEST_EXPONENT = 1024  # up to here, rounding an exponent to float32 moves it
 
 # From a block of scores and its keys' span, to the block as it should be used.
 Adjust: TypeAlias = Callable[[tk.RegisterTile, tk.Span], tk.RegisterTile]
-# From k @ q.T, v @ do.T, the queries' span and their statistics, to p.T and ds.T. All are keys by queries.
-SoftmaxBackward: TypeAlias = Callable[
-    [tk.RegisterTile, tk.RegisterTile, tk.Span, Sequence[tk.Tile]], tuple[tk.RegisterTile, tk.RegisterTile]
-]
 
 
 class Scattered(Protocol):
@@ -49,24 +45,6 @@ class Operands(NamedTuple):
     q: tk.Global | tk.SharedTile  # one block
     k: tk.Global | Scattered
     v: tk.Global | Scattered
-
-
-class KeyBlock(NamedTuple):
-    """What stays on the chip while backward sweeps the queries."""
-
-    keys: tk.SharedTile
-    values: tk.SharedTile
-    key_grads: tk.RegisterTile
-    value_grads: tk.RegisterTile
-
-
-class Queries(NamedTuple):
-    """What backward sweeps. The first axis of each is the queries."""
-
-    q: tk.Global
-    do: tk.Global
-    stats: Sequence[tk.Global]  # vectors, such as the log-sum-exp
-    dq_sum: tk.Global | None  # added to atomically
 
 
 def offset_for(peak: tk.RegisterTile, factor: float | tk.Scalar) -> tk.RegisterTile:
@@ -143,7 +121,7 @@ def pipeline(ker: tk.Block, steps: Steps, *sources: tk.Global, stages: int) -> I
         yield from ker.pipeline(steps, *sources, stages=stages)
 
 
-def _stream(ker: tk.Block, steps: Steps, source: tk.Global | Scattered, stages: int) -> tk.Stream:
+def stream(ker: tk.Block, steps: Steps, source: tk.Global | Scattered, stages: int) -> tk.Stream:
     if isinstance(steps, Listed):
         return ker.stream(steps.count, _at_step(steps, source), stages=stages)
     return ker.stream(steps, source, stages=stages)
@@ -175,8 +153,8 @@ def sweep_keys(
     and warpgroups start their products in turn (ping-pong). The first block then has code of its own, so the others
     can use `later_logits`, if that is cheaper.
     """
-    keys = _stream(ker, blocks, operands.k, stages=tile.stages)
-    values = _stream(ker, blocks, operands.v, stages=tile.stages)
+    keys = stream(ker, blocks, operands.k, stages=tile.stages)
+    values = stream(ker, blocks, operands.v, stages=tile.stages)
 
     def weigh(
         products: tk.RegisterTile, cols: tk.Span, adjust: Adjust = logits
@@ -221,7 +199,7 @@ def sweep_latents(
     dropped: Adjust,
 ) -> None:
     """`sweep_keys` where the values are the keys' first columns (multi-head latent attention), so one load has both."""
-    latents = _stream(ker, blocks, operands.k, stages=tile.stages)
+    latents = stream(ker, blocks, operands.k, stages=tile.stages)
     with _held(ker, tile, operands.q) as queries:
         for cols in spans(ker, blocks):
             keys = latents.take()
@@ -229,29 +207,3 @@ def sweep_latents(
             out.rescale(decay)
             ker.mma(dropped(weights, cols).cast(keys.dtype), keys[:, : out.shape[1]], into=out)
             latents.release()
-
-
-def sweep_queries(
-    ker: tk.Block, tile: Tiles, held: KeyBlock, queries: Queries, blocks: Steps, softmax_backward: SoftmaxBackward
-) -> None:
-    """For each of `blocks` of queries:  dv += p.T @ do,  dk += ds.T @ q,  and if there is a `dq_sum`,  dq += ds @ k.
-
-    Scores are held keys by queries, so that they are the left operand of dv's and dk's products as they stand.
-    `softmax_backward` therefore gets each statistic as a row.
-    """
-    out_grads = _stream(ker, blocks, queries.do, stages=1) if tile.lean else None
-    sources = queries.q, *[queries.do] * (not tile.lean), *queries.stats
-    for rows, (q, *stats) in pipeline(ker, blocks, *sources, stages=tile.stages):
-        products = ker.mma(held.keys, q.T)
-        do = stats.pop(0) if out_grads is None else out_grads.take()
-        weight_grads = ker.mma(held.values, do.T)
-        weights, score_grads = softmax_backward(products, weight_grads, rows, [column.T for column in stats])
-        score_grads = score_grads.cast(q.dtype)
-        ker.mma(weights.cast(do.dtype), do, into=held.value_grads)
-        shared_grads = None if queries.dq_sum is None else ker.share(score_grads)
-        if out_grads is not None:
-            out_grads.release()  # right after that barrier, it needs none of its own
-        query_grads = None if shared_grads is None else ker.mma(shared_grads.T, held.keys)
-        ker.mma(score_grads, q, into=held.key_grads)  # runs while dq is added
-        if queries.dq_sum is not None and query_grads is not None:
-            queries.dq_sum[rows].atomic_add(query_grads)

@@ -11,7 +11,7 @@ from tinygrad.helpers import ceildiv, round_up
 import tinytk as tk
 
 from ..families import is_cdna, is_rdna
-from ..sizes import Size, power_of_two_from
+from ..sizes import Size, largest, power_of_two_from
 
 COPIED_ROWS = 32  # of a tile, in the kernels that only move memory
 WIDEST_USUAL_HEAD = 256  # a wider one has tiles and backward kernels of its own
@@ -25,8 +25,19 @@ class Tiles(NamedTuple):
     warps: int
     stages: int
     held_stages: int = 1  # of the tiles that stay for a whole job
-    skewed: bool = False  # whether the values run a block behind the keys, which costs registers
+    skewed: bool = False  # whether the values, or in backward dq, run a step behind, which costs registers or memory
     lean: bool = False  # whether backward has one stage of `do`, which loads again during the last two products
+    occupancy: int = 1
+
+
+# Narrow heads wait on the softmax, which more warpgroups hide. Their taller tiles fill the GPU less evenly.
+PAIRED = Tiles(64, 128, 4, 2, held_stages=2, skewed=True, occupancy=2)
+_THREE_GROUPS = Tiles(192, 128, 12, 2, held_stages=2, skewed=True)
+_FOUR_GROUPS = Tiles(256, 64, 16, 3, held_stages=2, skewed=True)
+_STEP_COSTS = {PAIRED: 1.13, _THREE_GROUPS: 1.44, _FOUR_GROUPS: 1.07}  # microseconds on an H200
+_JOB_COST = 1.15
+_SHORT_SWEEP = 512  # queries
+_LONG_TRIANGLE = 2048  # queries. With fewer, a tall tile's steps on the diagonal cost more than it gains
 
 
 def head_span(x: tk.Global | Tensor) -> tk.Span:
@@ -43,12 +54,21 @@ def widest_head(*tensors: tk.Global | Tensor) -> int:
     return max(head_span(x).size for x in tensors)
 
 
-def wants_tall_tiles(target: tk.Target, dim: int, length: Size) -> bool:
-    """Narrow heads wait on the softmax, which a third warpgroup hides."""
-    return target.overlaps_products and dim <= 64 and isinstance(length, int) and length >= 4096
+def narrow_tiles(target: tk.Target, heads: int, queries: Size, keys: Size, *, is_triangular: bool) -> Tiles:
+    """Forward's best for heads of up to 64 dims on Hopper. `heads` is the total."""
+    if not isinstance(queries, int) or not isinstance(keys, int) or (is_triangular and queries < _LONG_TRIANGLE):
+        return PAIRED
+    if is_triangular:
+        return _THREE_GROUPS
+
+    def duration(tile: Tiles) -> float:
+        waves: int = ceildiv(heads * ceildiv(queries, tile.rows), target.multiprocessors * tile.occupancy)
+        return waves * (ceildiv(keys, tile.cols) * _STEP_COSTS[tile] + _JOB_COST)
+
+    return min(_STEP_COSTS, key=duration)
 
 
-def forward_tiles(target: tk.Target, dim: int, heavy: bool, tall: bool) -> list[Tiles]:
+def forward_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
     if not target.is_gpu:
         return [Tiles(64, 64, 1, 1)]
     if dim > WIDEST_USUAL_HEAD:
@@ -59,8 +79,7 @@ def forward_tiles(target: tk.Target, dim: int, heavy: bool, tall: bool) -> list[
         cols = 128 if dim <= 128 else 64
         if heavy:
             cols //= 2
-        rows = 192 if tall and not heavy else 128
-        large = Tiles(rows, cols, warps=rows // 16, stages=2, skewed=True)
+        large = Tiles(128, cols, warps=8, stages=2, skewed=True)
         return [large._replace(held_stages=2), large, *small]
     if target.loads_ahead and light:
         return [Tiles(128, 128 if dim <= 64 else 64, 4, 1), Tiles(128, 64, 4, 1), *small]
@@ -71,15 +90,27 @@ def forward_tiles(target: tk.Target, dim: int, heavy: bool, tall: bool) -> list[
     return small
 
 
-def backward_tiles(target: tk.Target, dim: int, heavy: bool, hooked: bool) -> list[Tiles]:
+def has_short_sweeps(target: tk.Target, dim: int, queries: Size, *, is_triangular: bool) -> bool:
+    """Whether backward's shared memory is better spent on loading the next job's keys than on ping-pong."""
+    seen = largest(queries) // 2 if is_triangular else largest(queries)
+    return target.overlaps_products and dim <= 64 and seen <= _SHORT_SWEEP
+
+
+def backward_tiles(
+    target: tk.Target, dim: int, heavy: bool, hooked: bool, *, short: bool, shifted: bool
+) -> list[Tiles]:
+    """Positions are `shifted` by packing or an offset. That takes the registers that ping-pong would need."""
     if not target.is_gpu:
         return [Tiles(64, 64, 1, 1)]
     small = [Tiles(64, 64, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 8 if dim > 128 else 4, 1), Tiles(16, 16, 4, 1)]
     if dim > 128 or (heavy and dim > 64):
-        return [Tiles(64, 64, 8, 2), *small] if target.loads_ahead else small[2 if dim > 128 else 1 :]
+        lean = target.overlaps_products and dim > 192  # which leaves room to add dq in the background
+        return [Tiles(64, 64, 8, 2, lean=lean), *small] if target.loads_ahead else small[2 if dim > 128 else 1 :]
     narrow = dim <= 64 and not heavy and not hooked
     if target.overlaps_products:
-        return [Tiles(128 if narrow else 64, 128, 8, 2), Tiles(32, 128, 8, 1), *small]
+        large = Tiles(128 if narrow else 64, 128, 8, 2)
+        best = large._replace(held_stages=2) if short else large._replace(skewed=not shifted)
+        return [best, large, Tiles(32, 128, 8, 1), *small]
     if is_cdna(target):  # a wave has twice the registers
         roomy = [Tiles(32, 128, 8, 2)] if target.shared_bytes > 64 * 1024 else []
         return [*roomy, Tiles(32, 128 if narrow else 64, 4, 1), *small]
@@ -127,13 +158,14 @@ def query_backward_tiles(target: tk.Target, dim: int) -> list[Tiles]:
     return small
 
 
-def decode_tiles(target: tk.Target, dim: int, heavy: bool) -> list[Tiles]:
+def decode_tiles(target: tk.Target, dim: int, heavy: bool, rows: int) -> list[Tiles]:
     if dim > WIDEST_USUAL_HEAD:
         return _latent_tiles(target, many_rows=target.overlaps_products)
     small = [Tiles(16, 64, 4, 1), Tiles(16, 32, 2, 1), Tiles(16, 16, 1, 1)]
     if target.overlaps_products:
         cols = 128 if dim <= 128 and not heavy else 64
-        return [Tiles(64, cols, 4, 3), Tiles(64, cols, 4, 2), Tiles(16, 64, 4, 2), *small]
+        height = 16 if rows <= 16 and dim <= 128 else 64
+        return [Tiles(height, cols, 4, 3, held_stages=2), Tiles(height, cols, 4, 2), Tiles(16, 64, 4, 2), *small]
     if target.loads_ahead:
         return [Tiles(16, 64, 4, 2), *small]
     if not target.is_gpu:

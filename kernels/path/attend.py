@@ -27,8 +27,8 @@ def path_far(
 
     A job is one tile of queries. It runs flash attention's loop at each level, with one online softmax for them all.
     """
-    tile = ker.choose(*far_tiles(ker.target, plan.block))
-    ker.launch(tile.warps)
+    tile = ker.choose(*far_tiles(ker.target, plan.block, max(attended.levels.k.shape[-1], far.o.shape[3])))
+    ker.launch(tile.warps, occupancy=tile.occupancy)
 
     for place, head in places(ker, plan, extent, far.o, tile.rows, costs="rising"):
         out = ker.zeros(tile.rows, far.o.shape[3])

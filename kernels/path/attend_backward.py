@@ -18,7 +18,7 @@ from typing import Generic, NamedTuple
 
 import tinytk as tk
 
-from ..attention.sweeps import KeyBlock, Queries, sweep_queries
+from ..attention.backward_sweeps import KeyBlock, Queries, sweep_queries
 from ..attention.tiles import Tiles, head_span
 from ..matrices import above, triu
 from .gates import IN_BLOCK, plane

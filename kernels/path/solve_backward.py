@@ -55,7 +55,7 @@ def path_solve_backward(
     # Step 4's terms with q can wait, which trades registers for shared memory.
     postpones = group == 1 and ker.target.overlaps_products
 
-    for place, key_head in places(ker, plan, extent, saved.k):
+    for place, key_head in places(ker, plan, extent, saved.k, costs="uneven"):  # that order takes fewer registers
         here = place.at(key_head)
         with _loaded(ker, place, key_head, leaf_grads, tree_grads, saved) as (block, first_head):
             sums = _zero_sums(ker, plan.block, dims.size)
@@ -75,10 +75,10 @@ def path_solve_backward(
             dbeta = place.of(grads.beta, key_head)[place.rows]
             beta_y, beta_da = _through_solve(ker, block, inverse, dz, du, sums, dbeta)
 
-            dw_tree = ker.load(tree_grads.w[here])
             _add_key_end_terms(ker, block, sums)
             if postpones:
                 _add_query_terms(ker, query_terms, sums)
+            dw_tree = ker.load(tree_grads.w[here])
             _add_solve_terms(ker, block, beta_y, beta_da, sums)
         place.of(grads.k, key_head)[place.rows, dims] = sums.dk * block.restore
         place.of(grads.w, key_head)[place.rows, dims] = sums.dw * block.restore + dw_tree * plan.scale

@@ -10,7 +10,7 @@ from tinygrad.helpers import round_up
 
 import tinytk as tk
 
-from ..attention.tiles import Tiles
+from ..attention.tiles import PAIRED, Tiles
 from ..sizes import power_of_two_from
 
 _SHORTEST_SPLIT = 256  # of the cache, in keys
@@ -82,11 +82,13 @@ def descend_launches(target: tk.Target, dim: int) -> list[tuple[Launch, int]]:
     return [(launch, depth) for launch in square_launches(target, dim, stages=1) for depth in (dim, 32, 16)]
 
 
-def far_tiles(target: tk.Target, block: int) -> list[Tiles]:
+def far_tiles(target: tk.Target, block: int, dim: int) -> list[Tiles]:
     """From the fastest to the smallest. Rows and columns divide two blocks."""
     if not target.is_gpu:
         return [Tiles(block, block, 1, 1)]
     fast = [Tiles(128, 128, 8, 2, held, skewed=True) for held in (2, 1)] if target.overlaps_products else []
+    if target.overlaps_products and dim <= 64:
+        fast.insert(0, PAIRED)
     return _within(block, [*fast, Tiles(64, 64, 4, 1), Tiles(64, 32, 4, 1), Tiles(32, 32, 2, 1), Tiles(32, 16, 2, 1)])
 
 
@@ -95,7 +97,7 @@ def far_key_tiles(target: tk.Target, block: int, dim: int, *, gated: bool) -> li
         return [Tiles(block, block, 1, 1)]
     rows = 128 if dim <= 64 and target.overlaps_products and not gated else 64
     small = [Tiles(32, 128, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 4, 1), Tiles(16, 16, 4, 1)]
-    return _within(block, [Tiles(rows, 128, 8, 2), *small])
+    return _within(block, [Tiles(rows, 128, 8, 2, skewed=target.overlaps_products and dim <= 64), *small])
 
 
 def far_query_tiles(target: tk.Target, block: int) -> list[Tiles]:
