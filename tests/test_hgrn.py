@@ -1,4 +1,5 @@
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -6,7 +7,8 @@ import pytest
 import tinytk as tk
 from tinytk.kernels import hgrn
 from tinytk.kernels.hgrn import reference
-from tinytk.kernels.hgrn.tiles import hgrn_schedule
+from tinytk.kernels.hgrn.tiles import Tiles, hgrn_schedule
+from tinytk.targets.choose import TARGETS
 
 from .support import BF16, F16, F32, array, check_op, error, randn, tensor
 
@@ -36,6 +38,17 @@ def test_the_reference_is_the_recurrence():
 @pytest.mark.parametrize("shape, dtype", [((2, 150, 128), BF16), ((1, 700, 20), F32), ((3, 1, 7), F16)], ids=str)
 def test_with_states(target, shape, dtype):
     check(inputs(*shape, states=shape[0], shift=5), dtype, output_final_state=True)
+
+
+def test_a_cluster_shares_each_chunk_on_every_target(target, monkeypatch):
+    monkeypatch.setattr(sys.modules["tinytk.kernels.hgrn.op"], "hgrn_schedule", lambda *_, **__: (Tiles(32, 32, warps=4, stages=2, cluster=3), 1))
+    check(inputs(2, 250, 40, states=2, shift=5), output_final_state=True)
+
+
+def test_one_long_sequence_is_read_once_on_hopper(native):
+    assert hgrn_schedule(TARGETS["sm_90"], 1, 32768, 1024) == (Tiles(192, 64, stages=3, cluster=6), 1)
+    given = inputs(1, 4100, 1000, shift=5)
+    assert error(hgrn(*map(tensor, given.values()))[0], reference.hgrn(np, **given)[0]) < 1e-5
 
 
 @pytest.mark.parametrize("bounds", [[0, 1, 70, 70, 590], [0, 600], [0, 0]], ids=str)
@@ -95,8 +108,8 @@ def test_a_batch_of_65536(native):
 
 def test_one_long_sequence_is_split_and_repeats_to_the_bit(native):
     hopper = tk.targets.choose.named("sm_90")
-    tile, parts = hgrn_schedule(hopper, 1, 32768, 1024)
-    assert parts * 1024 // tile.cols > 0.9 * hopper.multiprocessors
+    tile, parts = hgrn_schedule(hopper, 1, 32768, 32)
+    assert parts * 32 // tile.cols > 0.9 * hopper.multiprocessors
     x, g = (tensor(value) for value in inputs(1, 32768, 32, shift=8).values())
     runs = [b"".join(array(y).tobytes() for y in (*o.gradient(x, g, gradient=x), o)) for o in (hgrn(x, g)[0] for _ in range(3))]
     assert len(set(runs)) == 1

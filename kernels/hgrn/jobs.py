@@ -1,12 +1,13 @@
-"""How HGRN's work is divided: into columns, and where those cannot fill the GPU, into segments of time as well.
+"""How HGRN's work is divided: into columns, and where those cannot fill the GPU, along time as well.
 
-A first kernel then finds each segment's map. The main one applies those of the earlier segments in a fixed order, so
-that nothing depends on which block ran first.
+The blocks of a cluster each scan a part of every chunk, and exchange their maps. Where that is not enough, time is cut
+into segments, and so read twice. A first kernel then finds each segment's map. The main one applies those of the
+earlier segments in a fixed order, so that nothing depends on which block ran first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import tinytk as tk
@@ -34,13 +35,37 @@ class Job:
         return self.segment.sequence
 
     def chunks_before(self, stop: tk.Int) -> tk.Blocks:
-        return tk.blocks(tk.minimum(self.segment.end, stop), self.tile.steps, start=self.segment.start)
+        return tk.blocks(
+            tk.minimum(self.segment.end, stop), self.tile.steps * self.ker.cluster.count, start=self.segment.start
+        )
 
     @property
     def chunks(self) -> tk.Blocks:
         """They also cover the padding after the last sequence."""
         padding = self.sequence.padding
         return self.chunks_before(self.sequence.length + (padding.stop - padding.start))
+
+    def pipeline(
+        self, chunks: tk.Blocks, *sources: tk.Global | Callable[[tk.Span], tk.Global], stages: int
+    ) -> Iterator[tuple[tk.Span, tuple[tk.SharedTile, ...]]]:
+        """This block's part of each chunk, with its tiles of `sources`."""
+
+        def windows(chunk: tk.Span) -> tuple[tk.Global, ...]:
+            own = self.ker.cluster.part(chunk)
+            return tuple(source[own] if isinstance(source, tk.Global) else source(own) for source in sources)
+
+        for chunk, tiles in self.ker.pipeline(chunks, windows, stages=stages):
+            yield self.ker.cluster.part(chunk), tiles
+
+    def advance(self, state: tk.RegisterTile, own: Map, *, reverse: bool = False) -> tk.RegisterTile:
+        """Takes `state` past a chunk, given the map of this block's part. Returns the state that enters that part."""
+        cluster = self.ker.cluster
+        maps = list(enumerate(cluster.exchange([own] * cluster.count)))
+        entering = state.like(state)
+        for block, of_part in reversed(maps) if reverse else maps:
+            entering.assign(tk.where(cluster.index == block, state, entering))
+            state.assign(Map(*of_part).apply(state))
+        return entering
 
     def steps_of(self, x: tk.Global) -> tk.Global:
         """These columns of the whole sequence, in x of [batch, time, width]."""
@@ -86,7 +111,7 @@ def jobs(
     ker: tk.Block, tile: Tiles, shape: tuple[tk.Int, ...], timeline: Timeline[tk.Global], *, only_if_split: bool = False
 ) -> Iterator[Job]:
     batches, length, width = shape
-    ker.launch(tile.warps)
+    ker.launch(tile.warps, cluster=tile.cluster)
     segments = Segments(ker, timeline, batches, length)
     rows, slots = segments.axes
     for row, slot, cols in ker.work(

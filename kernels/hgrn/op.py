@@ -12,7 +12,7 @@ from ..checks import check_flags, check_only_time_varies, check_shape, check_ten
 from ..packing import check_cu_seqlens
 from ..segments import Timeline, most_slots, timeline_for
 from .passes import Inputs, Results, Saved, hgrn_backward, hgrn_forward, hgrn_maps
-from .tiles import Tiles, hgrn_schedule
+from .tiles import Tiles, backward_tiles, hgrn_schedule
 
 
 def hgrn(
@@ -40,7 +40,9 @@ def hgrn(
         check_tensors(initial_state=initial_state)
         check_shape("initial_state", initial_state, (sequences, width), "[sequences, width]")
 
-    tile, parts = hgrn_schedule(tk.target_for(x.device or g.device), batch, x.shape[1], width)
+    tile, parts = hgrn_schedule(
+        tk.target_for(x.device or g.device), batch, x.shape[1], width, is_packed=bounds is not None
+    )
     inputs = Inputs(concrete(x), concrete(g), initial_state)
     o, final = _scan(
         inputs, bounds, tile=tile, parts=parts, final_shape=(sequences, width) if output_final_state else None
@@ -76,7 +78,7 @@ def _scan_gradient(
         initial=None if saved.initial is None else tk.Output.like(saved.initial),
     )
     timeline, maps = _divided(do, saved.g, cu_seqlens, tile, parts, reverse=True)
-    (input_grads,) = hgrn_backward(outputs, do, saved, grads.final, timeline, maps, tile=tile)
+    (input_grads,) = hgrn_backward(outputs, do, saved, grads.final, timeline, maps, tile=backward_tiles(tile))
     return {"inputs": input_grads}
 
 

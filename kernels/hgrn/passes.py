@@ -51,13 +51,12 @@ def hgrn_forward(
     for job in jobs(ker, tile, inputs.x.shape, timeline):
         state = job.entering_state(inputs.initial, maps, reverse=False)
         sources = job.steps_of(inputs.x), job.steps_of(inputs.g)
-        for chunk, (x, g) in ker.pipeline(job.chunks, *sources, stages=stages):
+        for chunk, (x, g) in job.pipeline(job.chunks, *sources, stages=stages):
             decay = tk.exp(ker.load(g, wide=RUN))
             so_far, whole = Map(decay, ker.load(x, wide=RUN)).scan()
-            job.store(results.o, chunk, so_far.apply(state))
-            state.assign(whole.apply(state))
+            job.store(results.o, chunk, so_far.apply(job.advance(state, whole)))
         if results.final is not None:
-            with ker.when(job.segment.is_last):
+            with ker.when(job.segment.is_last & (ker.cluster.index == 0)):
                 job.state_of(results.final).store(state)
 
 
@@ -89,19 +88,18 @@ def hgrn_backward(
 
         passed_back = job.entering_state(final_grad, maps, reverse=True)
         sources = job.steps_of(do), job.steps_of(saved.g), outputs_before
-        for chunk, (do_tile, g_tile, h_tile) in ker.pipeline(job.chunks.reversed(), *sources, stages=stages):
+        for chunk, (do_tile, g_tile, h_tile) in job.pipeline(job.chunks.reversed(), *sources, stages=stages):
             decay = tk.exp(ker.load(g_tile, wide=RUN))
             out_grads = ker.load(do_tile, wide=RUN)
             h_before = ker.load(h_tile, wide=RUN)
             later, whole = Map(decay, decay * out_grads).scan(reverse=True, exclusive=True)
             if saved.initial is not None:
                 h_before = tk.where(chunk.indices == 0, job.state_of(saved.initial), h_before)
-            dx = out_grads + later.decay * passed_back + later.added
+            dx = out_grads + later.decay * job.advance(passed_back, whole, reverse=True) + later.added
             job.store(grads.x, chunk, dx)
             job.store(grads.g, chunk, dx * decay * h_before)
-            passed_back.assign(whole.apply(passed_back))
         if grads.initial is not None:
-            with ker.when(job.segment.is_first):
+            with ker.when(job.segment.is_first & (ker.cluster.index == 0)):
                 job.state_of(grads.initial).store(passed_back)
 
 

@@ -16,6 +16,7 @@ from ..segments import Timeline, timeline_for
 PERIOD = 64
 SHORTEST_SEGMENT = 256
 SHORTEST_SPLIT = 1024  # below this length, two more launches cost more than they save
+_SHORTEST_HALVED = 4096  # the same, where over a third of the multiprocessors have a job already
 MOST_STAGES = 2
 WIDEST_FUSED = 256  # values; a backward sweep holds whole rows of the state
 _ROOMY = 160 * 1024  # bytes of shared memory
@@ -89,6 +90,8 @@ def time_parts(
     # Splitting reads k and v twice, so it must at least double the jobs. Packed sequences may be of very uneven length.
     room_needed = max(sequences if packed else 2 * sequences, 2)
     if length < SHORTEST_SPLIT or sequences == 0 or room < room_needed:
+        return 1
+    if not packed and length < _SHORTEST_HALVED and room // tile.occupancy < 3 * sequences:
         return 1
     # Each packed sequence may end in a short segment: smaller ones even that out.
     return 2 * room if packed else room // sequences
