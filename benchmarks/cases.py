@@ -21,6 +21,11 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 _POOL = 2**22 + 15  # random values are drawn once and repeated; a prime, so that no two rows of a tensor match
 
 
+@functools.cache
+def _normal_pool(seed: str) -> NDArray[np.float32]:
+    return np.random.default_rng(zlib.crc32(seed.encode())).standard_normal(_POOL, np.float32)
+
+
 @dataclass(frozen=True)
 class Input:
     shape: tuple[int, ...]
@@ -34,7 +39,7 @@ class Input:
 
     def values(self, seed: str) -> NDArray[Any]:
         """float32, or the bit patterns of a narrower dtype."""
-        pool = np.random.default_rng(zlib.crc32(seed.encode())).standard_normal(_POOL, np.float32)
+        pool = _normal_pool(seed)
         if self.kind == "log gate":
             pool = -np.logaddexp(0, -pool - 2)
         elif self.kind == "beta":

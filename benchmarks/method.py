@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 CALLS, ROUNDS = 10, 7
 HOLD_CYCLES = 60_000_000  # about 30 ms
+FLUSHED_BYTES = 2**27  # over twice an L2
 COPY_BYTES, PRODUCT_SIZE = 2**31, 8192  # of the copy and the product that measure the GPU's two limits
 
 
+def copies_for(size: int) -> int:
+    """Of a case that moves `size` bytes, so that no replay finds its data in L2."""
+    return min(math.ceil(FLUSHED_BYTES / size), CALLS)
+
+
 def measure(
-    replay: Callable[[], object], hold: Callable[[], object], timed: Callable[[Callable[[], None]], float]
+    replays: Sequence[Callable[[], object]], hold: Callable[[], object], timed: Callable[[Callable[[], None]], float]
 ) -> dict[str, float]:
     """Milliseconds a replay, on the GPU and on the host.
 
-    Replays queue behind `hold`, so the GPU never waits for Python.
+    The `replays` take turns. They queue behind `hold`, which flushes L2, so the GPU never waits for Python.
     """
     host: list[float] = []
 
     def one_round() -> None:
         start = time.perf_counter()
-        for _ in range(CALLS):
+        for replay in itertools.islice(itertools.cycle(replays), CALLS):
             replay()
         host.append(time.perf_counter() - start)
 

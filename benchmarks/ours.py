@@ -16,14 +16,14 @@ import tinytk.kernels
 
 # isort: split
 import numpy as np
-from tinygrad import Device, GlobalCounters, Tensor, TinyJit
+from tinygrad import Device, GlobalCounters, Tensor, TinyJit, dtypes
 from tinygrad.device import Buffer
 from tinygrad.runtime.autogen import cuda
 from tinygrad.runtime.ops_cuda import check, cu_time_execution
 
 from .cases import Case, Input, chosen
 from .hooks import Framework
-from .method import HOLD_CYCLES, measure
+from .method import FLUSHED_BYTES, HOLD_CYCLES, copies_for, measure
 
 TINYTK = Framework(
     constant=lambda x: Tensor(x).realize(),
@@ -42,12 +42,18 @@ def _hold() -> Any:
     return function
 
 
-def time_replays(replay: Callable[[], object]) -> dict[str, float]:
-    return measure(
-        replay,
-        lambda: check(cuda.cuLaunchKernel(_hold(), 1, 1, 1, 1, 1, 1, 0, None, None, None)),
-        lambda work: cu_time_execution(work, enable=True) or 0.0,
-    )
+@functools.cache
+def _flushed() -> Buffer:
+    return Buffer("CUDA", FLUSHED_BYTES, dtypes.uint8).allocate()
+
+
+def _flush_and_hold() -> None:
+    check(cuda.cuMemsetD8Async(_flushed()._buf, 0, FLUSHED_BYTES, None))
+    check(cuda.cuLaunchKernel(_hold(), 1, 1, 1, 1, 1, 1, 0, None, None, None))
+
+
+def time_replays(*replays: Callable[[], object]) -> dict[str, float]:
+    return measure(replays, _flush_and_hold, lambda work: cu_time_execution(work, enable=True) or 0.0)
 
 
 def upload(name: str, described: Input) -> Tensor:
@@ -94,16 +100,24 @@ def peak_memory() -> Iterator[list[int]]:
         yield peaks
 
 
+def captured(step: Callable[..., list[Tensor]], tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+    replay = functools.partial(TinyJit(step), *tensors)
+    for _ in range(3):  # TinyJit runs, captures, and then builds its graph
+        replay()
+    return replay
+
+
 def run(case: Case, who: str, op: Callable[..., Any]) -> dict[str, Any]:
-    tensors = uploaded(case)
+    copies = [uploaded(case) for _ in range(copies_for(case.bytes[0]))]
     row: dict[str, Any] = {"case": case.name, "who": who}
     for name, step in steps(case, op).items():
-        jitted, results, before = TinyJit(step), [], GlobalCounters.mem_used
+        before = GlobalCounters.mem_used
         with peak_memory() as peaks:
-            jitted(*tensors)
+            Tensor.realize(*step(*copies[0]))
         row["peak_bytes"] = max(peaks) - before
-        results = jitted(*tensors)
-        row[name] = time_replays(functools.partial(jitted, *tensors))
+        replays = [captured(step, tensors) for tensors in copies]
+        row[name] = time_replays(*replays)
+    results = replays[0]()
     row["samples"] = [
         x[described.checked].float().numpy()
         for x, described in zip(results, (case.output, *case.inputs.values()), strict=False)

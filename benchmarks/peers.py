@@ -1,4 +1,4 @@
-"""Times the peers in PyTorch, and checks every timed result, theirs and ours, against float64."""
+"""Times the peers in PyTorch, and checks their results and ours against float64."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from .cases import FORCED, FP8, Case, Input, chosen
 from .hooks import Framework, causal_mask
-from .method import COPY_BYTES, HOLD_CYCLES, PRODUCT_SIZE, measure
+from .method import COPY_BYTES, FLUSHED_BYTES, HOLD_CYCLES, PRODUCT_SIZE, copies_for, measure
 
 FAILURES: list[str] = []
 _FOLDERS = {"flash_attention": "attention", "delta_rule": "delta", "causal_conv1d": "conv"}  # if not the op's name
@@ -92,7 +92,8 @@ def peers_of(case: Case) -> dict[str, Callable[..., Any]]:
     return {who: case.hooked(op, _TORCH) for who, op in PEERS.get(case.like or case.group, {}).items()}
 
 
-def _hold() -> None:
+def _flush_and_hold() -> None:
+    torch.zeros(FLUSHED_BYTES, dtype=torch.uint8, device="cuda")
     torch.cuda._sleep(HOLD_CYCLES)
 
 
@@ -105,7 +106,8 @@ def _timed(work: Callable[[], None]) -> float:
     return float(start.elapsed_time(stop)) / 1e3
 
 
-def time_graph(step: Callable[[], Any]) -> tuple[dict[str, float], Any]:
+def captured(step: Callable[[], Any]) -> Callable[[], Any]:
+    """A replay of its graph, which gives its results."""
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -115,7 +117,17 @@ def time_graph(step: Callable[[], Any]) -> tuple[dict[str, float], Any]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         results = step()
-    return measure(graph.replay, _hold, _timed), (results, graph)
+
+    def replay(_inputs: object = step) -> Any:  # the graph does not keep them alive
+        graph.replay()
+        return results
+
+    replay()
+    return replay
+
+
+def time_replays(*replays: Callable[[], object]) -> dict[str, float]:
+    return measure(replays, _flush_and_hold, _timed)
 
 
 def upload(name: str, described: Input) -> Any:
@@ -152,21 +164,23 @@ def worst_error(samples: list[Any], wanted: list[Any]) -> float:
 
 
 def run_peer(case: Case, who: str, gradient: Any, inputs: list[Any]) -> dict[str, Any]:
-    op, inputs = peers_of(case)[who], [x.clone() for x in inputs]  # Liger's backward overwrites its inputs
-    fresh = [x.clone() for x in inputs]
-    forward, _ = time_graph(functools.partial(case.call, op, *inputs))
+    def cloned() -> list[Any]:  # Liger's backward overwrites its inputs
+        return [x.clone() for x in inputs]
+
+    op = peers_of(case)[who]
+    row: dict[str, Any] = {"case": case.name, "who": who}
+    copies = [(gradient.clone(), cloned()) for _ in range(copies_for(case.bytes[0]))]
+    row["forward"] = time_replays(*(captured(functools.partial(case.call, op, *own)) for _, own in copies))
+    if "both" in case.passes:
+        row["both"] = time_replays(*(captured(functools.partial(results_of, op, case, *copy)) for copy in copies))
+
+    fresh = cloned()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    results_of(op, case, gradient, [x.clone() for x in inputs])
-    peak = torch.cuda.max_memory_allocated() - before - sum(x.bytes for x in case.inputs.values())
-    both, (results, graph) = time_graph(functools.partial(results_of, op, case, gradient, inputs))
-    for x, original in zip(inputs, fresh, strict=True):
-        x.data.copy_(original)
-    graph.replay()
+    results = results_of(op, case, gradient, fresh)
+    row["peak_bytes"] = torch.cuda.max_memory_allocated() - before
     described = case.output, *case.inputs.values()
-    samples = [x[each.checked].clone() for x, each in zip(results, described, strict=False)]
-    times = dict(zip(case.passes, (forward, both), strict=False))
-    return {"case": case.name, "who": who, **times, "peak_bytes": peak, "samples": samples}
+    return row | {"samples": [x[each.checked].clone() for x, each in zip(results, described, strict=False)]}
 
 
 @contextlib.contextmanager
@@ -219,14 +233,12 @@ def compile_all(cases: list[Case]) -> None:
 def copy_bandwidth() -> float:
     source = torch.randint(0, 255, (COPY_BYTES,), dtype=torch.uint8, device="cuda")
     # Not in a graph: there a copy goes to the copy engines, which are a third slower.
-    return (
-        2 * COPY_BYTES / (measure(functools.partial(torch.empty_like(source).copy_, source), _hold, _timed)["ms"] / 1e3)
-    )
+    return 2 * COPY_BYTES / (time_replays(functools.partial(torch.empty_like(source).copy_, source))["ms"] / 1e3)
 
 
 def product_rate() -> float:
     a, b = (torch.randn(PRODUCT_SIZE, PRODUCT_SIZE, dtype=torch.bfloat16, device="cuda") for _ in range(2))
-    return 2 * PRODUCT_SIZE**3 / (time_graph(functools.partial(torch.matmul, a, b))[0]["ms"] / 1e3)
+    return 2 * PRODUCT_SIZE**3 / (time_replays(captured(functools.partial(torch.matmul, a, b)))["ms"] / 1e3)
 
 
 def main(out: str, ours_file: str, *patterns: str) -> None:

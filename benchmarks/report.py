@@ -133,6 +133,22 @@ def _op_lines(run: dict[str, Any]) -> Iterator[str]:
                 yield _line(*map(" / ".join, row._replace(peers=slower).cells(run["machine"])))
 
 
+def by_op(run: dict[str, Any]) -> dict[str, list[Comparison]]:
+    """The cases that have a peer, with those of `between` and `models` among their own op's."""
+    found: dict[str, list[Comparison]] = {}
+    for row in comparisons(run):
+        if row.peers and not row.case.against:
+            found.setdefault(row.case.like or row.case.group, []).append(row)
+    return found
+
+
+def _worst_lines(run: dict[str, Any]) -> Iterator[str]:
+    for group, rows in by_op(run).items():
+        if len(rows) > 1:
+            worst = " / ".join(f"{min(row.ratio(name) for row in rows):.2f}" for name in rows[0].case.passes)
+            yield _line(f"**{group}, worst of {len(rows)} shapes**", "", "", "", f"**{worst}**")
+
+
 def _training_lines(run: dict[str, Any]) -> Iterator[str]:
     floor, ours = GPT2.flops / run["machine"]["flops_per_s"] * 1e3, run["training"].get("tinytk")
     for who, peer in training_peers(run).items():
@@ -177,6 +193,7 @@ def table(run: dict[str, Any]) -> str:
             _line(*COLUMNS),
             _line(*["---"] * len(COLUMNS)),
             *_op_lines(run),
+            *_worst_lines(run),
             *_training_lines(run),
             *first_calls,
         ]

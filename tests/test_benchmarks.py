@@ -3,7 +3,7 @@ import copy
 
 import numpy as np
 
-from benchmarks import report
+from benchmarks import method, report
 from benchmarks.cases import FIRST_CALLS, Input, chosen
 
 
@@ -36,6 +36,18 @@ def test_a_wrong_result_or_a_straying_loss_fails_the_run():
     run = copy.deepcopy(RUN)
     run["rows"][0]["error"], run["curves"][0]["losses"][15], run["training"]["torch.compile"]["losses"][3] = float("nan"), 5.0, float("nan")
     assert [line.split(":")[0] for line in report.wrong_results(run)] == ["tinytk on swiglu 8192,2816", "loss curve, hgrn", "training step, torch.compile"]
+
+
+def test_an_ops_worst_shape_may_be_one_of_a_model():
+    ragged = [row(who, ms, ms) | {"case": "models swiglu 1554,4864"} for who, ms in (("tinytk", 4), ("Liger", 3))]
+    assert "| **swiglu, worst of 2 shapes** |  |  |  | **0.50 / 0.75** |" in report.table(RUN | {"rows": RUN["rows"] + ragged})
+
+
+def test_small_cases_take_turns_on_copies():
+    calls = []
+    copies = [lambda i=i: calls.append(i) for i in range(method.copies_for(50 * 2**20))]
+    method.measure(copies, lambda: None, lambda work: work() or 1.0)
+    assert calls[:4] == [0, 1, 2, 0] and method.copies_for(2**30) == 1
 
 
 def test_each_first_call_names_a_case():
