@@ -159,12 +159,11 @@ def test_gates_that_erase(main_target, gates):
     assert all(np.isfinite(array(x)).all() for x in grads.values())
 
 
-@pytest.mark.xfail(reason="up to 4e-6 is left of the float32 sums", raises=AssertionError)
 def test_the_error_of_dg_shrinks_with_the_gate(gpu_like):
     """A gate's own parameters get sum(g * dg), which weighs most the tokens whose dg is nearly 0."""
     inputs = make(1, 1, 512, 32) | {"g": np.where(randn(1, 1, 512) > 0, -30.0, -0.1)}
     _, grads = check(inputs)
-    assert abs(array(grads["g"])[inputs["g"] == -30]).max() < 1e-6
+    assert abs(array(grads["g"])[inputs["g"] == -30]).max() < 1e-9
 
 
 def test_normalized_ones_give_ones_and_no_gradient(gpu_like):

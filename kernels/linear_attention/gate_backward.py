@@ -83,7 +83,7 @@ def linear_gate_backward(
         the key    as_key[j]   = to_end[j] * k[j]^T dS v[j]
         neither    passing     = whole * sum(S * dS)
 
-    All chunks run in parallel. Each streams S and dS in square blocks, and ends with a cumulative sum in reverse.
+    All chunks run in parallel. Each streams S and dS in square blocks, and ends with cumulative sums.
     """
     q, k, v, g = inputs
     assert g is not None
@@ -124,11 +124,15 @@ def _sum_over_pairs(ker: tk.Block, chunk: _Chunk, decay: Decay, scales: _QuerySc
     position = tk.Span(0, PERIOD).indices
     pairs = tk.where(position > position.T, decay.between(scores * score_grads) * scales.weights, 0.0)
 
-    # Walking back through the chunk, a pair starts to count at its query, and stops at its key.
-    change = as_query * decay.from_start.T * scales.weights + pairs.sum(1) - as_key - pairs.sum(0).T
-    within = change.cumsum(0, reverse=True)
-    from_later_queries = as_key.sum(0) + passing.sum(0) * decay.whole
-    return within + from_later_queries
+    # No term is added and then taken away again: under a steep gate, the rounding would be all that is left.
+    across = tk.where(position >= position.T, _sum_before(pairs, axis=1), 0.0).sum(0).T
+    from_queries = (as_query * decay.from_start.T * scales.weights).cumsum(0, reverse=True)
+    return across + from_queries + _sum_before(as_key, axis=0) + passing.sum(0) * decay.whole
+
+
+def _sum_before(terms: tk.RegisterTile, axis: int) -> tk.RegisterTile:
+    (sums,), _ = tk.scan(lambda a, b: (a[0] + b[0],), [terms], identity=[0], axis=axis, exclusive=True)
+    return sums
 
 
 def _through_states(
