@@ -61,12 +61,17 @@ def test_the_gallery(target, kernel):
     runpy.run_path(str(kernel))
 
 
+PLAIN = "-c", "import tinytk, tinygrad; tinygrad.Tensor([1.0]).exp().item()"
+OURS = "-c", "import tinytk.kernels, tinygrad; tinytk.kernels.swiglu(tinygrad.Tensor.empty(2)).realize()"
+
+
 @pytest.mark.parametrize("name, cure", [("cache.db", "Delete it"), ("cache.db/within", "writable")])
-@pytest.mark.parametrize("program", [("-m", "tinytk"), ("-c", "import tinytk, tinygrad; tinygrad.Tensor([1.0]).exp().item()")], ids=["check", "any"])
-def test_a_cache_that_cannot_be_used_is_named_with_its_cure(tmp_path, monkeypatch, name, cure, program):
+@pytest.mark.parametrize("program, device", [(("-m", "tinytk"), ""), (PLAIN, ""), (PLAIN, "CPU"), (OURS, "CPU")], ids=["check", "any", "named", "op"])
+def test_a_cache_that_cannot_be_used_is_named_with_its_cure(tmp_path, monkeypatch, name, cure, program, device):
+    """A GPU, or a device that is named, opens without compiling anything, and so fails later."""
     (tmp_path / "cache.db").write_bytes(b"not a database" * 99)
     monkeypatch.setenv("CACHEDB", str(tmp_path / name))
-    monkeypatch.delenv("DEV", raising=False)
+    monkeypatch.setenv("DEV", device)
     done = run_python(*program)
     assert done.returncode == 1 and str(tmp_path / name) in done.stderr.splitlines()[-1] and cure in done.stderr
 

@@ -53,6 +53,7 @@ from .targets.choose import target_for, use_target
 from .rewrite.switch import Switch, accelerate  # isort: skip  (last, since its kernels are written with the above)
 
 _toolchain.offer_wheels()
+_toolchain.explain_failures()
 
 __all__ = [
     "Block", "Blocks", "Cluster", "Disagreement", "Global", "InPlace", "Inlined", "Int", "Kernel", "KernelError",

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import platform
 import shutil
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from tinygrad.device import Compiled, CompileError
+from tinygrad.device import Compiled, CompileError, Compiler
 from tinygrad.helpers import CACHEDB, CCACHE, diskcache_get, diskcache_put, getenv
 from tinygrad.renderer.cstyle import ClangRenderer, HIPRenderer, NVCCRenderer
 
 __all__ = ["CompileError"]
+
+Value = TypeVar("Value")
 
 CPU_SIGNATURE: str = ClangRenderer.kernel_typedef
 HIP_SIGNATURE: str = HIPRenderer.kernel_typedef  # with {launch_bounds} to fill in
@@ -23,14 +26,32 @@ HIP_BARRIER: str = HIPRenderer.barrier
 
 
 def is_cached(table: str, source: str) -> bool:
-    return bool(CCACHE) and diskcache_get(table, source) is not None
+    with _cure_noted():
+        return bool(CCACHE) and diskcache_get(table, source) is not None
 
 
-def cached(table: str, source: str, build: Callable[[], bytes]) -> bytes:
+def cached(table: str, key: str, build: Callable[[], Value]) -> Value:
     if not CCACHE:
         return build()
-    binary: bytes = diskcache_get(table, source) or diskcache_put(table, source, build())
-    return binary
+    with _cure_noted():
+        value: Value = diskcache_get(table, key) or diskcache_put(table, key, build())
+    return value
+
+
+def note_cure_in_cache_errors() -> None:
+    """For tinygrad's own kernels. SQLite's errors do not say which file they are about."""
+    Compiler.compile_cached = _cure_noted()(Compiler.compile_cached)  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def _cure_noted() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.Error) as problem:
+        advice = cache_advice(problem) if isinstance(problem, sqlite3.Error) else cache_problem()
+        if advice is not None and advice not in getattr(problem, "__notes__", ()):
+            problem.add_note(advice)
+        raise
 
 
 def cache_problem() -> str | None:

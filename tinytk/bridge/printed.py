@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tinygrad import UOp
-from tinygrad.helpers import CCACHE, diskcache_get, diskcache_put
+from tinygrad.helpers import CCACHE
 
+from ..adapter import compilers
 from ..ir.grid import Grid
 from ..ir.host import HostMap
 from .specialisation import Specialisation
@@ -36,7 +37,7 @@ def remembered(kernel: Specialisation, make: Callable[[], Printed]) -> Printed:
     function, target = (kernel.function.__module__, kernel.function.__qualname__), (kernel.target, kernel.target.arch)
     described = _fingerprint(), function, target, kernel.arguments, kernel.structures, kernel.options, kernel.scalars
     key = hashlib.sha256(repr(described).encode()).hexdigest()
-    return Printed(*(diskcache_get(_TABLE, key) or diskcache_put(_TABLE, key, tuple(make()))))
+    return compilers.cached(_TABLE, key, make)
 
 
 @functools.cache

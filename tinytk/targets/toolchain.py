@@ -67,7 +67,12 @@ def offer_wheels() -> None:
     if (library := _nvrtc_path()) is not None:
         header = next(_in_nvidia_wheels("*/include/cuda_fp16.h"), None)
         compilers.offer_nvrtc(library, header.parents[1] if header else None)
+
+
+def explain_failures() -> None:
+    """Of tinygrad itself, where the cause is a missing compiler or a cache that cannot be used."""
     devices.when_none_is_usable(_why_no_device)
+    compilers.note_cure_in_cache_errors()
 
 
 def _why_no_device() -> TargetError | None:
