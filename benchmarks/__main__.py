@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from . import plots, report
 from .cases import EXAMPLES, FIRST_CALLS, all_cases, chosen
+from .results import add_out_flag, publish
 
 OTHERS = "training", "curves", "first call"
 # Each mixer's rate and steps. Further on, the linear mixer's loss spikes, with any kernels, at steps that rounding
@@ -80,7 +80,8 @@ def kept(run: dict[str, Any], results: Path) -> Iterator[None]:
 def measure(patterns: list[str], results: Path) -> dict[str, Any]:
     others = [name for name in OTHERS if not patterns or any(map(name.startswith, patterns))]
     with tempfile.TemporaryDirectory() as folder:
-        with ThreadPoolExecutor(2 * len(MIXERS)) as pool:  # nothing here is timed, so it all runs at once
+        with ThreadPoolExecutor(2 * len(MIXERS) + 1) as pool:  # nothing here is timed, so it all runs at once
+            pool.submit(python, "-m", "benchmarks.ours", "--compile", *patterns)  # a failure shows when it is timed
             curves = [
                 pool.submit(curve, folder, mixer, who)
                 for mixer in MIXERS
@@ -91,7 +92,7 @@ def measure(patterns: list[str], results: Path) -> dict[str, Any]:
                 python("-m", "benchmarks.peers", "--compile", *patterns)
         python("-m", "benchmarks.ours", ours := Path(folder, "ours.pickle"), *patterns)
         python("-m", "benchmarks.peers", results, ours, *patterns)
-        run: dict[str, Any] = json.loads(results.read_text()) | {"curves": [], "training": {}, "first_calls": {}}
+        run: dict[str, Any] = json.loads(results.read_text())
         with kept(run, results):
             run["curves"] = [each.result() for each in curves]
         for op, case in FIRST_CALLS.items() if "first call" in others else ():
@@ -109,9 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     groups = ", ".join([*dict.fromkeys(case.group for case in all_cases()), *OTHERS])
     parser.add_argument("cases", nargs="*", help=f"how the cases' names start; all by default. The groups: {groups}")
-    parser.add_argument(
-        "--out", type=Path, default=Path("benchmark-results"), help="the folder to write (default: %(default)s)"
-    )
+    add_out_flag(parser)
     args = parser.parse_args()
     for pattern in args.cases:
         if not chosen([pattern]) and not any(name.startswith(pattern) for name in OTHERS):
@@ -121,13 +120,7 @@ def main() -> None:
         run = measure(args.cases, args.out / "results.json")
     except Failed as problem:
         sys.exit(f"{problem}. It needs an NVIDIA GPU, and: pip install '.[cuda,bench]'")
-    print(table := report.table(run))
-    (args.out / "results.md").write_text(table + "\n")
-    plots.ratios(run, args.out / "results.png")
-    if run["curves"]:
-        plots.curves(run, args.out / "training.png")
-    if wrong := report.wrong_results(run):
-        sys.exit("failed or wrong:\n" + "\n".join(wrong))
+    publish([run], args.out)
 
 
 if __name__ == "__main__":

@@ -72,6 +72,7 @@ class Case:
     by_name: tuple[str, ...] = ()  # the inputs that we and the peers take in different places
     transposed: tuple[str, ...] = ()  # the inputs that the op gets as transposed views
     recipe: Callable[..., dict[str, Any]] | None = None  # which takes the inputs `by_name`, and gives attention's hooks
+    page: int = 0  # if not 0, we get k and v in shuffled pages of so many rows
 
     @property
     def name(self) -> str:
@@ -172,6 +173,17 @@ def decode(batch: int, heads: int, key_heads: int, length: int, dim: int) -> Cas
     )
 
 
+def paged(plain: Case) -> Iterator[Case]:
+    for page in 16, 256:
+        yield replace(plain, group="paged", shape=f"{plain.shape} by {page}", page=page, against=plain.name)
+
+
+def dense_mask(batch: int, heads: int, length: int, dim: int) -> Case:
+    """A causal mask as a bool tensor, which is how tinygrad's models pass it."""
+    plain = attention(batch, heads, heads, length, dim, causal=True)
+    return replace(plain, shape=f"{plain.shape} mask", options={"is_causal": False}, recipe=hooks.dense_causal)
+
+
 def sparse_attention() -> Iterator[Case]:
     dense = replace(attention(1, 16, 16, 16384, 128, causal=True), group="sparse", shape="causal 16k")
     yield dense
@@ -223,6 +235,13 @@ def linear(batch: int, length: int, heads: int, dim: int) -> Case:
         (flops, 3 * flops),
         {"head_first": False},
     )
+
+
+def gated(batch: int, length: int, heads: int, dim: int) -> Case:
+    """Linear attention with a gate per head. The peer refuses its backward on Hopper."""
+    plain = linear(batch, length, heads, dim)
+    gate = Input((batch, length, heads), plain.output.checked, "log gate", dtype="float32")
+    return replace(plain, group="gated", inputs=plain.inputs | {"g": gate}, by_name=("g",), passes=("forward",))
 
 
 def gla(batch: int, length: int, heads: int, dim: int) -> Case:
@@ -331,9 +350,10 @@ def ten_times_longer() -> Iterator[Case]:
 
 
 def between() -> Iterator[Case]:
-    """Sizes that are no multiple of a tile, and a weight's gradient, whose result is small."""
+    """Sizes that are no multiple of a tile, a dense mask, and a weight's gradient, whose result is small."""
     for case in (
         attention(3, 20, 20, 3001, 128, causal=True),
+        dense_mask(4, 16, 4096, 128),
         linear(5, 3001, 24, 128),
         path(3, 3001, 16, 64),
         hgrn(3, 5001, 1000),
@@ -368,7 +388,7 @@ def of_real_models() -> Iterator[Case]:
         (2, 10, 10, 4096, 64),  # SDXL
         (1, 24, 24, 4608, 128),  # FLUX.1
     ]
-    caches = [(1, 32, 8, 2048, 128), (64, 32, 8, 512, 128), (8, 28, 4, 5000, 128), (4, 32, 8, 1000, 64)]
+    caches = [(1, 32, 8, 2048, 128), (32, 32, 8, 300, 128), (8, 28, 4, 5000, 128), (4, 32, 8, 1000, 64)]
     products = [
         (512, 512, 512),
         (4096, 64, 4096),  # LoRA, down
@@ -407,13 +427,16 @@ def all_cases() -> Iterator[Case]:
     ]
     yield from dense
     yield from (forced(case, target) for target in FORCED for case in dense)
-    yield from itertools.starmap(decode, [(16, 32, 8, 8192, 128), (1, 32, 8, 131072, 128)])
+    caches = decode(16, 32, 8, 8192, 128), decode(64, 32, 8, 512, 128)
+    yield from (*caches, decode(1, 32, 8, 131072, 128))
+    yield from itertools.chain(*map(paged, caches))
     yield from sparse_attention()
     programmed = (4, 16, 4096, 128), (16, 12, 1024, 64)
     yield from itertools.chain(*itertools.starmap(programmed_attention, programmed))
     yield from itertools.starmap(causal_by_hook, programmed)
     yield from (fp8_attention(case) for case in dense if not case.options["is_causal"])
     yield from itertools.starmap(linear, [(8, 4096, 16, 128), (8, 4096, 32, 64), (1, 32768, 8, 128)])
+    yield from itertools.starmap(gated, [(8, 4096, 16, 128), (2, 8192, 8, 256)])
     yield gla(8, 4096, 16, 128)
     yield from itertools.starmap(delta, [(8, 4096, 16, 128), (1, 32768, 16, 128)])
     yield kda(8, 4096, 16, 128)

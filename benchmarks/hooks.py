@@ -25,7 +25,8 @@ class Setting(NamedTuple):
     """What a recipe may read."""
 
     clamp: Callable[[Any, int, int], Any]
-    width: int  # of the image
+    constant: Callable[[NDArray[Any]], Any]
+    length: int
     slopes: Any
     prefixes: Any
     ids: Any
@@ -56,7 +57,7 @@ def documents(setting: Setting) -> dict[str, Any]:
 
 
 def neighbourhood(setting: Setting) -> dict[str, Any]:
-    width = setting.width
+    width = math.isqrt(setting.length)  # of the image
 
     def mask_mod(batch: Any, head: Any, row: Any, col: Any) -> Any:
         return (abs(row // width - col // width) <= _IMAGE_REACH) & (abs(row % width - col % width) <= _IMAGE_REACH)
@@ -66,6 +67,10 @@ def neighbourhood(setting: Setting) -> dict[str, Any]:
 
 def causal(_: Setting) -> dict[str, Any]:
     return {"mask_mod": causal_mask}
+
+
+def dense_causal(setting: Setting) -> dict[str, Any]:
+    return {"attn_mask": setting.constant(np.tri(setting.length, dtype=bool))}
 
 
 def causal_mask(batch: Any, head: Any, row: Any, col: Any) -> Any:
@@ -79,7 +84,7 @@ def setting_for(framework: Framework, batch: int, heads: int, length: int) -> Se
     prefixes = random.integers(length // 8, length // 2, batch, np.int32)
     starts = random.integers(0, length, (batch, _DOCUMENTS - 1, 1))
     ids = (np.arange(length) >= starts).sum(1, dtype=np.int32)
-    return Setting(framework.clamp, math.isqrt(length), *map(framework.constant, (slopes, prefixes, ids)))
+    return Setting(framework.clamp, framework.constant, length, *map(framework.constant, (slopes, prefixes, ids)))
 
 
 @functools.cache

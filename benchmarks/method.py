@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import statistics
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 CALLS, ROUNDS = 10, 7
 HOLD_CYCLES = 60_000_000  # about 30 ms
 FLUSHED_BYTES = 2**27  # over twice an L2
 COPY_BYTES, PRODUCT_SIZE = 2**31, 8192  # of the copy and the product that measure the GPU's two limits
+FAILURES: list[str] = []
+
+
+@contextlib.contextmanager
+def noting_failure(who: str, case: str) -> Iterator[None]:
+    """An op that is missing or cannot take a shape should not cost the rest of the run."""
+    try:
+        yield
+    except Exception as problem:
+        FAILURES.append(f"{who} failed on {case}: {problem!r}"[:400])
+        print(FAILURES[-1], file=sys.stderr, flush=True)
 
 
 def copies_for(size: int) -> int:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import multiprocessing
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
@@ -13,9 +15,11 @@ from typing import Any
 from unittest import mock
 
 import tinytk.kernels
+from tinytk.bridge.printed import fingerprint
 
 # isort: split
 import numpy as np
+from numpy.typing import NDArray
 from tinygrad import Device, GlobalCounters, Tensor, TinyJit, dtypes
 from tinygrad.device import Buffer
 from tinygrad.runtime.autogen import cuda
@@ -23,8 +27,9 @@ from tinygrad.runtime.ops_cuda import check, cu_time_execution
 
 from .cases import Case, Input, chosen
 from .hooks import Framework
-from .method import FLUSHED_BYTES, HOLD_CYCLES, copies_for, measure
+from .method import FAILURES, FLUSHED_BYTES, HOLD_CYCLES, copies_for, measure, noting_failure
 
+_COMPILING = min(8, os.cpu_count() or 1)  # processes, each with up to 5 GB on the GPU
 TINYTK = Framework(
     constant=lambda x: Tensor(x).realize(),
     clamp=lambda x, low, high: tinytk.minimum(tinytk.maximum(x, low), high),
@@ -57,24 +62,48 @@ def time_replays(*replays: Callable[[], object]) -> dict[str, float]:
 
 
 def upload(name: str, described: Input) -> Tensor:
-    tensor = Tensor.empty(described.shape, dtype=described.dtype)
+    return _holding(described.values(name), described.dtype)
+
+
+def _holding(bits: NDArray[Any], dtype: str) -> Tensor:
+    tensor = Tensor.empty(bits.shape, dtype=dtype)
     buffer: Any = tensor.uop.base.buffer
-    buffer.ensure_allocated().allocator._copyin(buffer._buf, described.values(name).data.cast("B"))
+    buffer.ensure_allocated().allocator._copyin(buffer._buf, bits.data.cast("B"))
     return tensor
 
 
 def uploaded(case: Case) -> list[Tensor]:
-    return [upload("gradient", case.output), *(upload(name, described) for name, described in case.inputs.items())]
+    inputs = (
+        _in_pages(name, case) if case.page and name != "q" else upload(name, described)
+        for name, described in case.inputs.items()
+    )
+    return [upload("gradient", case.output), *inputs]
+
+
+def _block_table(case: Case) -> NDArray[np.int32]:
+    batch, _, length, _ = case.inputs["k"].shape
+    return np.random.default_rng(0).permutation(batch * length // case.page).astype(np.int32).reshape(batch, -1)
+
+
+def _in_pages(name: str, case: Case) -> Tensor:
+    cache, table = case.inputs[name], _block_table(case)
+    batch, heads, _, dim = cache.shape
+    in_order = cache.values(name).reshape(batch, heads, -1, case.page, dim).swapaxes(1, 2)
+    pages = np.empty((table.size, heads, case.page, dim), in_order.dtype)
+    pages[table] = in_order
+    return _holding(pages, cache.dtype)
 
 
 def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Tensor]]]:
     op = case.hooked(op, TINYTK)
     # A position or a packing lives on the GPU, as it would in a model.
-    options = {
+    options: dict[str, Tensor] = {
         name: Tensor(np.array(case.options[name], np.int32, ndmin=1)).realize()
         for name in ("q_offset", "cu_seqlens")
         if name in case.options
     }
+    if case.page:
+        options["block_table"] = Tensor(_block_table(case)).realize()
 
     def forward(_: Tensor, *inputs: Tensor) -> list[Tensor]:
         with tinytk.use_target(case.target) if case.target else contextlib.nullcontext():
@@ -125,16 +154,33 @@ def run(case: Case, who: str, op: Callable[..., Any]) -> dict[str, Any]:
     return row
 
 
+def _compile(name: str) -> None:
+    case = next(case for case in chosen([name]) if case.name == name)
+    with noting_failure("tinytk", name):
+        tensors = uploaded(case)
+        for step in steps(case, getattr(tinytk.kernels, case.op)).values():
+            Tensor.realize(*step(*tensors))
+        Device.default.synchronize()
+
+
+def compile_all(cases: list[Case]) -> None:
+    """A case compiles for longer than it is timed, so they all go into the cache from many processes first."""
+    with multiprocessing.get_context("spawn").Pool(_COMPILING, maxtasksperchild=1) as pool:
+        pool.map(_compile, [case.name for case in cases], chunksize=1)
+
+
 def main(out: str, *patterns: str) -> None:
+    allocator: Any = Device.default.allocator
     rows = []
     for case in chosen(list(patterns)):
-        rows.append(run(case, "tinytk", getattr(tinytk.kernels, case.op)))
-        if case.group == "swiglu":
-            rows.append(run(case, "tinygrad", lambda x, y: x.silu() * y))
-        Device.default.allocator.free_cache()  # type: ignore[attr-defined]
-        print(f"timed tinytk on {case.name}: {rows[-1][case.passes[-1]]['ms']:.3f} ms", file=sys.stderr, flush=True)
-    Path(out).write_bytes(pickle.dumps(rows))
+        with noting_failure("tinytk", case.name):
+            rows.append(run(case, "tinytk", getattr(tinytk.kernels, case.op)))
+            print(f"timed tinytk on {case.name}: {rows[-1][case.passes[-1]]['ms']:.3f} ms", file=sys.stderr, flush=True)
+            if case.group == "swiglu":
+                rows.append(run(case, "tinygrad", lambda x, y: x.silu() * y))
+        allocator.free_cache()
+    Path(out).write_bytes(pickle.dumps({"source": fingerprint(), "rows": rows, "failures": FAILURES}))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    compile_all(chosen(sys.argv[2:])) if sys.argv[1] == "--compile" else main(*sys.argv[1:])

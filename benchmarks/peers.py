@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import json
@@ -12,7 +11,7 @@ import operator
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +20,18 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from .cases import FORCED, FP8, Case, Input, chosen
 from .hooks import Framework, causal_mask
-from .method import COPY_BYTES, FLUSHED_BYTES, HOLD_CYCLES, PRODUCT_SIZE, copies_for, measure
+from .method import COPY_BYTES, FAILURES, FLUSHED_BYTES, HOLD_CYCLES, PRODUCT_SIZE, copies_for, measure, noting_failure
 
-FAILURES: list[str] = []
 _FOLDERS = {"flash_attention": "attention", "delta_rule": "delta", "causal_conv1d": "conv"}  # if not the op's name
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, FP8: torch.float8_e4m3fn}
 _TORCH = Framework(lambda x: torch.from_numpy(x).cuda(), lambda x, low, high: x.clamp(low, high))
 _BLOCK_MASKS: dict[Any, Any] = {}
 
 
-def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool) -> Any:
+def _attention(backend: Any, q: Any, k: Any, v: Any, is_causal: bool, attn_mask: Any = None) -> Any:
     with sdpa_kernel(backend):
         return torch.nn.functional.scaled_dot_product_attention(
-            q, k, v, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1]
+            q, k, v, attn_mask, is_causal=is_causal, enable_gqa=q.shape[1] != k.shape[1]
         )
 
 
@@ -77,6 +75,7 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
         f"FLA {kind}": _imported("fla.ops.linear_attn", f"{kind}_linear_attn", normalize=False)
         for kind in ("chunk", "fused_chunk")
     },
+    "gated": {"FLA": _imported("fla.ops.simple_gla", "chunk_simple_gla")},
     "gla": {"FLA": _imported("fla.ops.gla", "chunk_gla")},
     "delta": {"FLA": _imported("fla.ops.gated_delta_rule", "chunk_gated_delta_rule")},
     "kda": {"FLA": _imported("fla.ops.kda", "chunk_kda")},
@@ -183,16 +182,6 @@ def run_peer(case: Case, who: str, gradient: Any, inputs: list[Any]) -> dict[str
     return row | {"samples": [x[each.checked].clone() for x, each in zip(results, described, strict=False)]}
 
 
-@contextlib.contextmanager
-def _noting_failure(who: str, case: Case) -> Iterator[None]:
-    """A peer that is missing or cannot take a shape should not cost the rest of the run."""
-    try:
-        yield
-    except Exception as problem:
-        FAILURES.append(f"{who} failed on {case.name}: {problem!r}"[:400])
-        print(FAILURES[-1], file=sys.stderr, flush=True)
-
-
 def uploaded(case: Case) -> tuple[Any, list[Any]]:
     return upload("gradient", case.output), [upload(name, described) for name, described in case.inputs.items()]
 
@@ -201,11 +190,11 @@ def run(case: Case, ours: list[dict[str, Any]]) -> list[dict[str, Any]]:
     gradient, inputs = uploaded(case)
     rows = list(ours)
     for who in peers_of(case):
-        with _noting_failure(who, case):
+        with noting_failure(who, case.name):
             rows.append(run_peer(case, who, gradient, inputs))
     samples = [row.pop("samples") for row in rows]
     errors = [math.inf] * len(rows)
-    with _noting_failure("the float64 reference", case):
+    with noting_failure("the float64 reference", case.name):
         wanted = exact(case, gradient, inputs)
         errors = [worst_error(sample, wanted) for sample in samples]
     for row, error in zip(rows, errors, strict=True):
@@ -214,7 +203,7 @@ def run(case: Case, ours: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _compile(case: Case, who: str) -> None:
-    with _noting_failure(who, case):
+    with noting_failure(who, case.name):
         op, (gradient, inputs) = peers_of(case)[who], uploaded(case)
         case.call(op, *inputs)
         results_of(op, case, gradient, inputs)
@@ -242,7 +231,8 @@ def product_rate() -> float:
 
 
 def main(out: str, ours_file: str, *patterns: str) -> None:
-    ours, rows = pickle.loads(Path(ours_file).read_bytes()), []
+    ours = pickle.loads(Path(ours_file).read_bytes())
+    FAILURES.extend(ours["failures"])
     machine = {
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
@@ -250,11 +240,15 @@ def main(out: str, ours_file: str, *patterns: str) -> None:
         "copy_bytes_per_s": copy_bandwidth(),
         "flops_per_s": product_rate(),
     }
+    results = {"machine": machine, "source": ours["source"], "rows": [], "failures": FAILURES}
+    results |= {"curves": [], "training": {}, "first_calls": {}}
+    Path(out).write_text(json.dumps(results, indent=1))
     for case in chosen(list(patterns)):
-        rows += run(case, [row for row in ours if row["case"] == case.name])
-        torch.cuda.empty_cache()
-        print(f"timed the peers on {case.name}", file=sys.stderr, flush=True)
-    Path(out).write_text(json.dumps({"machine": machine, "rows": rows, "failures": FAILURES}, indent=1))
+        if own := [row for row in ours["rows"] if row["case"] == case.name]:
+            results["rows"] += run(case, own)
+            Path(out).write_text(json.dumps(results, indent=1))  # a run that is cut short keeps what it has
+            torch.cuda.empty_cache()
+            print(f"timed the peers on {case.name}", file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

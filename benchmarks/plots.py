@@ -1,4 +1,4 @@
-"""A run's two pictures."""
+"""The two pictures."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
-from .report import PASSES, SMOOTHING, Comparison, by_op, smoothed, training_peers
+from .report import PASSES, SMOOTHING, Comparison, Run, by_op, last_with, smoothed, training_peers
 
 _FARTHEST_DOT = 12  # a larger ratio is drawn here, or it would squeeze the others together
 
@@ -27,14 +27,15 @@ def _figure(width: float, height: float) -> Any:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def ratios(run: dict[str, Any], path: Path) -> None:
+def ratios(runs: list[Run], path: Path) -> None:
     """A bar for each op's mean, as in the table. Every shape has a dot, those of `between` and `models` too."""
     groups: dict[str, dict[str, _Spread]] = {}
-    for group, rows in by_op(run).items():
+    for group, rows in by_op(*runs).items():
         first = rows[0]
         op = f"attention, {group} path" if first.case.target else group
         label = f"{op} vs {first.fastest(first.case.passes[-1])['who'].split()[0]}"
         groups[label] = {name: _spread(rows, name) for name in first.case.passes}
+    run = last_with("training", *runs)
     for who, peer in training_peers(run).items():
         ratio = peer["ms"] / run["training"]["tinytk"]["ms"]
         groups[f"training step vs {who}{', without BEAM' * (who == 'tinygrad')}"] = {"both": _Spread(ratio, [ratio])}
@@ -69,7 +70,7 @@ def ratios(run: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def curves(run: dict[str, Any], path: Path) -> None:
+def curves(run: Run, path: Path) -> None:
     figure, mixers = _figure(8.5, 4), list(dict.fromkeys(curve["mixer"] for curve in run["curves"]))
     axes = figure.subplots()
     for curve in run["curves"]:

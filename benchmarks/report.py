@@ -1,4 +1,4 @@
-"""Turns a run's JSON into a table. A ratio is the fastest peer's time over ours."""
+"""Turns the JSON of one run or more into a table. A ratio is the fastest peer's time over ours."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .cases import GPT2, Case, all_cases
+
+Run = dict[str, Any]
 
 PASSES = {"forward": "forward", "both": "forward + backward"}
 ERROR_LIMIT = 2e-2
@@ -34,6 +36,7 @@ class Comparison(NamedTuple):
     case: Case
     ours: dict[str, Any]
     peers: list[dict[str, Any]]
+    machine: dict[str, Any]
 
     def fastest(self, name: str) -> dict[str, Any]:
         return min(self.peers, key=lambda row: row[name]["ms"])
@@ -41,16 +44,16 @@ class Comparison(NamedTuple):
     def ratio(self, name: str) -> float:
         return float(self.fastest(name)[name]["ms"] / self.ours[name]["ms"])
 
-    def floors(self, machine: dict[str, Any]) -> list[float]:
+    def floors(self) -> list[float]:
         """The longer of the times that the products and the fewest bytes would take, in milliseconds."""
         return [
-            max(flops / machine["flops_per_s"], size / machine["copy_bytes_per_s"]) * 1e3
+            max(flops / self.machine["flops_per_s"], size / self.machine["copy_bytes_per_s"]) * 1e3
             for flops, size, _ in zip(self.case.flops, self.case.bytes, self.case.passes, strict=False)
         ]
 
-    def cells(self, machine: dict[str, Any]) -> list[list[str]]:
+    def cells(self) -> list[list[str]]:
         times, compared = [self.ours[name]["ms"] for name in self.case.passes], self.case.passes if self.peers else ()
-        both, floors = [self.ours, *([self.fastest(self.case.passes[-1])] if self.peers else [])], self.floors(machine)
+        both, floors = [self.ours, *([self.fastest(self.case.passes[-1])] if self.peers else [])], self.floors()
         return [
             [self.case.name],
             [f"{ms:.3f}" for ms in times],
@@ -64,22 +67,36 @@ class Comparison(NamedTuple):
         ]
 
 
-def comparisons(run: dict[str, Any]) -> list[Comparison]:
+def comparisons(*runs: Run) -> list[Comparison]:
+    """Each case's is from the last run that has it: a ratio never mixes two cards."""
     found = []
     for case in all_cases():
-        if rows := [row for row in run["rows"] if row["case"] == case.name]:
-            peers = [row for row in rows if row["who"] != "tinytk"]
-            own = [row for row in run["rows"] if (row["case"], row["who"]) == (case.against, "tinytk")]
-            peers += [row | {"who": f"our {case.against}"} for row in own]
-            found.append(Comparison(case, next(row for row in rows if row["who"] == "tinytk"), peers))
+        if having := [run for run in runs if _rows_of(case.name, run)]:
+            found.append(_compared(case, having[-1]))
     return found
+
+
+def _rows_of(name: str | None, run: Run) -> dict[str, dict[str, Any]]:
+    return {row["who"]: row for row in run["rows"] if row["case"] == name}
+
+
+def _compared(case: Case, run: Run) -> Comparison:
+    rows = _rows_of(case.name, run)
+    ours, peers = rows.pop("tinytk"), list(rows.values())
+    if own := _rows_of(case.against, run).get("tinytk"):
+        peers.append(own | {"who": f"our {case.against}"})
+    return Comparison(case, ours, peers, run["machine"])
+
+
+def last_with(part: str, *runs: Run) -> Run:
+    return next((run for run in reversed(runs) if run[part]), runs[-1])
 
 
 def smoothed(losses: list[float]) -> NDArray[np.float64]:
     return np.convolve(losses, np.ones(SMOOTHING) / SMOOTHING, "valid")
 
 
-def curve_pairs(run: dict[str, Any]) -> dict[str, tuple[list[float], list[float]]]:
+def curve_pairs(run: Run) -> dict[str, tuple[list[float], list[float]]]:
     """Each mixer's losses and its baseline's, from the same weights and batches."""
     curves = {(curve["mixer"], curve["who"]): curve["losses"] for curve in run["curves"]}
     return {
@@ -89,7 +106,7 @@ def curve_pairs(run: dict[str, Any]) -> dict[str, tuple[list[float], list[float]
     }
 
 
-def training_peers(run: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def training_peers(run: Run) -> dict[str, dict[str, Any]]:
     return {who: row for who, row in run["training"].items() if who != "tinytk"}
 
 
@@ -97,7 +114,7 @@ def gap(ours: list[float], theirs: list[float]) -> float:
     return float(np.abs(smoothed(ours) - smoothed(theirs)).max())
 
 
-def wrong_results(run: dict[str, Any]) -> list[str]:
+def wrong_results(run: Run) -> list[str]:
     wrong = [
         f"{row['who']} on {row['case']}: error {row['error']:.1e}"
         for row in run["rows"]
@@ -120,36 +137,36 @@ def _line(*cells: str) -> str:
     return f"| {' | '.join(cells + ('',) * (len(COLUMNS) - len(cells)))} |"
 
 
-def _op_lines(run: dict[str, Any]) -> Iterator[str]:
-    for group, members in itertools.groupby(comparisons(run), lambda comparison: comparison.case.group):
+def _op_lines(*runs: Run) -> Iterator[str]:
+    for group, members in itertools.groupby(comparisons(*runs), lambda comparison: comparison.case.group):
         rows = list(members)
-        yield from (_line(*map(" / ".join, row.cells(run["machine"]))) for row in rows)
+        yield from (_line(*map(" / ".join, row.cells())) for row in rows)
         if all(row.peers and not row.case.like for row in rows):
             ratios = [[row.ratio(name) for row in rows] for name in rows[0].case.passes]
             means = " / ".join(f"{statistics.geometric_mean(each):.2f}" for each in ratios)
             yield _line(f"**{group}, geometric mean**", "", "", "", f"**{means}**")
         for row in rows:
             if slower := [peer for peer in row.peers if peer["who"] == "tinygrad"]:
-                yield _line(*map(" / ".join, row._replace(peers=slower).cells(run["machine"])))
+                yield _line(*map(" / ".join, row._replace(peers=slower).cells()))
 
 
-def by_op(run: dict[str, Any]) -> dict[str, list[Comparison]]:
+def by_op(*runs: Run) -> dict[str, list[Comparison]]:
     """The cases that have a peer, with those of `between` and `models` among their own op's."""
     found: dict[str, list[Comparison]] = {}
-    for row in comparisons(run):
+    for row in comparisons(*runs):
         if row.peers and not row.case.against:
             found.setdefault(row.case.like or row.case.group, []).append(row)
     return found
 
 
-def _worst_lines(run: dict[str, Any]) -> Iterator[str]:
-    for group, rows in by_op(run).items():
+def _worst_lines(*runs: Run) -> Iterator[str]:
+    for group, rows in by_op(*runs).items():
         if len(rows) > 1:
             worst = " / ".join(f"{min(row.ratio(name) for row in rows):.2f}" for name in rows[0].case.passes)
             yield _line(f"**{group}, worst of {len(rows)} shapes**", "", "", "", f"**{worst}**")
 
 
-def _training_lines(run: dict[str, Any]) -> Iterator[str]:
+def _training_lines(run: Run) -> Iterator[str]:
     floor, ours = GPT2.flops / run["machine"]["flops_per_s"] * 1e3, run["training"].get("tinytk")
     for who, peer in training_peers(run).items():
         yield _line(
@@ -163,6 +180,9 @@ def _training_lines(run: dict[str, Any]) -> Iterator[str]:
             f"loss within {gap(ours['losses'], peer['losses']):.4f}",
             f"{ours['peak_bytes'] / 1e6:.0f}, {peer['peak_bytes'] / 1e6:.0f}",
         )
+
+
+def _curve_lines(run: Run) -> Iterator[str]:
     for name, (losses, theirs) in curve_pairs(run).items():
         yield _line(
             f"{name}: {losses[0]:.2f} to {smoothed(losses)[-1]:.2f}",
@@ -176,25 +196,28 @@ def _training_lines(run: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def table(run: dict[str, Any]) -> str:
-    machine = run["machine"]
-    title = (
+def _title(machine: dict[str, Any]) -> str:
+    return (
         f"{machine['gpu']}: a copy moves {machine['copy_bytes_per_s'] / 1e12:.2f} TB/s, "
         f"and a product runs at {machine['flops_per_s'] / 1e12:.0f} TFLOP/s."
     )
-    first_calls = [
-        _line(f"first call, {op}", f"{cold:.1f} s; cached, {warm:.2f} s")
-        for op, (cold, warm) in run["first_calls"].items()
-    ]
+
+
+def table(*runs: Run) -> str:
+    first_calls = {op: seconds for run in runs for op, seconds in run["first_calls"].items()}
     return "\n".join(
         [
-            title,
+            *(_title(run["machine"]) for run in runs),
             "",
             _line(*COLUMNS),
             _line(*["---"] * len(COLUMNS)),
-            *_op_lines(run),
-            *_worst_lines(run),
-            *_training_lines(run),
-            *first_calls,
+            *_op_lines(*runs),
+            *_worst_lines(*runs),
+            *_training_lines(last_with("training", *runs)),
+            *_curve_lines(last_with("curves", *runs)),
+            *(
+                _line(f"first call, {op}", f"{cold:.1f} s; cached, {warm:.2f} s")
+                for op, (cold, warm) in first_calls.items()
+            ),
         ]
     )

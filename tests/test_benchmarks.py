@@ -1,10 +1,16 @@
-"""The benchmark's report, on a made-up run."""
+"""The benchmark's cases, and its report on made-up runs."""
 import copy
+import json
+import pickle
+from unittest import mock
 
 import numpy as np
+import pytest
 
-from benchmarks import method, report
+from benchmarks import cases, method, ours, report, results
 from benchmarks.cases import FIRST_CALLS, Input, chosen
+
+from .support import array, error
 
 
 def row(who, forward, both):
@@ -12,7 +18,7 @@ def row(who, forward, both):
 
 
 LOSSES = np.linspace(5, 2, 30).tolist()
-RUN = {"machine": {"gpu": "a GPU", "copy_bytes_per_s": 3 * 2 * 8192 * 2816 * 1e3, "flops_per_s": 1e15}, "failures": [],
+RUN = {"machine": {"gpu": "a GPU", "copy_bytes_per_s": 3 * 2 * 8192 * 2816 * 1e3, "flops_per_s": 1e15}, "failures": [], "source": "abc",
        "rows": [row("tinytk", 2, 8), row("Liger", 1, 16), row("tinygrad", 10, 12)], "first_calls": {"swiglu": [2.0, 0.5]},
        "curves": [{"mixer": "hgrn", "who": who, "rate": 1e-3, "losses": list(LOSSES)} for who in ("tinytk", "tinygrad")],
        "training": {who: {"ms": ms, "peak_bytes": 1e9, "losses": list(LOSSES)} for who, ms in (("tinytk", 40), ("torch.compile", 30))}}
@@ -41,6 +47,49 @@ def test_a_wrong_result_or_a_straying_loss_fails_the_run():
 def test_an_ops_worst_shape_may_be_one_of_a_model():
     ragged = [row(who, ms, ms) | {"case": "models swiglu 1554,4864"} for who, ms in (("tinytk", 4), ("Liger", 3))]
     assert "| **swiglu, worst of 2 shapes** |  |  |  | **0.50 / 0.75** |" in report.table(RUN | {"rows": RUN["rows"] + ragged})
+
+
+def test_runs_combine_and_no_ratio_or_floor_mixes_two_cards():
+    hooked, plain = (f"{group} 4,16,16,4096,128 causal" for group in ("mask_mod", "attention"))
+    first = RUN | {"rows": [*RUN["rows"], row("tinytk", 4, 8) | {"case": hooked}, row("tinytk", 3, 6) | {"case": plain}]}
+    second = RUN | {"rows": [row("tinytk", 5, 9) | {"case": plain}], "training": {}, "curves": [], "first_calls": {"hgrn": [1.0, 0.1]},
+                    "machine": RUN["machine"] | {"copy_bytes_per_s": 1e6}}
+    again, by_hook, _ = report.comparisons(first, second)
+    assert again.ours["forward"]["ms"] == 5 and by_hook.ratio("forward") == 0.75
+    kept = [line for line in report.table(first).splitlines() if not line.startswith(f"| {plain}")]
+    combined = report.table(first, second)
+    assert set(kept) <= set(combined.splitlines()) and "first call, hgrn" in combined
+
+
+@pytest.mark.parametrize("other, message", [
+    (RUN | {"source": "xyz"}, "with source xyz"), (RUN | {"machine": {"gpu": "another"}}, "another with source"), ([], "not a results.json")])
+def test_runs_of_other_code_or_another_gpu_do_not_combine(tmp_path, monkeypatch, other, message):
+    files = [tmp_path / "a.json", tmp_path / "b.json"]
+    for file, run in zip(files, (RUN, other), strict=True):
+        file.write_text(json.dumps(run))
+    monkeypatch.setattr("sys.argv", ["results", *map(str, files), "--out", str(tmp_path / "out")])
+    with pytest.raises(SystemExit, match=message):
+        results.main()
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_case_that_fails_costs_no_other(cpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(method, "FAILURES", failures := [])
+    monkeypatch.setattr(ours, "FAILURES", failures)
+    monkeypatch.setattr(ours, "run", mock.Mock(side_effect=[ValueError("no"), row("tinytk", 1, 2)]))
+    ours.main(tmp_path / "ours", "delta")
+    saved = pickle.loads((tmp_path / "ours").read_bytes())
+    assert saved["rows"] == [row("tinytk", 1, 2)] and saved["failures"] == ["tinytk failed on delta 8,4096,16,128: ValueError('no')"]
+
+
+DECODE = cases.decode(2, 4, 2, 512, 16)
+
+
+@pytest.mark.parametrize("case, plain", [
+    (next(cases.paged(DECODE)), DECODE), (cases.dense_mask(1, 2, 40, 16), cases.attention(1, 2, 2, 40, 16, causal=True))], ids=["paged", "mask"])
+def test_a_case_in_another_form_has_the_same_result(cpu, case, plain):
+    got, want = (array(ours.steps(x, ours.tinytk.kernels.flash_attention)["forward"](*ours.uploaded(x))[0]) for x in (case, plain))
+    assert error(got, want) < 1e-2
 
 
 def test_small_cases_take_turns_on_copies():

@@ -18,8 +18,8 @@ from .support import traced
 FEW_BYTES = 32
 MATRIX_INSTRUCTIONS = {"sm_90": "wgmma.mma_async", "sm_": "mma.sync", "gfx950": "v_mfma_f32_16x16x32", "gfx9": "v_mfma_f32_16x16x16", "gfx1": "v_wmma_f32_16x16x16"}
 OTHER_TARGETS = ["sm_80", "sm_86", "sm_89-nv", "sm_100", "sm_120-nv", "gfx942", "gfx950", "gfx1100", "gfx1201"]
-CASES = [case for case in all_cases() if case.target is None and case.group not in ("longer", "models")]
-HOPPER_ONLY = "gla", "delta", "kda", "conv", "flex", "mask_mod", "fp8 attention", "fp8 matmul"  # the other targets take minutes, and on sm_100 delta_forward spills 48 bytes
+CASES = [case for case in all_cases() if case.target is None and case.group not in ("longer", "models", "paged")]
+HOPPER_ONLY = "gated", "gla", "delta", "kda", "conv", "flex", "mask_mod", "fp8 attention", "fp8 matmul"  # the other targets take minutes, and on sm_100 delta_forward spills 48 bytes
 # The first case of each op and head dim. Elsewhere than on Hopper, the other shapes change only constants.
 SAMPLE = list({(case.like or case.group, case.output.shape[3:]): case for case in reversed(CASES) if case.group not in HOPPER_ONLY}.values())
 

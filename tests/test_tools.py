@@ -142,7 +142,7 @@ def test_only_a_shipped_kernel_is_spared_tracing_again(monkeypatch):
     assert times_made("sm_90", lambda: halve(tk.Output((16, 64), F32), Tensor.empty(16, 64))) == 2
     calls = ("sm_90", 64), ("sm_90", 64), ("sm_90", 66), ("sm_80", 64)
     assert [times_made(target, lambda: swiglu(Tensor.empty(4, width))) for target, width in calls] == [1, 0, 1, 1]
-    monkeypatch.setattr(printed, "_fingerprint", lambda: "another release")
+    monkeypatch.setattr(printed, "fingerprint", lambda: "another release")
     assert times_made("sm_90", lambda: swiglu(Tensor.empty(4, 64))) == 1
 
 

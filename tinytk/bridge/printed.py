@@ -32,19 +32,19 @@ class Printed(NamedTuple):
 
 
 def remembered(kernel: Specialisation, make: Callable[[], Printed]) -> Printed:
-    if not (CCACHE and kernel.is_shipped and _fingerprint()):
+    if not (CCACHE and kernel.is_shipped and fingerprint()):
         return make()
     function, target = (kernel.function.__module__, kernel.function.__qualname__), (kernel.target, kernel.target.arch)
-    described = _fingerprint(), function, target, kernel.arguments, kernel.structures, kernel.options, kernel.scalars
+    described = fingerprint(), function, target, kernel.arguments, kernel.structures, kernel.options, kernel.scalars
     key = hashlib.sha256(repr(described).encode()).hexdigest()
     return compilers.cached(_TABLE, key, make)
 
 
 @functools.cache
-def _fingerprint() -> str | None:
+def fingerprint() -> str | None:
     """Of the language and the ops, or None where their source is not at hand."""
     files = sorted({*_PACKAGE.rglob("*.py"), *(_PACKAGE / "kernels").rglob("*.py")})  # rglob skips a checkout's link
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest() if files else None
 
 
-_fingerprint()  # now, in case the files are edited while this process runs
+fingerprint()  # now, in case the files are edited while this process runs
