@@ -6,7 +6,7 @@ import re
 import pytest
 from tinygrad import Tensor, dtypes
 
-from benchmarks.cases import all_cases
+from benchmarks.cases import all_cases, attention
 from benchmarks.ours import TINYTK
 from tinytk import kernels
 from tinytk.bridge import program
@@ -68,6 +68,12 @@ def check(found, target, products, spills=FEW_BYTES):
 @pytest.mark.sweep
 def test_benchmark_configurations_on_hopper(case):
     check(kernels_of(case, "sm_90"), "sm_90", products=bool(case.flops[0]))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.sweep
+def test_backward_with_a_divided_group_of_heads_on_hopper(batch):
+    check(kernels_of(attention(batch, 32, 8, 1024, 128, causal=True), "sm_90"), "sm_90", products=True)
 
 
 def elsewhere():

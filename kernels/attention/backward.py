@@ -57,12 +57,16 @@ def attention_backward(
     """
     q, k, v = inputs.q, inputs.k, inputs.v
     dtype = operand_dtype(ker.target, scoring, inputs, do)
-    heavy, shifted = scoring.is_heavy(inputs.mask), cu_seqlens is not None or inputs.q_offset is not None
-    candidates = backward_tiles(ker.target, widest_head(k, v), heavy, scoring.has_hooks, short=short, shifted=shifted)
+    heavy, is_split = scoring.is_heavy(inputs.mask), parts is not None
+    is_shifted = cu_seqlens is not None or inputs.q_offset is not None
+    is_batched = not isinstance(q.shape[0], int)  # a batch of 1 is compiled in
+    dim = widest_head(k, v)
+    crowded = is_shifted or (is_split and is_batched and dim > 64)
+    candidates = backward_tiles(ker.target, dim, heavy, scoring.has_hooks, short=short, crowded=crowded)
     tile = ker.choose(*candidates)
     ker.launch(tile.warps)
     jobs = Jobs(ker, scoring, inputs, cu_seqlens)
-    out, is_split = grads or parts, parts is not None
+    out = grads or parts
     assert out is not None
     splits = at_least(out.k.shape[3], 1) if is_split else 1
     for first, cols, split in jobs.by_keys_and_splits(tile.cols, splits):

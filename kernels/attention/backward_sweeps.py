@@ -77,11 +77,12 @@ def _steps(
 ) -> Iterator[_Step]:
     """The loop, with the first two products of each step."""
     out_grads = stream(ker, blocks, queries.do, stages=1) if tile.lean else None
-    sources = queries.q, *[queries.do] * (not tile.lean), *queries.stats
-    for rows, (q, *stats) in pipeline(ker, blocks, *sources, stages=tile.stages):
+    sources = (queries.q,) if tile.lean else (queries.q, queries.do)
+    for rows, loaded in pipeline(ker, blocks, *sources, *queries.stats, stages=tile.stages):
+        q, stats = loaded[0], loaded[len(sources) :]
         with ker.turn() if in_turns else contextlib.nullcontext():
             products = ker.mma(held.keys, q.T)
-            do = stats.pop(0) if out_grads is None else out_grads.take()
+            do = loaded[1] if out_grads is None else out_grads.take()
             weight_grads = ker.mma(held.values, do.T)
         weights, score_grads = softmax_backward(products, weight_grads, rows, [column.T for column in stats])
         score_grads = score_grads.cast(q.dtype)
@@ -106,7 +107,7 @@ def _ping_pong(ker: tk.Block, tile: Tiles, held: KeyBlock, queries: Queries, ste
 
     dq runs a step behind. By then the other group has stored its part of ds and passed a turn, so they never meet.
     """
-    assert queries.dq_sum is not None
+    assert queries.dq_sum is not None and not tile.lean  # nothing here would release a lean tile's do
     copies = ker.shared(_COPIES * tile.cols, tile.rows, queries.q.dtype)
     copy, last_row = ker.variable(0), ker.variable(-1)
 

@@ -97,9 +97,9 @@ def has_short_sweeps(target: tk.Target, dim: int, queries: Size, *, is_triangula
 
 
 def backward_tiles(
-    target: tk.Target, dim: int, heavy: bool, hooked: bool, *, short: bool, shifted: bool
+    target: tk.Target, dim: int, heavy: bool, hooked: bool, *, short: bool, crowded: bool
 ) -> list[Tiles]:
-    """Positions are `shifted` by packing or an offset. That takes the registers that ping-pong would need."""
+    """In a `crowded` kernel, the scalars that place a job take the registers that ping-pong would need."""
     if not target.is_gpu:
         return [Tiles(64, 64, 1, 1)]
     small = [Tiles(64, 64, 8, 1), Tiles(32, 64, 8, 1), Tiles(32, 32, 8 if dim > 128 else 4, 1), Tiles(16, 16, 4, 1)]
@@ -109,7 +109,7 @@ def backward_tiles(
     narrow = dim <= 64 and not heavy and not hooked
     if target.overlaps_products:
         large = Tiles(128 if narrow else 64, 128, 8, 2)
-        best = large._replace(held_stages=2) if short else large._replace(skewed=not shifted)
+        best = large._replace(held_stages=2) if short else large._replace(skewed=not crowded)
         return [best, large, Tiles(32, 128, 8, 1), *small]
     if is_cdna(target):  # a wave has twice the registers
         roomy = [Tiles(32, 128, 8, 2)] if target.shared_bytes > 64 * 1024 else []
