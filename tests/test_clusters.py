@@ -31,6 +31,17 @@ def test_a_carry_passes_from_block_to_block(target, blocks):
     assert np.abs(array(out) - x.cumsum(0)).max() < 1e-4
 
 
+def test_a_call_without_jobs_launches_a_whole_cluster(main_target):
+    @tk.kernel
+    def copy(ker, out, x, count):
+        ker.launch(cluster=2)
+        for job in ker.work(count):
+            rows = ker.cluster.part(tk.Span(job * 32, 32))
+            out[rows] = x[rows]
+
+    assert not array(copy(tk.Output((64, 64), F32, zeroed=True), tensor(randn(64, 64)), 0)[0]).any()
+
+
 def test_a_replay_may_change_the_number_of_clusters(main_target):
     x = np.round(randn(40, 200))
     step = TinyJit(lambda x, n: running_sum(tk.Output((40, n), F32), running_sum(tk.Output((40, n), F32), x[:, :n], blocks=4)[0], blocks=2)[0].sum().realize())

@@ -3,6 +3,7 @@ import ctypes
 import struct
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from tinygrad import Tensor
@@ -60,32 +61,41 @@ def test_a_launch_ends_with_its_map_at_the_compilers_offset(signature):
 def test_each_plain_launch_has_its_own_map(signature, monkeypatch):
     loaded, launched = object.__new__(type("Unloaded", (ops_cuda.CUDAProgram,), {"__del__": lambda self: None})), []
     vars(loaded).update(dev=SimpleNamespace(context=None), signature=signature, prg=None, smem=0)
-    monkeypatch.setattr(cuda, "cuCtxSetCurrent", lambda context: 0)
+    current, encode = [], cuda.cuTensorMapEncodeTiled
+    monkeypatch.setattr(cuda, "cuCtxSetCurrent", lambda context: current.append(context) or 0)
+    monkeypatch.setattr(cuda, "cuTensorMapEncodeTiled", lambda *arguments: encode(*arguments) if current else pytest.fail("no context"))
     monkeypatch.setattr(cuda, "cuLaunchKernel", lambda *_: launched.append(the_map(loaded.c_args)) or 0)
     for address, length in (0x2000, 100), (0x4000, 100), (0x4000, 7):
+        current.clear()  # as on a new thread
         loaded(cuda.CUdeviceptr(0x1000), cuda.CUdeviceptr(address), vals=(length,))
     assert launched == [(0x2000, 0, 64, 100, 128), (0x4000, 0, 64, 100, 128), (0x4000, 0, 64, 7, 128)]
 
 
-class Graph:
-    """What a replay reads of tinygrad's CUDAGraph, with a node for each address."""
+class Graph(CUDAGraph):
+    """tinygrad's own replay, with a node for each address."""
 
     def __init__(self, signature, addresses, buffers, numbers):
-        self.packed = [ops_cuda.encode_args([cuda.CUdeviceptr(0x1000), cuda.CUdeviceptr(x)], [0], signature)[0] for x in addresses]
-        self.nodes, self.updatable = [(None, None, each) for each in self.packed], range(len(addresses))
+        packed = [ops_cuda.encode_args([cuda.CUdeviceptr(0x1000), cuda.CUdeviceptr(x)], [0], signature)[0] for x in addresses]
+        self.nodes, self.updatable = [(each, each, each, False) for each in packed], range(len(addresses))
+        self.calls, self.vars, self.instance = [(0,)] * len(addresses), ["length"], None
         self.runtimes = [SimpleNamespace(signature=signature)] * len(addresses)
         self.uop_replace, self.var_vals_replace = [buffers] * len(addresses), dict.fromkeys(self.updatable, numbers)
         self.symbolic_dims, self.launch_dims_replace = [], {}
 
-    def replayed(self):
-        assert list(CUDAGraph.updated_launch_dims(self, {})) == []
-        return [the_map(each) for each in self.packed]
+    def replayed(self, address=0, length=0):
+        """The maps as the driver gets them."""
+        sent, given = [], SimpleNamespace(buffer=SimpleNamespace(_buf=cuda.CUdeviceptr(address)))
+        with mock.patch.multiple(cuda, cuGraphExecKernelNodeSetParams=lambda _, node, __: sent.append(the_map(node)) or 0, cuGraphLaunch=lambda *_: 0):
+            self((given,), {"length": length})
+        return sent
+
+    def __del__(self):
+        pass
 
 
 def test_a_replay_follows_a_new_buffer(signature):
     graph = Graph(signature, [0x2000], buffers=[(1, 0)], numbers=[])
-    graph.packed[0].f1 = cuda.CUdeviceptr(0x8000)
-    assert graph.replayed() == [(0x8000, 0, 64, 1, 128)]
+    assert graph.replayed(address=0x8000) == [(0x8000, 0, 64, 1, 128)]
 
 
 def test_a_new_length_is_encoded_once_for_all_layers(signature, encoded):
@@ -93,9 +103,7 @@ def test_a_new_length_is_encoded_once_for_all_layers(signature, encoded):
     graph = Graph(signature, addresses, buffers=[], numbers=[(0, 0)])
     for length in 5000, 5001:
         encoded.clear()
-        for each in graph.packed:
-            each.v0 = length
-        assert graph.replayed() == [(address, 2**21, 64, length, 128) for address in addresses] and len(encoded) == 1
+        assert graph.replayed(length=length) == [(address, 2**21, 64, length, 128) for address in addresses] and len(encoded) == 1
 
 
 def test_kernels_that_differ_only_in_their_maps_are_loaded_apart(main_target):

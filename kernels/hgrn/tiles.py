@@ -64,7 +64,7 @@ def _for_clusters(target: tk.Target, width: int, jobs: Callable[[int], int]) -> 
     """The widest columns that fill the GPU with a cluster for each, all running at once; None if those need none."""
 
     def largest_cluster(cols: int) -> int:
-        sizes = (size for size in (2, 3, 4, 6, 8) if size <= target.cluster_blocks)
+        sizes = range(2, target.cluster_blocks + 1)
         return max((size for size in sizes if jobs(cols) <= target.clusters(size)), default=1)
 
     least = _FILLED * target.multiprocessors

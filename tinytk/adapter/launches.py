@@ -31,6 +31,10 @@ class Blocks(Protocol):
     def fixed(self) -> int | None:
         """The count, if the numbers do not matter."""
 
+    @property
+    def fewest(self) -> int:
+        """That a GPU will launch: one cluster."""
+
     def __call__(self, numbers: Sequence[int]) -> int: ...
 
 
@@ -92,9 +96,7 @@ def _program(binary: Binary, numbers: tuple[Any, ...], blocks: Blocks, estimates
     names = list(map(_name, numbers))
     identity = hashlib.sha256(binary.key + f"{names} {binary.reads} {hash(blocks)}".encode()).hexdigest()[:32]
     is_known = all_int(numbers) or blocks.fixed is not None
-    grid = (
-        (blocks.fixed or max(blocks(numbers), 1)) if is_known else _variable(_more_blocks(identity), dtypes.int32) + 1
-    )
+    grid = (blocks(numbers) or blocks.fewest) if is_known else _variable(_more_blocks(identity), dtypes.int32) + 1
     slots = tuple(range(len(binary.writes)))
     info = Launch(
         binary.name,

@@ -15,7 +15,6 @@ from .launches import Launch
 from .programs import loaded
 
 Values = dict[str, int]
-_ANY_SIZE = 24  # which every cluster divides
 
 _tinygrads_runtime, _tinygrads_unwrap = realize.get_runtime, realize.unwrap_multi
 
@@ -69,8 +68,8 @@ def _build(graph: UOp, inputs: tuple[UOp, ...]) -> UOp:
     """tinygrad would size each grid with every Variable at 0. A replay sets the true sizes, so any will do."""
 
     def placeholders(info: ProgramInfo, _: Values) -> tuple[Any, ...]:
-        sizes = info.global_size, info.local_size
-        return tuple(size and tuple(_ANY_SIZE if isinstance(x, UOp) else x for x in size) for size in sizes)
+        sizes, fewest = (info.global_size, info.local_size), info.blocks.fewest if isinstance(info, Launch) else 1
+        return tuple(size and tuple(fewest if isinstance(x, UOp) else x for x in size) for size in sizes)
 
     tinygrads, ProgramInfo.launch_dims = ProgramInfo.launch_dims, placeholders  # type: ignore[method-assign, assignment]
     try:

@@ -156,6 +156,7 @@ def _encoded(fields: Fields, address: int) -> bytes:
 def patch_launches() -> None:
     """Only once a kernel has maps, since importing tinygrad's CUDA runtime looks for the driver."""
     from tinygrad.runtime import ops_cuda
+    from tinygrad.runtime.autogen import cuda
     from tinygrad.runtime.graph import cuda as graphs
 
     pack, launch = ops_cuda.encode_args, ops_cuda.CUDAProgram.__call__
@@ -175,6 +176,7 @@ def patch_launches() -> None:
 
     def launch_with_maps(program: Any, *args: Any, vals: tuple[int, ...] = (), **options: Any) -> Any:
         if isinstance(program.signature, Signature) and hasattr(program, "c_args"):  # the first launch packs them
+            ops_cuda.check(cuda.cuCtxSetCurrent(program.dev.context))  # a new thread has none to encode in
             program.signature.write_maps(program.c_args, args, vals)
         return launch(program, *args, vals=vals, **options)
 

@@ -71,6 +71,10 @@ class Blocks:
     def fixed(self) -> int | None:
         return self.grid.launched({}) if self.grid.jobs is None else None
 
+    @property
+    def fewest(self) -> int:
+        return self.grid.cluster
+
     def __call__(self, numbers: Sequence[int]) -> int:
         return self.grid.launched(dict(zip(self.slots, numbers, strict=True)))
 

@@ -126,7 +126,8 @@ def _stand_in(view: Strided, given: UOp | None, device: str) -> Scratch:
 
 def _shortest_run(built: Built, arguments: list[Scratch], numbers: Sequence[int], device: str) -> float:
     used = built.used(numbers)
-    run = functools.partial(timed_run, built.binary, arguments, used, max(built.blocks(used), 1), device)
+    blocks = built.blocks(used) or built.blocks.fewest
+    run = functools.partial(timed_run, built.binary, arguments, used, blocks, device)
     times = [run()]
     deadline = time.perf_counter() + _SECONDS
     while len(times) < _FEWEST_RUNS or (len(times) < _MOST_RUNS and time.perf_counter() < deadline):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from tinygrad import dtypes
 from tinygrad.dtype import DType
 
+CLUSTER_SIZES = 1, 2, 3, 4, 6, 8
+
 
 @dataclass(frozen=True)
 class Target:
@@ -42,7 +44,10 @@ class Target:
         """About how many clusters of so many blocks run at once, with one block on each multiprocessor.
 
         A cluster stays within one group of multiprocessors (a GPC), so sizes over 2 leave some of each group idle.
+        It is 0 for a size that this target lacks.
         """
+        if blocks not in CLUSTER_SIZES or blocks > self.cluster_blocks:
+            return 0
         usable = self.multiprocessors if blocks <= 2 else self.multiprocessors * 10 // 11
         return max(usable // blocks, 1)
 

@@ -16,7 +16,7 @@ from ..ir import uops
 from ..ir.arithmetic import maximum, minimum
 from ..ir.scalar import INT32, Int, Scalar, assume, bounds, dtype_of, integer, known, scalar, uop
 from ..ir.statements import Loop, PassTurn, Release, TakeTurn, Work
-from ..ir.target import Target
+from ..ir.target import CLUSTER_SIZES, Target
 from ..ir.variables import MOST_THREADS, index_below, variable
 from .cluster import Cluster
 from .global_memory import Global
@@ -31,7 +31,6 @@ Choice = TypeVar("Choice")
 Steps: TypeAlias = int | Scalar | Blocks
 Condition: TypeAlias = bool | Scalar | Variable
 Source: TypeAlias = Global | Callable[[Any], Global | list[Global] | tuple[Global | list[Global], ...]]
-_CLUSTER_SIZES = 1, 2, 3, 4, 6, 8
 
 
 class Block(Scope):
@@ -67,7 +66,7 @@ class Block(Scope):
             raise KernelError("launch() must come once, before anything else in the kernel")
         if warps * self.target.lanes > MOST_THREADS:
             raise KernelError(f"{warps} warps are more than the {MOST_THREADS} threads that a block can have")
-        if static_size(cluster, "cluster") not in _CLUSTER_SIZES:
+        if static_size(cluster, "cluster") not in CLUSTER_SIZES:
             raise KernelError(f"a cluster has 1, 2, 3, 4, 6 or 8 blocks, not {cluster}")
         recorder.cluster = min(int(cluster), self.target.cluster_blocks)
         recorder.launch = (warps, occupancy) if self.target.is_gpu else (1, 1)
