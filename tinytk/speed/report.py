@@ -24,7 +24,7 @@ def main() -> int:
     except subprocess.CalledProcessError as problem:  # it has said why
         return problem.returncode
     rate = own["copy_bytes_per_ms"]
-    print(f"Device {own['device']}, target {own['target']}, {own['compiler']}. A copy moves {rate / 1e6:.0f} GB/s.\n")
+    print(f"Device {own['device']}, target {own['target']}, {own['compiler']}. A copy moves {rate / 1e6:.1f} GB/s.\n")
     print("| op | float16 input | forward, ms | with backward, ms | plain forward, ms | speedup | of copy | error |")
     print("| --- " * 8 + "|")
     for row in own["rows"]:
