@@ -27,7 +27,7 @@ from tinygrad.runtime.ops_cuda import check, cu_time_execution
 
 from .cases import Case, Input, chosen
 from .hooks import Framework
-from .method import FAILURES, FLUSHED_BYTES, HOLD_CYCLES, copies_for, measure, noting_failure
+from .method import COPY_BYTES, FAILURES, FLUSHED_BYTES, HOLD_CYCLES, copies_for, measure, noting_failure
 
 _COMPILING = min(8, os.cpu_count() or 1)  # processes, each with up to 5 GB on the GPU
 TINYTK = Framework(
@@ -59,6 +59,12 @@ def _flush_and_hold() -> None:
 
 def time_replays(*replays: Callable[[], object]) -> dict[str, float]:
     return measure(replays, _flush_and_hold, lambda work: cu_time_execution(work, enable=True) or 0.0)
+
+
+def copy_bandwidth() -> float:
+    target, source = (Buffer("CUDA", COPY_BYTES, dtypes.uint8).allocate() for _ in range(2))
+    copy = time_replays(lambda: check(cuda.cuMemcpyDtoDAsync_v2(target._buf, source._buf, COPY_BYTES, None)))
+    return 2 * COPY_BYTES / (copy["ms"] / 1e3)
 
 
 def upload(name: str, described: Input) -> Tensor:

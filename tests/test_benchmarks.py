@@ -114,3 +114,14 @@ def test_unit_rows_in_bfloat16_are_no_longer_than_one():
     bits = Input((50, 128), kind="unit rows").values("k")
     lengths = np.linalg.norm((bits.astype(np.int32) << 16).view(np.float32), axis=-1)
     assert bits.dtype == np.int16 and lengths.min() > 0.99 and lengths.max() <= 1
+
+
+@pytest.mark.parametrize("packed, block_bytes", [(False, 512), (True, 144)])
+def test_serving_counts_only_a_tokens_own_experts(cpu, packed, block_bytes):
+    from benchmarks import serving
+
+    config = serving._config(1, 256, 256, (2, 2, 128), 10, num_experts=4, num_experts_per_tok=1)
+    sizes = serving.randomise(model := serving.Transformer(config), packed)
+    blocks = 4 * 256 + 4 + 3 * 256 + 10  # of attention, the router, one expert and the classes
+    assert serving.bytes_of_a_token(config, sizes) == blocks * block_bytes + 3 * 512
+    assert abs((weights := model.output.weight.numpy()).mean()) < 0.2 * weights.std() < 0.01
