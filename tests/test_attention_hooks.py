@@ -40,14 +40,14 @@ def qkv(batch, heads, length, dim, key_heads=None, keys=None, value_dim=None):
     return {"q": randn(batch, heads, length, dim), "k": randn(*key_shape, dim), "v": randn(*key_shape, value_dim or dim)}
 
 
-def check(inputs, hooks=lambda xp: {}, dtype=BF16, **options):
+def check(inputs, hooks=lambda xp: {}, dtype=BF16, dtypes_of=None, **options):
     """`hooks(xp, **others)` makes keywords from the inputs that are not attention's own, with `tk` or with numpy."""
     def called(function, xp, **given):
         own = {name: given.pop(name) for name in ("q", "k", "v", "attn_mask", "q_offset") if name in given}
         return function(**own, **hooks(xp, **given), **options)
 
     return check_op(functools.partial(called, flash_attention, tk),
-                    lambda xp, **given: called(functools.partial(reference.flash_attention, xp), xp, **given), inputs, dtype)
+                    lambda xp, **given: called(functools.partial(reference.flash_attention, xp), xp, **given), inputs, dtype, dtypes_of=dtypes_of)
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def from_docs(name):
     ("neighbourhood", dict)])
 def test_the_manuals_recipes(main_target, name, more):
     assert len(RECIPES[name].splitlines()) < 10
-    check(qkv(2, 2, LENGTH, 32, key_heads=1) | more(), from_docs(name))
+    check(qkv(2, 2, LENGTH, 32, key_heads=1) | more(), from_docs(name), dtypes_of={"table": F32})  # some CPUs cannot link tinygrad's bfloat16 gather
 
 
 def everything(xp, gain, table, ids):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tinytk as tk
+from tinytk.adapter import compilers
 from tinytk.bridge import printed, tuning
 from tinytk.kernels import swiglu
 from tinytk.targets.nvidia import nvrtc
@@ -130,8 +131,8 @@ def test_tuning_that_cannot_work_says_why(cpu, folder, monkeypatch):
 
 def test_only_a_shipped_kernel_is_spared_tracing_again(monkeypatch):
     stored, made = {}, []
-    monkeypatch.setattr(printed, "diskcache_get", lambda _, key: stored.get(key))
-    monkeypatch.setattr(printed, "diskcache_put", lambda _, key, value: stored.setdefault(key, value))
+    monkeypatch.setattr(compilers, "diskcache_get", lambda _, key: stored.get(key))
+    monkeypatch.setattr(compilers, "diskcache_put", lambda _, key, value: stored.setdefault(key, value))
 
     def times_made(target, call):
         (kernel,), before = traced(target, call), len(made)
