@@ -1,5 +1,8 @@
+import collections
 import gc
+import itertools
 import os
+import time
 
 import numpy as np
 import pytest
@@ -36,8 +39,28 @@ cpu_only = _fixture("cpu", ["cpu"], "For what happens before any kernel runs.")
 _OP_TESTS = ("test_attention", "test_every_op", "test_hgrn", "test_linear", "test_matmul", "test_package", "test_path", "test_swiglu")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+_STARTED = time.monotonic()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seconds", type=float, help="run each test's first case, then its second, and so on; skip what is left after so long")
+
+
+def pytest_runtest_setup(item):
+    if (seconds := item.config.getoption("seconds")) is not None and time.monotonic() - _STARTED > seconds:
+        pytest.skip("out of time")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    _mark_sweeps(items)
+    yield
+    if config.getoption("seconds") is not None:
+        cases = collections.defaultdict(itertools.count)
+        items.sort(key=lambda item: next(cases[item.function]))
+
+
+def _mark_sweeps(items):
     """`make test` simulates the language on every family and each op's main cases on Hopper; `make sweep` simulates the rest."""
     for item in items:
         parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
