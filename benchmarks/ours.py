@@ -160,9 +160,8 @@ def run(case: Case, who: str, op: Callable[..., Any]) -> dict[str, Any]:
     return row
 
 
-def _compile(name: str) -> None:
-    case = next(case for case in chosen([name]) if case.name == name)
-    with noting_failure("tinytk", name):
+def _compile(case: Case) -> None:
+    with noting_failure("tinytk", case.name):
         tensors = uploaded(case)
         for step in steps(case, getattr(tinytk.kernels, case.op)).values():
             Tensor.realize(*step(*tensors))
@@ -172,7 +171,7 @@ def _compile(name: str) -> None:
 def compile_all(cases: list[Case]) -> None:
     """A case compiles for longer than it is timed, so they all go into the cache from many processes first."""
     with multiprocessing.get_context("spawn").Pool(_COMPILING, maxtasksperchild=1) as pool:
-        pool.map(_compile, [case.name for case in cases], chunksize=1)
+        pool.map(_compile, cases, chunksize=1)
 
 
 def main(out: str, *patterns: str) -> None:

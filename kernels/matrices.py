@@ -1,4 +1,4 @@
-"""The small matrix algebra that PaTH and the delta rule are written in."""
+"""The small matrix algebra that PaTH, the delta rule and linear attention are written in."""
 
 from __future__ import annotations
 
@@ -51,6 +51,12 @@ def triu(x: tk.RegisterTile, fill: float = 0.0) -> tk.RegisterTile:
     """The upper triangle, with the diagonal."""
     row, col = square_indices(x.shape[0])
     return tk.where(row <= col, x, fill)
+
+
+def sums_before(terms: tk.RegisterTile, axis: int) -> tk.RegisterTile:
+    """A cumulative sum that leaves each element out of its own."""
+    (sums,), _ = tk.scan(lambda a, b: (a[0] + b[0],), [terms], identity=[0], axis=axis, exclusive=True)
+    return sums
 
 
 def split(x: tk.RegisterTile, dtype: DType) -> Split[tk.RegisterTile]:

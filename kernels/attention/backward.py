@@ -8,7 +8,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..checks import gradient_dtype
-from ..sizes import at_least
+from ..sizes import at_least, is_one
 from . import work
 from .backward_sweeps import KeyBlock, Queries, sweep_queries
 from .jobs import Jobs
@@ -59,7 +59,7 @@ def attention_backward(
     dtype = operand_dtype(ker.target, scoring, inputs, do)
     heavy, is_split = scoring.is_heavy(inputs.mask), parts is not None
     is_shifted = cu_seqlens is not None or inputs.q_offset is not None
-    is_batched = not isinstance(q.shape[0], int)  # a batch of 1 is compiled in
+    is_batched = not is_one(q.shape[0])  # a batch of 1 is compiled in
     dim = widest_head(k, v)
     crowded = is_shifted or (is_split and is_batched and dim > 64)
     candidates = backward_tiles(ker.target, dim, heavy, scoring.has_hooks, short=short, crowded=crowded)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tinytk as tk
 
 from ..decay import decayed_pairs
+from ..matrices import sums_before
 from ..segments import Timeline
 from . import table
 from .arguments import Inputs, Parts, Recurrence, chunk_kernel, heads_of
@@ -73,7 +74,7 @@ def delta_key_backward(
                     reads = (dq * queries + dk * keys).sum(1)
                     reads += tk.where(is_last, whole_grad * factors.whole[:, 0], 0.0)
                     spanning = beta_grads.like((reads + as_reader).T) - as_writer * factors.beta
-                    gate_grads += spanning.cumsum(1, reverse=True) + _sums_before(writes * factors.beta)
+                    gate_grads += spanning.cumsum(1, reverse=True) + sums_before(writes * factors.beta, axis=1)
                 dk += writing * factors.beta.T
 
                 # Through the other tokens.
@@ -89,8 +90,3 @@ def delta_key_backward(
             chunk.of(grads.beta).T.store(beta_grads)
         if grads.g is not None:
             chunk.of(grads.g).T.store(gate_grads)
-
-
-def _sums_before(row: tk.RegisterTile) -> tk.RegisterTile:
-    (sums,), _ = tk.scan(lambda a, b: (a[0] + b[0],), [row], identity=[0], axis=1, exclusive=True)
-    return sums

@@ -12,6 +12,7 @@ import tinytk as tk
 
 from ..decay import ERASING, Decay
 from ..factors import add_in_place
+from ..matrices import below, sums_before, tril
 from ..operands import narrow
 from ..packing import Sequences
 from ..segments import Timeline
@@ -121,18 +122,12 @@ def _sum_over_pairs(ker: tk.Block, chunk: _Chunk, decay: Decay, scales: _QuerySc
     scores = _pair_products(ker, chunk.queries, chunk.keys, chunk.tile)
     score_grads = _pair_products(ker, chunk.out_grads, chunk.values, chunk.tile)
     add_in_place(score_grads, scales.offsets)  # dO's last column, times V's
-    position = tk.Span(0, PERIOD).indices
-    pairs = tk.where(position > position.T, decay.between(scores * score_grads) * scales.weights, 0.0)
+    pairs = below(decay.between(scores * score_grads) * scales.weights)
 
     # No term is added and then taken away again: under a steep gate, the rounding would be all that is left.
-    across = tk.where(position >= position.T, _sum_before(pairs, axis=1), 0.0).sum(0).T
+    across = tril(sums_before(pairs, axis=1)).sum(0).T
     from_queries = (as_query * decay.from_start.T * scales.weights).cumsum(0, reverse=True)
-    return across + from_queries + _sum_before(as_key, axis=0) + passing.sum(0) * decay.whole
-
-
-def _sum_before(terms: tk.RegisterTile, axis: int) -> tk.RegisterTile:
-    (sums,), _ = tk.scan(lambda a, b: (a[0] + b[0],), [terms], identity=[0], axis=axis, exclusive=True)
-    return sums
+    return across + from_queries + sums_before(as_key, axis=0) + passing.sum(0) * decay.whole
 
 
 def _through_states(

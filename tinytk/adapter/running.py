@@ -68,7 +68,8 @@ def _build(graph: UOp, inputs: tuple[UOp, ...]) -> UOp:
     """tinygrad would size each grid with every Variable at 0. A replay sets the true sizes, so any will do."""
 
     def placeholders(info: ProgramInfo, _: Values) -> tuple[Any, ...]:
-        sizes, fewest = (info.global_size, info.local_size), info.blocks.fewest if isinstance(info, Launch) else 1
+        sizes = info.global_size, info.local_size
+        fewest = info.blocks.fewest if isinstance(info, Launch) else 1
         return tuple(size and tuple(fewest if isinstance(x, UOp) else x for x in size) for size in sizes)
 
     tinygrads, ProgramInfo.launch_dims = ProgramInfo.launch_dims, placeholders  # type: ignore[method-assign, assignment]

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tinygrad import UOp
-from tinygrad.helpers import CCACHE
 
 from ..adapter import compilers
 from ..ir.grid import Grid
@@ -32,7 +31,7 @@ class Printed(NamedTuple):
 
 
 def remembered(kernel: Specialisation, make: Callable[[], Printed]) -> Printed:
-    if not (CCACHE and kernel.is_shipped and fingerprint()):
+    if not (kernel.is_shipped and fingerprint()):
         return make()
     function, target = (kernel.function.__module__, kernel.function.__qualname__), (kernel.target, kernel.target.arch)
     described = fingerprint(), function, target, kernel.arguments, kernel.structures, kernel.options, kernel.scalars

@@ -28,11 +28,10 @@ class Record:
     warps: int = 1  # that compute
     occupancy: int = 1
     is_early: bool = False  # it may start before the kernel that precedes it has ended
-    cluster: int = 1  # the blocks that run each job together
 
     # The cluster pass adds, for each stream that has any, which of its windows all of a cluster's blocks load alike:
     multicast: Mapping[Queue, tuple[bool, ...]] = field(default_factory=dict)
-    # The grid pass adds:
+    # The grid pass adds all of this but the cluster's size:
     grid: Grid = Grid()
     persistent: bool = False
     # The layout pass adds:
@@ -41,6 +40,11 @@ class Record:
     # The shared memory pass adds:
     allocations: Mapping[Hashable, Allocation] = field(default_factory=dict)
     offsets: Mapping[Allocation, int] = field(default_factory=dict)
+
+    @property
+    def cluster(self) -> int:
+        """The blocks that run each job together."""
+        return self.grid.cluster
 
     @property
     def blocks(self) -> int:

@@ -13,6 +13,7 @@ from tinygrad import UOp
 
 from ..errors import KernelError, Location, author_line
 from ..ir import uops
+from ..ir.grid import Grid
 from ..ir.layout import Layout
 from ..ir.record import Record
 from ..ir.scalar import Number, Scalar, expression, known, scalar
@@ -88,8 +89,9 @@ class Recorder:
 
     def so_far(self) -> Record:
         warps, occupancy = self.launch or (self.warps_of(None), 1)
+        grid = Grid(cluster=self.cluster)
         return dataclasses.replace(
-            self._start, body=self._body, warps=warps, occupancy=occupancy, is_early=self.is_early, cluster=self.cluster
+            self._start, body=self._body, warps=warps, occupancy=occupancy, is_early=self.is_early, grid=grid
         )
 
     def finish(self) -> Record:

@@ -30,7 +30,7 @@ _RESIDENT_THREADS = 2048  # of a multiprocessor
 def plan_grid(record: Record, hardware: Hardware) -> Record:
     work = next((statement for statement in record.body if isinstance(statement, Work)), None)
     if work is None:
-        return replace(record, grid=Grid(cluster=record.cluster))
+        return record
     grid = _grid_for(record, hardware, work)
     try:
         in_every_block = partial_sum_stores(record.body, work) if grid.blocks > 1 else []
