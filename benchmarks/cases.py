@@ -322,6 +322,13 @@ def matmul(m: int, n: int, k: int) -> Case:
     )
 
 
+def few_rows(m: int, n: int, k: int) -> Case:
+    """A layer of a model that is generating, whose weight is stored as tinygrad's `Linear` has it."""
+    plain = matmul(m, n, k)
+    inputs = plain.inputs | {"b": Input((n, k))}
+    return replace(plain, group="rows", inputs=inputs, passes=("forward",), transposed=("b",))
+
+
 def fp8_matmul(m: int, n: int, k: int, scaling: str, fast: bool) -> Case:
     """Both operands have the summed axis last in memory, as `torch._scaled_mm` needs."""
     shapes = ((m, 1), (1, n)) if scaling == "row" else ((1, 1), (1, 1))
@@ -446,6 +453,8 @@ def all_cases() -> Iterator[Case]:
     yield from itertools.starmap(swiglu, [(16384, 14336), (8192, 2816)])
     products = (8192, 8192, 8192), (16384, 3072, 768), (16384, 768, 3072)
     yield from itertools.starmap(matmul, products)
+    weights = (2048, 2048), (4096, 4096), (14336, 4096), (4096, 14336)
+    yield from (few_rows(rows, *weight) for rows in (1, 16) for weight in weights)
     yield from (
         fp8_matmul(*sizes, *kind) for kind in (("tensor", False), ("row", False), ("row", True)) for sizes in products
     )

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 CALLS, ROUNDS = 10, 7
+ENOUGH_SECONDS = 5  # after which no round starts
 HOLD_CYCLES = 60_000_000  # about 30 ms
 FLUSHED_BYTES = 2**27  # over twice an L2
 COPY_BYTES, PRODUCT_SIZE = 2**31, 8192  # of the copy and the product that measure the GPU's two limits
@@ -47,8 +48,8 @@ def measure(
             replay()
         host.append(time.perf_counter() - start)
 
-    gpu = []
-    for _ in range(ROUNDS):
+    gpu: list[float] = []
+    while len(gpu) < ROUNDS and sum(gpu) < ENOUGH_SECONDS:
         hold()
         gpu.append(timed(one_round))
     return {"ms": statistics.median(gpu) / CALLS * 1e3, "host_ms": statistics.median(host) / CALLS * 1e3}

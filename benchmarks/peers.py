@@ -82,6 +82,7 @@ PEERS: dict[str, dict[str, Callable[..., Any]]] = {
     "path": {"FLA": _imported("fla.ops.path_attn", "parallel_path_attn")},
     "swiglu": {"Liger": _imported("liger_kernel.ops.swiglu", "LigerSiLUMulFunction.apply")},
     "matmul": {"cuBLAS": torch.matmul},
+    "rows": {"cuBLAS": torch.matmul},
     "flex": {"FlexAttention": _flex},
     "fp8 matmul": {"_scaled_mm": functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16)},
 }
