@@ -8,7 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
-from tinygrad import Context, GlobalCounters, Tensor, TinyJit, UOp, Variable, dtypes, function, nn
+from tinygrad import Context, GlobalCounters, Tensor, TinyJit, UOp, Variable, dtypes, function, nn, schedule
 from tinygrad.uop.ops import Ops
 
 import tinytk as tk
@@ -340,6 +340,44 @@ def test_a_new_batch_costs_no_search_of_the_gradients_graphs(cpu, monkeypatch):
         assert chain.uop not in visits
         shared.realize()
     assert shared.uop in chain.uop.toposort()
+
+
+@pytest.mark.parametrize("make", [np.array, np.ndarray.tolist, lambda x: np.asfortranarray(x)], ids=["array", "list", "strided array"])
+def test_a_new_batch_is_copied_in_without_a_schedule(main_target, monkeypatch, make):
+    values, schedules, create = np.arange(12, dtype=np.int32).reshape(3, 4), [], schedule.create_linear_with_vars
+    monkeypatch.setattr(schedule, "create_linear_with_vars", lambda sink: schedules.append(sink) or create(sink))
+    with tk.accelerate():
+        whole, other = Tensor(make(values)), Tensor([0.5])
+        part, doubled = whole[1:, :3], whole * 2
+        Tensor.realize(part, other, whole.T)
+        assert not schedules and whole.uop.base.realized is not None and whole.uop.base in doubled.uop.toposort()
+        assert (part.tolist(), doubled.tolist(), other.item()) == (values[1:, :3].tolist(), (2 * values).tolist(), 0.5)
+        assert Tensor(values[:0]).realize().shape == (0, 4)
+
+
+@pytest.mark.parametrize("rows, make", [(1, np.array), (1, np.ndarray.tolist), (2, np.ndarray.tolist)], ids=["array", "list", "two rows"])
+def test_chunks_of_a_prompt_reach_a_jit(main_target, monkeypatch, rows, make):
+    schedules, create = [], schedule.create_linear_with_vars
+    monkeypatch.setattr(schedule, "create_linear_with_vars", lambda sink: schedules.append(sink) or create(sink))
+    total = TinyJit(lambda tokens, _: (tokens * tokens).sum(1))
+    with tk.accelerate():
+        for turn, (first, count) in enumerate([(0, 8), (3, 5), (19, 1), (12, 8), (0, 2)]):
+            values, before = np.arange(rows * 20, dtype=np.int32).reshape(rows, 20) + turn, len(schedules)
+            start, length = Variable("start", 0, 19).bind(first), Variable("length", 1, 8).bind(count)
+            prompt = Tensor(make(values))
+            found = total(prompt[:, start : start + length].contiguous(), start)
+            assert turn < 2 or (len(schedules) == before) == (rows == 1 and make is not np.array)
+            assert found.tolist() == (values[:, first : first + count] ** 2).sum(1).tolist() and prompt.tolist() == values.tolist()
+
+
+def test_a_copy_inside_a_jit_is_replayed(main_target):
+    @TinyJit
+    def step(x):
+        counter = Tensor([1.0, 2.0]).realize()
+        return counter.assign(counter + x).realize() * 1
+
+    with tk.accelerate():
+        assert [step(Tensor([float(i)])).tolist() for i in range(4)] == [[1.0 + i, 2.0 + i] for i in range(4)]
 
 
 def test_many_tensors_fit_the_cpus_limit_on_arguments(cpu):

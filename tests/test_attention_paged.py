@@ -195,8 +195,8 @@ def test_latent_heads_have_a_gradient_up_to_512(cpu):
 
 
 def test_heads_that_do_not_fit_are_refused():
-    q, k, v, too_wide = (Tensor.empty(1, 1, 8, dim, dtype=BF16) for dim in (576, 576, 512, 577))
     with running_on("sim:sm_86-nv"):
+        q, k, v, too_wide = (Tensor.empty(1, 1, 8, dim, dtype=BF16) for dim in (576, 576, 512, 577))
         with pytest.raises(ValueError, match="shared memory, and sm_86-nv has 49152"):
             flash_attention(q, k, v)
         with pytest.raises(ValueError, match="q must have a head dim from 1 to 576, got 577"):

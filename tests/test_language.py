@@ -258,7 +258,7 @@ def test_pipelines(target, stages, dtype, width):
 
 
 @pytest.mark.parametrize("costs", [None, "rising", "falling"])
-@pytest.mark.parametrize("counts", [(3, 6), (9, 15), (1, 5), (2, 1), (0, 4)], ids=str)
+@pytest.mark.parametrize("counts", [(3, 6), (9, 15), (7, 6), (23, 3), (1, 5), (2, 1), (0, 4), (4, 0)], ids=str)
 def test_work_visits_every_job_once(main_target, costs, counts):
     def visit(ker, out):
         for i, j in ker.work(*counts, costs=costs):

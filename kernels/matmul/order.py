@@ -6,35 +6,48 @@ from collections.abc import Callable, Sequence
 
 import tinytk as tk
 
-from ..sizes import ceildiv, is_one
+from ..sizes import at_least, ceildiv, clamped, is_one
 from .tiles import Tiles
 
-_BAND_ROWS = 8  # of tiles, at most
+_BAND_ROWS = 8  # of tiles; a band has up to twice as many
 _STRIP = 32  # columns
 
 
 class Bands:
     """Jobs go down a band of rows before they move right, so that those running together share operands in L2.
 
-    A job is a tile for each block of the cluster, unless the blocks divide the sum.
+    A job is a tile for each block of the cluster, unless the blocks divide the sum. The last band may be lower.
     """
 
     def __init__(self, ker: tk.Block, tile: Tiles, m: tk.Int, n: tk.Int, *, row_by_row: bool = False):
         self._ker, self._along = ker, tile.along
         tall, wide = (ker.cluster.count if tile.along == axis else 1 for axis in ("rows", "cols"))
         self._down, self._across = tk.blocks(m, tile.rows * tall), tk.blocks(n, tile.cols * wide)
-        most_bits = 0 if row_by_row else (_BAND_ROWS // tall).bit_length() - 1
-        self._bits = ker.let(sum(self._down.count % 2**bits == 0 for bits in range(1, most_bits + 1)))
-        self.count, self.places = self._down.count >> self._bits, self._across.count << self._bits
+        bands = at_least(self._down.count // (_BAND_ROWS // tall), 1)
+        height = 1 if row_by_row else at_least(ceildiv(self._down.count, bands), 1)
+        self._height = height if isinstance(height, int) else ker.let(height)
+        self.jobs = self._down.count * self._across.count
 
-    def job_at(self, band: tk.Scalar, place: tk.Scalar) -> tuple[tk.Span, tk.Span]:
-        row_in_band = place & (1 << self._bits) - 1
-        return self._down[(band << self._bits) + row_in_band], self._across[place >> self._bits]
+    def job_at(self, job: tk.Scalar) -> tuple[tk.Span, tk.Span]:
+        let, across = self._ker.let, at_least(self._across.count, 1)
+        top = let(job // (self._height * across) * self._height)
+        place, height = job - top * across, self._height_at(top)
+        column = let(place // height)
+        return self._down[top + place - column * height], self._across[column]
 
-    def tile_at(self, band: tk.Scalar, place: tk.Scalar) -> tuple[tk.Span, tk.Span]:
-        """This block's."""
-        (rows, cols), part = self.job_at(band, place), self._ker.cluster.part
+    def _height_at(self, top: tk.Scalar) -> tk.Int:
+        """A constant where it can be, since that divides faster."""
+        rows, height = self._down.count, self._height
+        is_even = is_one(height) or (isinstance(rows, int) and isinstance(height, int) and rows % height == 0)
+        return height if is_even else clamped(rows - top, 1, height)
+
+    def own_part(self, rows: tk.Span, cols: tk.Span) -> tuple[tk.Span, tk.Span]:
+        """This block's tile of a job."""
+        part = self._ker.cluster.part
         return part(rows) if self._along == "rows" else rows, part(cols) if self._along == "cols" else cols
+
+    def tile_at(self, job: tk.Scalar) -> tuple[tk.Span, tk.Span]:
+        return self.own_part(*self.job_at(job))
 
 
 def summed(

@@ -49,8 +49,8 @@ def product(
     steps = along.count * math.prod(a.shape[:-2]) if sums_batch else along.count
     bands = Bands(ker, tile, *c.shape[-2:])
 
-    for *batch, part, band, place in ker.work(*batches, parts, _if_wanted(bands.count, wanted), bands.places):
-        rows, cols = bands.tile_at(band, place)
+    for *batch, part, job in ker.work(*batches, parts, _if_wanted(bands.jobs, wanted)):
+        rows, cols = bands.tile_at(job)
         first, count = share_of(ker, steps, part, parts)
 
         def operands(turn: tk.Scalar) -> tuple[tk.Global, tk.Global]:

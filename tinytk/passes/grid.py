@@ -100,32 +100,42 @@ class _Dealer(Rewriter):
         return replace(loop, body=_only_if(job < total, body, work) if has_one_each else body)
 
     def _balanced(self, work: Work) -> Loop:
-        """In pairs of a dear job and a cheap one, if those fill the blocks well. Otherwise the dearest go first.
+        """In pairs of a dear job and a cheap one. If the last round would leave many blocks idle, the end differs.
 
-        Pairs cost alike, so they run in order, which keeps their data in the cache. Single jobs are dealt back and
-        forth, so that the block with one round's dearest job gets the next round's cheapest.
+        Pairs cost alike, so they run in order, which keeps their data in the cache. The last rows' jobs go singly,
+        dearest first and back and forth, so that the block with one round's dearest job gets the next round's cheapest.
         """
         *outer, last = work.counts
         blocks, block, half = self._blocks, self._block, (last + 1) // 2
         before, choosing, steps = _Steps(work), _Steps(work), _Steps(work)
-        total, rows, pairs = (before.let(self._product([*outer, count])) for count in (last, 1, half))
-        fills_well = total * 100 >= (pairs + (blocks - 1)) // blocks * (2 * blocks * _GOOD_BALANCE)
-        paired = before.let((total > blocks) & fills_well)
-        rounds = 1 if bounds(total)[1] <= blocks else (total + (blocks - 1)) // blocks
-        loop, turn = _loop(before.let(where(paired, self._share_of(pairs) * 2, rounds)))
-        divisor = before.let(maximum(where(paired, half, rows), 1))  # one division serves either order
+        total, rows = (before.let(self._product([*outer, count])) for count in (last, 1))
+        paired_rows = before.let(index_below(self._paired_rows(total, rows, scalar(half)), rows + 1))
+        paired_turns = before.let(self._share_of(assume(paired_rows * half, 0, bounds(total)[1])) * 2)
+        singles = assume((rows - paired_rows) * last, 0, bounds(total)[1])
+        loop, turn = _loop(before.let(paired_turns + (singles + (blocks - 1)) // blocks))
         for statement in before.statements:
             self.add(statement)
 
-        is_even = turn % 2 == 0
-        number = (turn >> paired) * blocks + where(paired | is_even, block, blocks - 1 - block)
+        is_even, paired = turn % 2 == 0, turn < paired_turns
+        number = where(paired, turn // 2, turn - paired_turns) * blocks
+        number += where(paired | is_even, block, blocks - 1 - block)
         number = choosing.let(assume(number, 0, bounds(total)[1] + blocks))
+        divisor = maximum(where(paired, half, rows - paired_rows), 1)  # one division serves either order
         quotient, remainder = choosing.divided(number, divisor)
-        exists = (number < total) & (~paired | is_even | (remainder < last // 2))
-        row = index_below(where(paired, quotient, remainder), rows)
+        exists = where(paired, is_even | (remainder < last // 2), quotient < last)
+        row = index_below(where(paired, quotient, paired_rows + remainder), rows)
         rank = where(paired, where(is_even, remainder, last - 1 - remainder), quotient)  # from the dearest
         body = steps.then_job([*steps.digits(row, outer), last - 1 - rank if work.costs == "rising" else rank])
         return replace(loop, body=[*choosing.statements, *_only_if(exists, body, work)])
+
+    def _paired_rows(self, total: Scalar, rows: Scalar, pairs_in_row: Scalar) -> Scalar:
+        """All, or so many that one round of pairs or more is left for single jobs to even out."""
+        blocks = self._blocks
+        if bounds(total)[1] <= blocks:
+            return scalar(0)
+        rounds = (assume(rows * pairs_in_row, 0, bounds(total)[1]) + (blocks - 1)) // blocks
+        fills_well = (total > blocks) & (total * 100 >= rounds * (2 * blocks * _GOOD_BALANCE))
+        return where(fills_well, rows, maximum(rounds - 2, 0) * blocks // maximum(pairs_in_row, 1))
 
     def _product(self, counts: Sequence[Int]) -> Scalar:
         product = scalar(math.prod(counts))

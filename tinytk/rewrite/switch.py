@@ -12,7 +12,7 @@ from tinygrad import Context, Device, UOp
 
 import tinytk as tk
 
-from ..adapter import deferred, probes, realizing, replays, scheduling  # noqa: F401  (two only patch tinygrad)
+from ..adapter import deferred, probes, realizing, replays, scheduling, uploads  # noqa: F401  (three only patch)
 from ..kernels.attention.switch import replace_attention
 from ..targets.choose import forced_name
 from . import checking, report

@@ -29,9 +29,10 @@ def fused_product(
     along = tk.blocks(a.shape[-1], tile.depth // 2 if dtype.itemsize == 4 and ker.target.is_gpu else tile.depth)
     bands = Bands(ker, tile, m, n, row_by_row=limit is not None)
 
-    for *batch, band, place in ker.work(*batches, bands.count, bands.places):
-        skip_beyond(ker, limit, dict(zip(epilogue.axes, (*batch, *bands.job_at(band, place)), strict=True)))
-        rows, cols = bands.tile_at(band, place)
+    for *batch, job in ker.work(*batches, bands.jobs):
+        spans = bands.job_at(job)
+        skip_beyond(ker, limit, dict(zip(epilogue.axes, (*batch, *spans), strict=True)))
+        rows, cols = bands.own_part(*spans)
 
         def operands(step: tk.Scalar) -> tuple[tk.Global, tk.Global]:
             return a[*batch, rows, along[step]].cast(dtype), b[*batch, along[step], cols].cast(dtype)
