@@ -99,6 +99,13 @@ def test_small_cases_take_turns_on_copies():
     assert calls[:4] == [0, 1, 2, 0] and method.copies_for(2**30) == 1
 
 
+@pytest.mark.parametrize("seconds, rounds", [(0.01, 7), (2.0, 3), (8.0, 1)])
+def test_a_slow_case_gets_fewer_rounds(seconds, rounds):
+    holds = []
+    found = method.measure([lambda: None], lambda: holds.append(1), lambda work: work() or seconds)
+    assert len(holds) == rounds and found["ms"] == pytest.approx(seconds * 100)
+
+
 def test_each_first_call_names_a_case():
     assert all(chosen([name])[0].name == name for name in FIRST_CALLS.values())
 

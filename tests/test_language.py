@@ -1,12 +1,13 @@
 """Every tile op, on every target, against numpy."""
 import math
+import re
 
 import numpy as np
 import pytest
 
 import tinytk as tk
 
-from .support import BF16, F16, F32, array, error, randn, rounded, tensor
+from .support import BF16, F16, F32, array, error, randn, rounded, running_on, tensor
 
 # isort: split
 from tinygrad import dtypes
@@ -265,6 +266,22 @@ def test_work_visits_every_job_once(main_target, costs, counts):
             out[i, j].atomic_add(i * 100 + j + 1)
 
     assert np.array_equal(run(visit, counts, zeroed=True), np.arange(counts[0])[:, None] * 100 + np.arange(counts[1]) + 1)
+
+
+@pytest.mark.parametrize("rows, last", [(7, 6), (8, 4), (11, 5), (13, 2)])
+def test_a_triangles_jobs_are_balanced_and_those_of_a_row_run_together(capsys, rows, last):
+    def visit(ker, out):
+        for row, cost in ker.work(rows, last, costs="rising"):
+            ker.print(row * 100 + cost, "job")
+            out[row, cost] = 1.0
+
+    with running_on("sim:sm_90"):
+        run(visit, (rows, last))
+    printed = np.array(re.findall(r"block (\d+)\): (\d+)", capsys.readouterr().out), int)
+    of_blocks = [printed[printed[:, 0] == block, 1] for block in np.unique(printed[:, 0])]
+    loads = [(jobs % 100 + 1).sum() for jobs in of_blocks]
+    assert max(loads) <= np.mean(loads) + last
+    assert {jobs[0] // 100 for jobs in of_blocks} == set(range(math.ceil(len(of_blocks) / math.ceil(last / 2))))
 
 
 def test_atomic_adds_from_many_blocks(target):

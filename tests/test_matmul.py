@@ -3,12 +3,12 @@ import pytest
 
 import tinytk as tk
 from tinytk.kernels import matmul
-from tinytk.kernels.matmul import launches, options, reference, tiles
+from tinytk.kernels.matmul import launches, options, order, reference, tiles
 
 from .support import BF16, F16, F32, array, check_op, error, kernels_run, randn, tensor
 
 # isort: split
-from tinygrad import Tensor
+from tinygrad import Context, Tensor
 
 
 @pytest.mark.parametrize("a, b, dtype", [((256, 64), (64, 272), BF16), ((2, 35, 50), (50, 67), F16), ((2, 1, 20, 24), (3, 24, 8), F32)], ids=str)
@@ -39,6 +39,26 @@ def test_each_of_hoppers_tiles(main_target, monkeypatch, tile):
     assert error(matmul(a, b), array(a) @ array(b)) < 1e-2
     if tile.cluster > 1:
         assert error(matmul(a, b, bias=bias), array(a) @ array(b) + array(bias)) < 1e-2
+
+
+@pytest.mark.parametrize("runtime", [(), (0, 1)], ids=["fixed sizes", "run-time sizes"])
+@pytest.mark.parametrize("down, heights", [(1, [1]), (7, [7]), (13, [13]), (16, [8, 8]), (17, [9, 8]), (31, [11, 11, 9])], ids=str)
+def test_jobs_go_down_bands_whatever_the_rows(main_target, runtime, down, heights):
+    @tk.kernel(runtime=runtime)
+    def number(ker, out):
+        bands = order.Bands(ker, tiles.Tiles(16, 16, 16, 1, 1), *out.shape)
+        for job in ker.work(bands.jobs):
+            out[bands.tile_at(job)] = ker.zeros(16, 16) + job
+
+    (found,) = number(tk.Output((16 * down - 3, 40), F32))
+    bands = np.split(np.arange(3 * down), 3 * np.cumsum(heights[:-1], dtype=int))
+    assert np.array_equal(array(found)[::16, ::16], np.concatenate([band.reshape(3, -1).T for band in bands]))
+
+
+def test_a_large_product_takes_no_tile_that_waits_for_l2():
+    with Context(DEV="NULL"), tk.use_target("sm_90"):
+        schedule = tiles.schedule_for(tk.target_for(None), tiles.Problem(1, 1554, 896, 4864), "rows", True)
+    assert schedule.tile.rows * schedule.tile.cols > 64 * 64
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

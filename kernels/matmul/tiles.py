@@ -61,6 +61,7 @@ _USEFUL = 1.03  # a kernel is considered if it comes this near the best for some
 _LOAD_COST = 32  # of bringing an element of an operand into a block
 _REQUEST_COST, _OFF_SECTOR_COST = 2, 64  # of asking L2 for it, which a cluster does once for all its blocks
 _STEP_COST = 120_000
+_LEAST_LOAD_COST = 109  # L2 gives a multiprocessor about 85 GB/s, which limits small tiles
 _STORE_COST = 192  # of an element of the result
 _CLUSTER_COST, _EXCHANGE_COST = 1_000_000, 2_000_000
 _LAUNCH_COST = 8_000_000  # of the kernel that adds parts
@@ -133,6 +134,7 @@ def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> int:
     area = tile.rows * tile.cols
     requests = (_OFF_SECTOR_COST if problem.is_off_sectors else _REQUEST_COST) * (tile.rows // wide + tile.cols // tall)
     step = tile.depth * (area + _LOAD_COST * (tile.rows + tile.cols) + requests) + _STEP_COST
+    step = max(step, _LEAST_LOAD_COST * tile.depth * (tile.rows + tile.cols))
     job = steps * step + _STORE_COST * area + _EXCHANGE_COST * (deep > 1)
     adding = _LAUNCH_COST + _PARTIAL_COST * parts * problem.batches * problem.rows * problem.cols if parts > 1 else 0
     return int(waves * job + adding + _CLUSTER_COST * (tile.cluster > 1))

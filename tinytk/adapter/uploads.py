@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from tinygrad import Tensor, UOp, tensor
+from tinygrad.device import Buffer
 from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops
 
@@ -38,8 +41,8 @@ def _chunk(u: UOp) -> UOp | None:
         return None
     if not is_one_row or any(span != (0, 1) for span in others) or not 0 <= first < first + count <= row.max_numel():
         return None
-    size = u.dtype.itemsize
-    data = bytearray(row.buffer.as_memoryview(allow_zero_copy=True)[first * size : (first + count) * size])
+    size, stored = u.dtype.itemsize, cast(Buffer, row.buffer)._buf
+    data = bytearray(stored[first * size : (first + count) * size])
     chunk = UOp.new_buffer("PYTHON", u.max_numel(), u.dtype)
     chunk.buffer.allocate(memoryview(data.ljust(u.max_numel() * size, b"\0")))
     return chunk

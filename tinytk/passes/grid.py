@@ -122,19 +122,20 @@ class _Dealer(Rewriter):
         number = choosing.let(assume(number, 0, bounds(total)[1] + blocks))
         divisor = maximum(where(paired, half, rows - paired_rows), 1)  # one division serves either order
         quotient, remainder = choosing.divided(number, divisor)
-        exists = where(paired, is_even | (remainder < last // 2), quotient < last)
         row = index_below(where(paired, quotient, paired_rows + remainder), rows)
-        rank = where(paired, where(is_even, remainder, last - 1 - remainder), quotient)  # from the dearest
+        # From the dearest. Of an odd number, that one has no partner, and so costs as much as a pair.
+        rank = where(paired, where(is_even, remainder, 2 * half - 1 - remainder), quotient)
         body = steps.then_job([*steps.digits(row, outer), last - 1 - rank if work.costs == "rising" else rank])
-        return replace(loop, body=[*choosing.statements, *_only_if(exists, body, work)])
+        return replace(loop, body=[*choosing.statements, *_only_if(rank < last, body, work)])
 
     def _paired_rows(self, total: Scalar, rows: Scalar, pairs_in_row: Scalar) -> Scalar:
         """All, or so many that one round of pairs or more is left for single jobs to even out."""
         blocks = self._blocks
         if bounds(total)[1] <= blocks:
             return scalar(0)
-        rounds = (assume(rows * pairs_in_row, 0, bounds(total)[1]) + (blocks - 1)) // blocks
-        fills_well = (total > blocks) & (total * 100 >= rounds * (2 * blocks * _GOOD_BALANCE))
+        pairs = assume(rows * pairs_in_row, 0, bounds(total)[1])
+        rounds = (pairs + (blocks - 1)) // blocks
+        fills_well = (total > blocks) & (pairs * 100 >= rounds * (blocks * _GOOD_BALANCE))
         return where(fills_well, rows, maximum(rounds - 2, 0) * blocks // maximum(pairs_in_row, 1))
 
     def _product(self, counts: Sequence[Int]) -> Scalar:
