@@ -284,6 +284,20 @@ def test_a_triangles_jobs_are_balanced_and_those_of_a_row_run_together(capsys, r
     assert {jobs[0] // 100 for jobs in of_blocks} == set(range(math.ceil(len(of_blocks) / math.ceil(last / 2))))
 
 
+@pytest.mark.parametrize("size", [8, 16, 32], ids=["2^32", "2^31", "2^30"])
+def test_a_count_of_jobs_whose_bound_is_near_32_bits(main_target, size):
+    @tk.kernel(runtime=(0, 1))
+    def copy(ker, out, x):
+        down, across = tk.blocks(x.shape[0], size), tk.blocks(x.shape[1], 32)
+        for job in ker.work(down.count * across.count):
+            here = down[job // across.count], across[job % across.count]
+            with ker.fetch(x[here]) as tile:
+                out[here] = ker.load(tile)
+
+    x = rounded(randn(70, 72), BF16)
+    assert np.array_equal(array(copy(tk.Output(x.shape, BF16), tensor(x, BF16))[0]), x)
+
+
 def test_atomic_adds_from_many_blocks(target):
     def total(ker, out, x):
         for job in ker.work(x.shape[0]):

@@ -47,8 +47,8 @@ def test_jobs_go_down_bands_whatever_the_rows(main_target, runtime, down, height
     @tk.kernel(runtime=runtime)
     def number(ker, out):
         bands = order.Bands(ker, tiles.Tiles(16, 16, 16, 1, 1), *out.shape)
-        for job in ker.work(bands.jobs):
-            out[bands.tile_at(job)] = ker.zeros(16, 16) + job
+        for job in ker.work(down * 3):
+            out[bands._job_at(job)] = ker.zeros(16, 16) + job
 
     (found,) = number(tk.Output((16 * down - 3, 40), F32))
     bands = np.split(np.arange(3 * down), 3 * np.cumsum(heights[:-1], dtype=int))

@@ -73,8 +73,8 @@ def finished_product(
     along = tk.blocks(a.shape[-1], tile.depth)
     reads_tensors = bool(extras.closed) or any(isinstance(x, tk.Global) for x in extras)
 
-    for *batch, job in ker.work(*batches, bands.jobs):
-        rows, cols = bands.tile_at(job)
+    for batch, *job in bands.work(*batches):
+        rows, cols = bands.own_part(*job)
 
         def operands(step: tk.Scalar) -> tuple[tk.Global, tk.Global]:
             return a[*batch, rows, along[step]].cast(form.dtypes[0]), b[*batch, along[step], cols].cast(form.dtypes[1])

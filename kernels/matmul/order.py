@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import tinytk as tk
 
@@ -10,6 +11,7 @@ from ..sizes import at_least, ceildiv, clamped, is_one
 from .tiles import Tiles
 
 _BAND_ROWS = 8  # of tiles; a band has up to twice as many
+_MOST_JOBS = 2**30  # of any launch
 _STRIP = 32  # columns
 
 
@@ -26,14 +28,26 @@ class Bands:
         bands = at_least(self._down.count // (_BAND_ROWS // tall), 1)
         height = 1 if row_by_row else at_least(ceildiv(self._down.count, bands), 1)
         self._height = height if isinstance(height, int) else ker.let(height)
-        self.jobs = self._down.count * self._across.count
 
-    def job_at(self, job: tk.Scalar) -> tuple[tk.Span, tk.Span]:
-        let, across = self._ker.let, at_least(self._across.count, 1)
-        top = let(job // (self._height * across) * self._height)
-        place, height = job - top * across, self._height_at(top)
-        column = let(place // height)
-        return self._down[top + place - column * height], self._across[column]
+    def work(self, *outer: tk.Int, wanted: tk.Scalar | None = None) -> Iterator[tuple[list[Any], tk.Span, tk.Span]]:
+        """The kernel's jobs: their indices on the `outer` axes, their rows and their columns."""
+        for job in self._ker.work(*outer, if_wanted(self._down.count * self._across.count, wanted)):
+            *indices, number = job if outer else [job]
+            yield indices, *self._job_at(number)
+
+    def own_part(self, rows: tk.Span, cols: tk.Span) -> tuple[tk.Span, tk.Span]:
+        """This block's tile of a job."""
+        part = self._ker.cluster.part
+        return part(rows) if self._along == "rows" else rows, part(cols) if self._along == "cols" else cols
+
+    def _job_at(self, number: tk.Scalar) -> tuple[tk.Span, tk.Span]:
+        """The limits never bind. They tell the language that 32 bits are enough."""
+        let = self._ker.let
+        number = tk.minimum(number, _MOST_JOBS)
+        in_band = clamped(self._height * self._across.count, 1, _MOST_JOBS)
+        top, place = let(tk.minimum(number // in_band * self._height, self._down.count)), let(number % in_band)
+        height = self._height_at(top)
+        return self._down[top + let(place % height)], self._across[let(tk.minimum(place // height, self._across.count))]
 
     def _height_at(self, top: tk.Scalar) -> tk.Int:
         """A constant where it can be, since that divides faster."""
@@ -41,13 +55,9 @@ class Bands:
         is_even = is_one(height) or (isinstance(rows, int) and isinstance(height, int) and rows % height == 0)
         return height if is_even else clamped(rows - top, 1, height)
 
-    def own_part(self, rows: tk.Span, cols: tk.Span) -> tuple[tk.Span, tk.Span]:
-        """This block's tile of a job."""
-        part = self._ker.cluster.part
-        return part(rows) if self._along == "rows" else rows, part(cols) if self._along == "cols" else cols
 
-    def tile_at(self, job: tk.Scalar) -> tuple[tk.Span, tk.Span]:
-        return self.own_part(*self.job_at(job))
+def if_wanted(count: tk.Int, wanted: tk.Scalar | None) -> tk.Int:
+    return count if wanted is None else tk.where(wanted != 0, count, 0)
 
 
 def summed(

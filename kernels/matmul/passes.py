@@ -11,7 +11,7 @@ from tinygrad.dtype import DType
 import tinytk as tk
 
 from ..sizes import EVERY_AXIS, at_least
-from .order import Bands, share_of, summed
+from .order import Bands, if_wanted, share_of, summed
 from .tiles import Tiles, fallbacks
 
 _SUM_ELEMENTS = 1024  # of a tile of product_sum
@@ -49,8 +49,8 @@ def product(
     steps = along.count * math.prod(a.shape[:-2]) if sums_batch else along.count
     bands = Bands(ker, tile, *c.shape[-2:])
 
-    for *batch, part, job in ker.work(*batches, parts, _if_wanted(bands.jobs, wanted)):
-        rows, cols = bands.tile_at(job)
+    for (*batch, part), *job in bands.work(*batches, parts, wanted=wanted):
+        rows, cols = bands.own_part(*job)
         first, count = share_of(ker, steps, part, parts)
 
         def operands(turn: tk.Scalar) -> tuple[tk.Global, tk.Global]:
@@ -70,7 +70,7 @@ def product_sum(ker: tk.Block, c: tk.Global, partial: tk.Global, wanted: tk.Scal
     Split-K's reduction. A block adds one tile's parts in a fixed order, so every run gives the same bits.
     """
     *batches, parts, m, n = partial.shape
-    tiles = tk.blocks(_if_wanted(m, wanted), _SUM_ELEMENTS // width), tk.blocks(n, width)
+    tiles = tk.blocks(if_wanted(m, wanted), _SUM_ELEMENTS // width), tk.blocks(n, width)
     for *batch, rows, cols in ker.work(*batches, *tiles, persistent=False):
         total = ker.zeros(rows.size, cols.size, wide=4)
         for group in ker.range(tk.blocks(parts, _AT_ONCE)):
@@ -82,7 +82,3 @@ def product_sum(ker: tk.Block, c: tk.Global, partial: tk.Global, wanted: tk.Scal
 def _digits(number: tk.Scalar, counts: Sequence[tk.Int]) -> list[tk.Scalar]:
     *slower, fastest = (at_least(count, 1) for count in counts)
     return [*_digits(number // fastest, slower), number % fastest] if slower else [number]
-
-
-def _if_wanted(count: tk.Int, wanted: tk.Scalar | None) -> tk.Int:
-    return count if wanted is None else tk.where(wanted != 0, count, 0)

@@ -256,7 +256,8 @@ def _job_counts(axes: Sequence[Steps]) -> tuple[Int, ...]:
 
 
 def _job_index(count: Int) -> Scalar:
-    return index_below(variable("job", dtypes.int64 if bounds(count)[1] > INT32[1] else dtypes.int32), count)
+    last = bounds(count)[1] - 1
+    return index_below(variable("job", dtypes.int64 if last > INT32[1] else dtypes.int32), count)
 
 
 def _item(steps: Steps, index: Scalar) -> Any:

@@ -29,10 +29,9 @@ def fused_product(
     along = tk.blocks(a.shape[-1], tile.depth // 2 if dtype.itemsize == 4 and ker.target.is_gpu else tile.depth)
     bands = Bands(ker, tile, m, n, row_by_row=limit is not None)
 
-    for *batch, job in ker.work(*batches, bands.jobs):
-        spans = bands.job_at(job)
-        skip_beyond(ker, limit, dict(zip(epilogue.axes, (*batch, *spans), strict=True)))
-        rows, cols = bands.own_part(*spans)
+    for batch, *job in bands.work(*batches):
+        skip_beyond(ker, limit, dict(zip(epilogue.axes, (*batch, *job), strict=True)))
+        rows, cols = bands.own_part(*job)
 
         def operands(step: tk.Scalar) -> tuple[tk.Global, tk.Global]:
             return a[*batch, rows, along[step]].cast(dtype), b[*batch, along[step], cols].cast(dtype)
