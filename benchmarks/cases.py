@@ -423,6 +423,41 @@ def of_real_models() -> Iterator[Case]:
     return (replace(case, group="models", shape=case.name, like=case.group) for case in cases)
 
 
+def ragged() -> Iterator[Case]:
+    """Real models' layers at arbitrary numbers of tokens."""
+    causal = [
+        (5, 16, 16, 1300, 128),
+        (3, 28, 4, 2500, 128),
+        (7, 12, 12, 1800, 64),
+        (2, 40, 40, 3500, 128),
+        (24, 16, 16, 600, 128),
+    ]
+    products = [
+        (1234, 3584, 18944),
+        (777, 11008, 4096),
+        (3000, 5120, 1280),
+        (6304, 768, 3072),
+        (200, 4096, 1024),
+        (2500, 1536, 8960),
+        (900, 2048, 5632),
+        (8192, 1152, 4304),
+        (77, 3072, 768),
+        (1500, 384, 1536),
+        (640, 12288, 4096),
+        (3333, 960, 2560),
+        (1800, 6144, 4096),
+        (450, 8960, 1536),
+        (5500, 2560, 2560),
+        (1100, 1024, 2816),
+        (9000, 3584, 3584),
+        (2700, 13824, 5120),
+        (350, 2304, 768),
+        (7200, 640, 2048),
+    ]
+    cases = *(attention(*shape, causal=True) for shape in causal), *itertools.starmap(matmul, products)
+    return (replace(case, group="ragged", shape=case.name, like=case.group) for case in cases)
+
+
 def all_cases() -> Iterator[Case]:
     dense = [
         attention(*shape, causal=False)
@@ -460,6 +495,7 @@ def all_cases() -> Iterator[Case]:
     )
     yield from between()
     yield from of_real_models()
+    yield from ragged()
     yield from ten_times_longer()
 
 

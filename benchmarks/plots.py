@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .report import PASSES, SMOOTHING, Comparison, Run, by_op, last_with, smoothed, training_peers
 
+_LABELS = {"rows": "matmul of 1 or 16 rows"}
 _FARTHEST_DOT = 12  # a larger ratio is drawn here, or it would squeeze the others together
 
 
@@ -28,11 +29,11 @@ def _figure(width: float, height: float) -> Any:
 
 
 def ratios(runs: list[Run], path: Path) -> None:
-    """A bar for each op's mean, as in the table. Every shape has a dot, those of `between` and `models` too."""
+    """A bar for each op's mean, as in the table. Every shape has a dot, those of the mixed groups too."""
     groups: dict[str, dict[str, _Spread]] = {}
     for group, rows in by_op(*runs).items():
         first = rows[0]
-        op = f"attention, {group} path" if first.case.target else group
+        op = f"attention, {group} path" if first.case.target else _LABELS.get(group, group)
         label = f"{op} vs {first.fastest(first.case.passes[-1])['who'].split()[0]}"
         groups[label] = {name: _spread(rows, name) for name in first.case.passes}
     run = last_with("training", *runs)

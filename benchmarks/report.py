@@ -151,7 +151,7 @@ def _op_lines(*runs: Run) -> Iterator[str]:
 
 
 def by_op(*runs: Run) -> dict[str, list[Comparison]]:
-    """The cases that have a peer, with those of `between` and `models` among their own op's."""
+    """The cases that have a peer, with those of `between`, `models` and `ragged` among their own op's."""
     found: dict[str, list[Comparison]] = {}
     for row in comparisons(*runs):
         if row.peers and not row.case.against:
