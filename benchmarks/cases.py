@@ -356,6 +356,11 @@ def ten_times_longer() -> Iterator[Case]:
         yield replace(case, group="longer", shape=case.name)
 
 
+def _in_group(group: str, case: Case) -> Case:
+    """For a group of several ops. The case keeps its op's peers."""
+    return replace(case, group=group, shape=case.name, like=case.group)
+
+
 def between() -> Iterator[Case]:
     """Sizes that are no multiple of a tile, a dense mask, and a weight's gradient, whose result is small."""
     for case in (
@@ -369,7 +374,7 @@ def between() -> Iterator[Case]:
         matmul(3001, 3001, 3001),
         matmul(768, 768, 16384),
     ):
-        yield replace(case, group="between", shape=case.name, like=case.group)
+        yield _in_group("between", case)
 
 
 def of_real_models() -> Iterator[Case]:
@@ -420,7 +425,7 @@ def of_real_models() -> Iterator[Case]:
         *itertools.starmap(linear, [(4, 2048, 16, 64), (1, 4000, 16, 128)]),
         *itertools.starmap(swiglu, [(512, 14336), (1554, 4864)]),
     ]
-    return (replace(case, group="models", shape=case.name, like=case.group) for case in cases)
+    return (_in_group("models", case) for case in cases)
 
 
 def ragged() -> Iterator[Case]:
@@ -455,7 +460,7 @@ def ragged() -> Iterator[Case]:
         (7200, 640, 2048),
     ]
     cases = *(attention(*shape, causal=True) for shape in causal), *itertools.starmap(matmul, products)
-    return (replace(case, group="ragged", shape=case.name, like=case.group) for case in cases)
+    return (_in_group("ragged", case) for case in cases)
 
 
 def all_cases() -> Iterator[Case]:

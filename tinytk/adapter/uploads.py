@@ -34,11 +34,13 @@ def _chunk(u: UOp) -> UOp | None:
     """
     if u.op is not Ops.CONTIGUOUS or (cut := u.src[0]).op is not Ops.SHRINK:
         return None
-    *others, (start, length) = cut.marg
-    row, is_one_row = _whole(_unshaped(cut.src[0])), all(size == 1 for size in cut.src[0].max_shape[:-1])
-    first, count = _value(start), _value(length)
-    if row is None or row.device != "PYTHON" or first is None or count is None or isinstance(length, int):
+    if (row := _whole(_unshaped(cut.src[0]))) is None or row.device != "PYTHON":
         return None
+    *others, (start, length) = cut.marg
+    first, count = _value(start), _value(length)
+    if first is None or count is None or isinstance(length, int):
+        return None
+    is_one_row = all(size == 1 for size in cut.src[0].max_shape[:-1])
     if not is_one_row or any(span != (0, 1) for span in others) or not 0 <= first < first + count <= row.max_numel():
         return None
     size, stored = u.dtype.itemsize, cast(Buffer, row.buffer)._buf
