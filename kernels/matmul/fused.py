@@ -75,9 +75,11 @@ def finished_product(
 
     for batch, *job in bands.work(*batches):
         rows, cols = bands.own_part(*job)
+        loaded, rows = (rows, rows) if form.is_in_blocks else bands.moved_inside(rows)  # to stay in one block
 
         def operands(step: tk.Scalar) -> tuple[tk.Global, tk.Global]:
-            return a[*batch, rows, along[step]].cast(form.dtypes[0]), b[*batch, along[step], cols].cast(form.dtypes[1])
+            left, right = a[*batch, loaded, along[step]], b[*batch, along[step], cols]
+            return left.cast(form.dtypes[0]), right.cast(form.dtypes[1])
 
         def add(total: tk.RegisterTile, a_tile: tk.SharedTile, b_tile: tk.SharedTile, step: tk.Scalar) -> None:
             if form.is_stepwise:

@@ -13,6 +13,7 @@ from .tiles import Tiles
 _BAND_ROWS = 8  # of tiles; a band has up to twice as many
 _MOST_JOBS = 2**30  # of any launch
 _STRIP = 32  # columns
+_STORED_ROWS = 16  # that a warp stores together
 
 
 class Bands:
@@ -22,7 +23,7 @@ class Bands:
     """
 
     def __init__(self, ker: tk.Block, tile: Tiles, m: tk.Int, n: tk.Int, *, row_by_row: bool = False):
-        self._ker, self._along = ker, tile.along
+        self._ker, self._along, self._rows = ker, tile.along, m
         tall, wide = (ker.cluster.count if tile.along == axis else 1 for axis in ("rows", "cols"))
         self._down, self._across = tk.blocks(m, tile.rows * tall), tk.blocks(n, tile.cols * wide)
         bands = at_least(self._down.count // (_BAND_ROWS // tall), 1)
@@ -39,6 +40,18 @@ class Bands:
         """This block's tile of a job."""
         part = self._ker.cluster.part
         return part(rows) if self._along == "rows" else rows, part(cols) if self._along == "cols" else cols
+
+    def moved_inside(self, rows: tk.Span) -> tuple[tk.Span, tk.Span]:
+        """The rows of a tile to load, and to store.
+
+        TMA is slow to fill rows past the end with zeros. So the last tile moves up, and stores only what is its own.
+        """
+        m, size = self._rows, rows.size
+        never_overhangs = isinstance(m, int) and self._down.count * self._down.size - m < _STORED_ROWS
+        if not self._ker.target.overlaps_products or never_overhangs:
+            return rows, rows
+        start = self._ker.let(tk.minimum(rows.start, at_least(ceildiv(m, _STORED_ROWS) * _STORED_ROWS - size, 0)))
+        return tk.Span(start, size), tk.Span(start, size, low=rows.start)
 
     def _job_at(self, number: tk.Scalar) -> tuple[tk.Span, tk.Span]:
         """The limits never bind. They tell the language that 32 bits are enough."""

@@ -51,13 +51,14 @@ def product(
 
     for (*batch, part), *job in bands.work(*batches, parts, wanted=wanted):
         rows, cols = bands.own_part(*job)
+        loaded, rows = bands.moved_inside(rows)
         first, count = share_of(ker, steps, part, parts)
 
         def operands(turn: tk.Scalar) -> tuple[tk.Global, tk.Global]:
             *matrix, step = (
                 _digits(first + turn, [*a.shape[:-2], along.count]) if sums_batch else (*batch, first + turn)
             )
-            return a[*matrix, rows, along[step]].cast(dtype), b[*matrix, along[step], cols].cast(dtype)
+            return a[*matrix, loaded, along[step]].cast(dtype), b[*matrix, along[step], cols].cast(dtype)
 
         total, own_cols = summed(ker, tile, count, operands, cols)
         c[*batch, *[part] * is_split, rows, own_cols] = total

@@ -159,7 +159,8 @@ class Global(MemoryTile):
 
 def _part(axis: Interval, key: Span | slice) -> Interval:
     if isinstance(key, Span):
-        return axis.part(scalar(key.start), key.size)
+        part = axis.part(scalar(key.start), key.size)
+        return part if key.low is None else replace(part, low=maximum(part.low, axis.start + key.low))
     start, stop = slice_bounds(key, axis.size)
     size = None if axis.varies and key.stop is None else known(stop - start)
     return axis.cut(start, stop) if size is None else axis.part(start, max(size, 0))

@@ -124,7 +124,7 @@ def equal_share(whole: Any, index: Scalar, count: int, takers: str) -> Any:
     if static_size(size, "the number of rows to divide") % count:
         raise KernelError(f"{size} rows do not divide among {count} {takers}")
     mine = Span(index * (size // count) + start, size // count)
-    return mine if isinstance(whole, Span) else whole[mine]
+    return Span(mine.start, mine.size, low=whole.low) if isinstance(whole, Span) else whole[mine]
 
 
 def _run(wide: bool | int) -> int:

@@ -95,6 +95,7 @@ class SharedTile(MemoryTile):
             key = Span(index(key), 1)
         if not isinstance(key, Span):
             raise KernelError(f"a shared tile is indexed by integers, spans, or slices of a static length, not {key!r}")
+        key.check_whole()
         if known((scalar(key.start) < 0) | (key.stop > size)):
             raise KernelError(f"this part lies outside {self!r}")
         return key

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from ..errors import KernelError
@@ -21,14 +21,19 @@ def static_size(size: object, what: str) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Span(Run):
-    """`size` consecutive indices from `start`. It may overhang the tensor that it indexes."""
+    """`size` consecutive indices from `start`. It may overhang the tensor that it indexes.
+
+    With a `low`, a tensor's indices below that count as overhanging too.
+    """
 
     start: Int
     size: int
+    low: Int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "start", index(self.start))
         object.__setattr__(self, "size", static_size(self.size, "a span's size"))
+        object.__setattr__(self, "low", None if self.low is None else index(self.low))
 
     @property
     def stop(self) -> Int:
@@ -40,11 +45,13 @@ class Span(Run):
         return positions(self.size, self.start)
 
     def __eq__(self, other: object) -> Any:
-        """A Scalar, if either start is one."""
-        return isinstance(other, Span) and self.size == other.size and self.start == other.start
+        """A Scalar, if either has a run-time bound."""
+        if not isinstance(other, Span) or self.size != other.size or (self.low is None) != (other.low is None):
+            return False
+        return (self.start == other.start) & (self.low == other.low)
 
     def __ne__(self, other: object) -> Any:
-        return not isinstance(other, Span) or self.size != other.size or self.start != other.start
+        return (self == other) ^ True
 
     def __hash__(self) -> int:
         return hash((self.start, self.size))

@@ -11,9 +11,12 @@ from dataclasses import dataclass, replace
 
 from ..ir.planned import ProxyFence, StartProduct, WaitForProducts
 from ..ir.record import Record
-from ..ir.statements import Copy, Open, Product, Release, Statement, Store, Sync, Take, walk
-from ..ir.tiles import Registers, SharedWindow, Storage
+from ..ir.scalar import Scalar
+from ..ir.statements import Branch, Copy, Loop, Open, Product, Release, Statement, Store, Sync, Take, walk
+from ..ir.tiles import Registers, SharedWindow, Storage, storage_of
 from .rewriter import Rewriter
+
+_LEAST_STAGES = 3  # for a product to outlast its step: its own, the next one's, and one that is loading
 
 
 def place_waits(record: Record, in_background: Callable[[Record, Product], bool]) -> Record:
@@ -22,7 +25,17 @@ def place_waits(record: Record, in_background: Callable[[Record, Product], bool]
     background = {each for each in statements if isinstance(each, Product) and in_background(record, each)}
     by_warps = (each for each in statements if each not in background and not isinstance(each, Open | Take | Release))
     touched = {tile for statement in by_warps for tile in statement.reads + statement.writes}
-    return replace(record, body=_Waits(background, touched).rewrite(record.body))
+    sums = {each for each in statements if isinstance(each, Loop) and _only_sums(each, background)}
+    return replace(record, body=_Waits(background, touched, sums).rewrite(record.body))
+
+
+def _only_sums(loop: Loop, background: set[Product]) -> bool:
+    """Whether each step of a pipeline does nothing but add the product of its own tiles to a sum."""
+    match loop.body:
+        case [Take(queue=queue), Product(accumulate=True) as product, Release()] if loop.is_pipeline:
+            is_of_slots = all(tile in queue.slots for tile in map(storage_of, (product.a, product.b)))
+            return product in background and is_of_slots and queue.stages >= _LEAST_STAGES and loop.going is None
+    return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,15 +46,18 @@ class _Running:
 
 
 class _Waits(Rewriter):
-    def __init__(self, background: set[Product], touched_by_warps: set[Storage]):
+    def __init__(self, background: set[Product], touched_by_warps: set[Storage], sums: set[Loop]):
         super().__init__()
-        self._background, self._touched_by_warps = background, touched_by_warps
+        self._background, self._touched_by_warps, self._sums = background, touched_by_warps, sums
         self._running: list[_Running] = []
         self._multiplied = {tile for product in background for tile in product.reads}
 
     def visit(self, statement: Statement) -> None:
         if isinstance(statement, Product) and statement in self._background:
             self._start(statement)
+            return
+        if isinstance(statement, Loop) and statement in self._sums:
+            self._overlap_steps(statement)
             return
         if isinstance(statement, Sync):
             self._finish(lambda _: True)
@@ -59,6 +75,18 @@ class _Waits(Rewriter):
     def end_body(self) -> None:
         """A loop's or branch's body finishes the products that it starts."""
         self._finish(lambda product: product.depth == self._depth)
+
+    def _overlap_steps(self, loop: Loop) -> None:
+        """Starts each step's product before it waits for the last one's, so that the tensor cores never run dry."""
+        take, product, release = loop.body
+        assert isinstance(product, Product) and isinstance(product.b, SharedWindow)
+        self._finish(lambda _: True)
+        start = StartProduct(product.result, product.a, product.b, True, (), where=product.where)
+        release_last = Branch(Scalar(loop.index) > 0, body=[release], where=loop.where)
+        self.add(WaitForProducts(0, (product.result,)))  # which settles the sum's registers
+        self.add(replace(loop, body=[take, start, WaitForProducts(1, (), where=loop.where), release_last]))
+        self.add(WaitForProducts(0, (product.result,)))
+        self.add(Branch(Scalar(loop.index.src[0]) > 0, body=[replace(release)]))
 
     def _start(self, product: Product) -> None:
         assert isinstance(product.b, SharedWindow)

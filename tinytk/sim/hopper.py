@@ -24,6 +24,12 @@ def _swizzled(addresses: Array, width: int) -> Array:
 
 
 @model
+def elected(strand: Strand) -> Array:
+    strand.require_whole_warps("an election")
+    return strand.threads % strand.block.lanes == 0
+
+
+@model
 def proxy_fence(strand: Strand) -> None:
     for warp in strand.warps:
         strand.block.shared.fence(warp)

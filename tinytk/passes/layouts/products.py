@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 
 from ...ir.layout import FRAGMENT, Axis, Digit, Layout
@@ -30,12 +31,23 @@ def multiply(moves: Moves, product: Product) -> None:
     elif product.a.dtype in HALVES:
         a = _left_operand(moves, product.a, layout)
         b = moves.shared(product.b) if isinstance(product.b, Registers) else product.b
+        if moves.target.overlaps_products:
+            _align_panels(moves, b, layout)
         moves.add(replace(product, a=a, b=b))
     elif product.a.dtype in moves.target.native_operands:
         a, b = _along_sum(moves, product.a, warps, axis=1), _along_sum(moves, product.b, warps, axis=0)
         moves.add(replace(product, a=a, b=b))
     else:
         _emulated(moves, product)
+
+
+def _align_panels(moves: Moves, b: SharedWindow, result: Layout) -> None:
+    """An instruction that starts inside a panel must end in it, so each warpgroup's columns should be whole panels."""
+    arrangement, own_cols = moves.arrangements[b.buffer], result.cols.held * 4
+    panels_divide_cols = arrangement.swizzle > 0 and arrangement.transposed == b.transposed
+    if panels_divide_cols and arrangement.panel_cols < own_cols < b.shape[1]:
+        swizzle = math.gcd(own_cols * b.dtype.itemsize, arrangement.swizzle)
+        moves.arrangements[b.buffer] = replace(arrangement, swizzle=swizzle)
 
 
 def _held(moves: Moves, operand: Registers | SharedWindow, warps: int) -> Registers:

@@ -32,9 +32,10 @@ def fused_product(
     for batch, *job in bands.work(*batches):
         skip_beyond(ker, limit, dict(zip(epilogue.axes, (*batch, *job), strict=True)))
         rows, cols = bands.own_part(*job)
+        loaded, rows = bands.moved_inside(rows)
 
         def operands(step: tk.Scalar) -> tuple[tk.Global, tk.Global]:
-            return a[*batch, rows, along[step]].cast(dtype), b[*batch, along[step], cols].cast(dtype)
+            return a[*batch, loaded, along[step]].cast(dtype), b[*batch, along[step], cols].cast(dtype)
 
         total, own_cols = summed(ker, tile, along.count, operands, cols)
         finish(ker, epilogue, total, (*batch, rows, own_cols))

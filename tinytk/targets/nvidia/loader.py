@@ -123,7 +123,8 @@ def fill(code: HopperEmitter, statement: Fill) -> None:
     thread = assume(ANY_THREAD - code.computing_threads, 0, GROUP - 1)
     wait = ptx.MBARRIER_TRY_WAIT(code.mbarrier((queue, "free"), stage), uop(1 - lap))
     if known(_usable(found)):
-        with code.only_if(thread == 0):
+        is_first_warp = scalar(True) if _only_by_engine(code.record) else code.any_warp == code.record.warps
+        with code.only_if(is_first_warp), code.in_one_lane():
             code.add(wait)
             _start_engine(code, queue, stage, found)
     else:
@@ -137,15 +138,15 @@ def _fill_either_way(code: HopperEmitter, queue: Queue, stage: Scalar, found: li
     """Starting a box takes a thread a while, so the warps share those of a tile that has many parts, such as pages."""
     usable = code.let(_usable(found), "usable")
     warps = GROUP // code.target.lanes if len(found) > len(queue.slots) else 1
-    starters = range(0, min(warps, len(found)) * code.target.lanes, code.target.lanes)
-    for warp, starter in enumerate(starters):
-        with code.only_if(usable & (thread == starter)):
+    starters = min(warps, len(found))
+    for warp in range(starters):
+        with code.only_if(usable & (code.any_warp == code.record.warps + warp)), code.in_one_lane():
             _start_engine(code, queue, stage, found, slice(warp, None, warps))
     with code.only_if(~usable):
         for target, source in streams.copies(code, queue, stage):
             code.copy_async(target, source, thread, GROUP, AxisType.LOOP)
         code.add(ptx.COPY_ASYNC_WAIT(), ptx.PROXY_FENCE())
-    is_starter = (thread % code.target.lanes == 0) & (thread < starters.stop)
+    is_starter = (thread % code.target.lanes == 0) & (thread < starters * code.target.lanes)
     code.add(ptx.MBARRIER_ARRIVE_IF(code.mbarrier((queue, "full"), stage), uop(~usable | ~is_starter)))
 
 

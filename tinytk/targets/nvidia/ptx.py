@@ -41,6 +41,7 @@ def _registers(constraint: str, operand: int, offsets: Sequence[int]) -> list[st
 
 UNIFORM = Instruction("first_lane", "__shfl_sync(~0u, $0, 0)")
 SHUFFLE = Instruction("shuffle_xor", "__shfl_xor_sync(~0u, $0, $1)")
+ELECTED = Instruction("elected", "elected()")  # from Hopper on
 COMMON_OFFSET = Instruction("common_offset", "$0")  # marks the run-time term of an address, for the renderer
 SHARED_ADDRESS = Instruction("shared_address", "((int)shared_address($0))")
 

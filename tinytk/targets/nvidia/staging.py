@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tinygrad import UOp
 from tinygrad.uop.ops import Ops
@@ -67,9 +68,17 @@ def store_boxes(record: Record, target: GlobalWindow, tile: Registers) -> tuple[
     adjacent = math.prod(digit.size for digit in within_warp)
     cols = max(width for width in widths if adjacent % width == 0)
     arrangement = Arrangement.swizzled(FRAGMENT, cols, dtype)
-    if not divides(16, target.matrix[1].extent * dtype.itemsize) or (found := boxes(target, arrangement)) is None:
+    if not divides(16, target.matrix[1].extent * dtype.itemsize):
         return None
-    return found, arrangement
+    if _skips_parts(target):
+        target = replace(target, axes=(replace(target.matrix[0], low=scalar(0)), target.matrix[1]))
+    return None if (found := boxes(target, arrangement)) is None else (found, arrangement)
+
+
+def _skips_parts(target: GlobalWindow) -> bool:
+    """Whether its first rows may not exist, and those are whole parts, which the engine is then not given."""
+    rows = target.matrix[0]
+    return not known((rows.low == 0) | (rows.start >= rows.low)) and divides(FRAGMENT, rows.start - rows.low)
 
 
 def may_repeat(target: GlobalWindow, enclosing: Sequence[Nested]) -> bool:
@@ -140,7 +149,9 @@ def _store_without_conflicts(code: HopperEmitter, staged: SharedView, part: Held
 def _store_part(code: HopperEmitter, store: StagedStore, found: Boxes, staged: SharedView, at: tuple[int, int]) -> None:
     row, col = _warps_corner(code, code.tiles[store.tile], *at)
     instruction, tensor_map = ptx.tensor_store(len(found.axes), bool(store.atomic)), code.tensor_map(found.map)
-    with code.only_if(code.lane == 0):
+    rows = store.target.matrix[0]
+    exists = rows.start + row >= rows.low if _skips_parts(store.target) else scalar(True)
+    with code.only_if(exists), code.in_one_lane():
         for _, across in found.corners(staged.shape):
             code.add(instruction(code.pointer(staged, 0, across), tensor_map, *found.coordinates(row, col + across)))
         code.add(ptx.BULK_COMMIT())
