@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 
+import tinytk as tk
 from tinytk.kernels import flash_attention
 from tinytk.kernels.attention import forward, passes, reference, tiles
 
 from .support import BF16, F16, F32, array, check_op, error, randn, tensor
 
 # isort: split
-from tinygrad import Tensor, TinyJit
+from tinygrad import Context, Tensor, TinyJit
 
 
 def qkv(batch, heads, length, dim, key_heads=None, keys=None, value_dim=None):
@@ -200,3 +201,12 @@ def test_a_layout_that_looks_swapped_warns(cpu):
     x = empty(1, 512, 4, 16)
     with pytest.warns(UserWarning, match="pass head_first=False"):
         flash_attention(x, x, x)
+
+
+@pytest.mark.parametrize("key_heads, keys, dim, group, is_triangular, splits", [
+    (12, 2500, 128, 7, True, 7), (32, 1500, 128, 8, True, 2), (32, 2048, 128, 4, True, 1), (8, 8192, 128, 7, True, 1),
+    (16, 3000, 64, 7, True, 1), (12, 2500, 128, 7, False, 1), (8, 2047, 128, 4, True, 2),
+])
+def test_backward_divides_a_group_to_fill_the_gpu_or_to_keep_the_cache(key_heads, keys, dim, group, is_triangular, splits):
+    with Context(DEV="NULL"), tk.use_target("sm_90"):
+        assert tiles.group_splits(tk.target_for(None), key_heads, keys, dim, group, is_triangular=is_triangular) == splits

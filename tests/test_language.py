@@ -62,6 +62,60 @@ def test_what_overhangs_a_tensor_or_a_slice_loads_as_zero(target):
     assert np.array_equal(run(windows, want.shape, x, np.array([2, 7])), want)
 
 
+@pytest.mark.parametrize("unit", [16, 1], ids=["whole fragments", "any rows"])
+def test_a_span_has_nothing_below_its_low(target, unit):
+    def overlapping(ker, out, x, lows):
+        for job in ker.work(4):
+            rows = tk.Span(16, 64, low=lows[job].item() * unit)
+            out[job, 0, 16:][rows] = ker.full(64, 32, 1.0)
+            with ker.fetch(x[16:][rows]) as tile:
+                out[job, 1, 32:96] = tile
+
+    def stored_once(ker, out, lows):  # which Hopper's copy engine then does
+        for job in ker.work(4):
+            out[job, tk.Span(32, 64, low=16 + lows[job].item() * unit)] = ker.full(64, 32, 1.0)
+
+    x, lows = rounded(randn(90, 32), F32), np.array([-1, 2, 5, 3] if unit == 16 else [-1, 17, 80, 53], np.int32)
+    want = np.zeros((4, 2, 90, 32))
+    for job, first in enumerate(np.maximum(16 + lows * unit, 32)):
+        want[job, 0, first:], want[job, 1, first:] = 1, x[first:]
+    assert np.array_equal(run(overlapping, want.shape, x, lows, zeroed=True), want)
+    assert np.array_equal(run(stored_once, want[:, 0].shape, lows, zeroed=True), want[:, 0])
+
+
+def test_a_spans_low_counts_in_comparisons_and_parts(cpu):
+    def compared(ker, out, x):
+        rows = tk.Span(0, 4, low=x[2].item().cast(dtypes.int32))
+        out[:4] = x[ker.warp.part(rows)]
+        out[4], out[5], out[6] = rows == tk.Span(0, 4, low=3), rows != tk.Span(0, 4, low=3), rows != tk.Span(0, 4)
+
+    assert run(compared, (7,), np.arange(1.0, 5.0)).tolist() == [0, 0, 0, 4, 1, 0, 1]
+    assert (tk.Span(1, 4) == tk.Span(1, 4)) is True and (tk.Span(1, 4) != tk.Span(1, 4)) is False
+
+
+@pytest.mark.parametrize("kind", ["zeros", "shared"])
+def test_a_span_with_a_low_does_not_index_a_tile(cpu, kind):
+    def indexed(ker, out):
+        out[:] = getattr(ker, kind)(16, 16, F32)[tk.Span(0, 8, low=2)]
+
+    with pytest.raises(tk.KernelError, match="global memory only"):
+        run(indexed, (8, 16))
+
+
+@pytest.mark.parametrize("stages", [2, 3, 5])
+def test_a_pipeline_that_only_sums_at_any_count(target, stages):
+    def sums(ker, out, a, b, counts):
+        for job in ker.work(counts.shape[0]):
+            total, steps = ker.full(64, 32, 1.0), tk.blocks(counts[job].item() * 16, 16)
+            for _, (left, right) in ker.pipeline(steps, lambda span: (a[:, span].cast(BF16), b[span].cast(BF16)), stages=stages):
+                ker.mma(left, right, into=total)
+            out[job] = total
+
+    a, b, counts = np.round(randn(64, 112)), np.round(randn(112, 32)), [0, 1, 7, 2, 0, 3, 1, 0, 6]
+    want = np.stack([1 + a[:, :16 * count] @ b[:16 * count] for count in counts])
+    assert np.array_equal(run(sums, want.shape, tensor(a, BF16), tensor(b, BF16), np.array(counts)), want)
+
+
 def test_a_store_may_start_before_its_tensor(target):
     def double(ker, out, x):
         for rows in ker.work(tk.blocks(128, 64, start=-8)):

@@ -4,8 +4,10 @@ import pytest
 import tinytk as tk
 from tinytk.kernels import matmul
 from tinytk.kernels.matmul import launches, options, order, reference, tiles
+from tinytk.rewrite import products
+from tinytk.sim import hopper as simulated_hopper
 
-from .support import BF16, F16, F32, array, check_op, error, kernels_run, randn, tensor
+from .support import BF16, F16, F32, array, check_op, error, kernels_run, randn, running_on, tensor
 
 # isort: split
 from tinygrad import Context, Tensor
@@ -55,10 +57,50 @@ def test_jobs_go_down_bands_whatever_the_rows(main_target, runtime, down, height
     assert np.array_equal(array(found)[::16, ::16], np.concatenate([band.reshape(3, -1).T for band in bands]))
 
 
-def test_a_large_product_takes_no_tile_that_waits_for_l2():
+def hopper():
     with Context(DEV="NULL"), tk.use_target("sm_90"):
-        schedule = tiles.schedule_for(tk.target_for(None), tiles.Problem(1, 1554, 896, 4864), "rows", True)
-    assert schedule.tile.rows * schedule.tile.cols > 64 * 64
+        return tk.target_for(None)
+
+
+def test_a_large_product_takes_no_tile_that_waits_for_l2():
+    tile, _ = tiles.schedule_for(hopper(), tiles.Problem(1, 1554, 896, 4864), "rows", True)
+    assert tile.rows * tile.cols > 64 * 64
+
+
+def test_a_row_major_weight_avoids_tiles_that_need_narrow_boxes():
+    problem = tiles.Problem(1, 640, 4096, 12288)
+    by_layout = [tiles.best_schedule(hopper(), problem._replace(is_row_major=flag), [1]).tile for flag in (False, True)]
+    assert [tile.cols for tile in by_layout] == [160, 192]
+
+
+@pytest.mark.parametrize("rows", [128, 137, 200, 263])
+@pytest.mark.parametrize("how", ["plain", "with a bias", "in a cluster", "accelerated, in place"])
+def test_a_ragged_last_tile_loads_no_whole_fragment_past_the_end(monkeypatch, rows, how):
+    schedule = tiles.Schedule(tiles._FOR_WARPGROUPS[1] if how == "in a cluster" else tiles.Tiles(128, 128, 64, 8, 6), 1)
+    for module, name in (launches, "schedule_for"), (options, "schedule_for"), (products, "best_schedule"):
+        monkeypatch.setattr(module, name, lambda *_: schedule)
+    missing, box = [], simulated_hopper._box
+
+    def watched(*arguments):
+        source, inside, cells = box(*arguments)
+        if inside.size == 128 * 64:  # a tile of a
+            missing.append((~inside).sum() // 64)
+        return source, inside, cells
+
+    monkeypatch.setattr(simulated_hopper, "_box", watched)
+    with running_on("sim:sm_90"):
+        a, b, c = (tensor(randn(*shape), BF16) for shape in ((rows, 64), (64, 128), (rows, 128)))
+        want = array(a) @ array(b)
+        if how == "accelerated, in place":
+            want += array(c)
+            with tk.accelerate():
+                found = c.assign(c + a @ b).realize()
+        elif how == "with a bias":
+            want += array(c)[0]
+            found = matmul(a, b, bias=c[0])
+        else:
+            found = matmul(a, b)
+        assert error(found, want) < 1e-2 and max(missing) == -rows % 16
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

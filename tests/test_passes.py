@@ -100,6 +100,32 @@ def test_each_product_is_waited_for_where_it_is_first_needed():
     assert [each.newer for each in walk(result.body) if isinstance(each, planned.WaitForProducts)] == [1, 0]
 
 
+@pytest.mark.parametrize("stages, scales, newer", [(3, False, [0, 1, 0]), (2, False, [0]), (3, True, [0])])
+def test_a_product_outlasts_its_step_only_in_a_plain_sum_with_stages_to_spare(stages, scales, newer):
+    def gram(ker, out, x):
+        total = ker.zeros(64, 64)
+        for _, (tile,) in ker.pipeline(tk.blocks(1024, 64), x, stages=stages):
+            ker.mma(tile.T, tile, into=total)
+            if scales:
+                total *= 0.5
+        out[:64] = total
+
+    result = waits.place_waits(before("waits", gram)[0], lambda record, product: True)
+    assert [each.newer for each in walk(result.body) if isinstance(each, planned.WaitForProducts)] == newer
+
+
+@pytest.mark.parametrize("cols", [96, 128, 160, 192, 224])
+def test_one_instruction_covers_a_warpgroups_columns(cols):
+    @tk.kernel
+    def halves(ker, out, x):
+        ker.launch(8)
+        with ker.fetch(x) as tile:
+            out[:] = ker.mma(tile[:, :64], tile)
+
+    (kernel,) = traced("sm_90", lambda: halves(tk.Output((64, cols), F32), Tensor.empty(64, cols, dtype=BF16)))
+    assert re.findall(r"m64n(\d+)k16", program.render(kernel)) == [str(cols // 2)]
+
+
 def test_a_slot_that_the_warps_read_themselves_is_fenced():
     result = waits.place_waits(before("waits", square)[0], lambda record, product: False)
     assert kinds(result.body, statements.Product, planned.ProxyFence, statements.Release) == ["Product", "Product", "ProxyFence", "Release"]

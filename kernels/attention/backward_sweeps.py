@@ -107,12 +107,17 @@ def _ping_pong(ker: tk.Block, tile: Tiles, held: KeyBlock, queries: Queries, ste
 
     dq runs a step behind. By then the other group has stored its part of ds and passed a turn, so they never meet.
     """
-    assert queries.dq_sum is not None and not tile.lean  # nothing here would release a lean tile's do
+    dq_sum = queries.dq_sum
+    assert dq_sum is not None and not tile.lean  # nothing here would release a lean tile's do
     copies = ker.shared(_COPIES * tile.cols, tile.rows, queries.q.dtype)
     copy, last_row = ker.variable(0), ker.variable(-1)
 
     def last_grads() -> tk.SharedTile:
         return copies[tk.Span(clamped(+copy, 0, _COPIES - 1) * tile.cols, tile.cols)]
+
+    def last_sums() -> tk.Global:
+        """A start that might be negative would need a second kind of store, since TMA cannot make that one."""
+        return dq_sum[tk.Span(tk.maximum(+last_row, 0), tile.rows)]
 
     ker.sync()  # an earlier sweep may still be reading
     last_grads().store(ker.zeros(tile.cols, tile.rows, queries.q.dtype))
@@ -125,12 +130,12 @@ def _ping_pong(ker: tk.Block, tile: Tiles, held: KeyBlock, queries: Queries, ste
             ker.mma(weights, do, into=held.value_grads)
             ker.mma(score_grads, q, into=held.key_grads)
         with ker.when(last_row >= 0):
-            queries.dq_sum[tk.Span(+last_row, tile.rows)].atomic_add(query_grads)
+            last_sums().atomic_add(query_grads)
         last_row.assign(rows.start)
 
     ker.sync()
     with ker.when(last_row >= 0):
-        queries.dq_sum[tk.Span(+last_row, tile.rows)].atomic_add(ker.mma(last_grads().T, held.keys))
+        last_sums().atomic_add(ker.mma(last_grads().T, held.keys))
 
 
 def _through_shared_memory(

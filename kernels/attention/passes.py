@@ -164,7 +164,8 @@ def _split_outputs(like: Inputs[Tensor], scoring: Scoring) -> KeyGrads[tk.Output
     if key_heads == 1 and any(isinstance(x.device, tuple) for x in (like.q, like.k, like.v)):
         return None  # devices may divide that one group among themselves
     group, target = like.q.max_shape[1] // max(key_heads, 1), tk.target_for(like.q.device)
-    splits = group_splits(target, batch * key_heads, keys, group, is_triangular=scoring.is_triangular)
+    dim = widest_head(like.k, like.v)
+    splits = group_splits(target, batch * key_heads, keys, dim, group, is_triangular=scoring.is_triangular)
     if splits == 1:
         return None
     return KeyGrads(*(tk.Output((*x.shape[:3], splits, x.shape[3]), dtypes.float32) for x in (like.k, like.v)))

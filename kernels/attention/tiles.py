@@ -36,6 +36,7 @@ _THREE_GROUPS = Tiles(192, 128, 12, 2, held_stages=2, skewed=True)
 _FOUR_GROUPS = Tiles(256, 64, 16, 3, held_stages=2, skewed=True)
 _STEP_COSTS = {PAIRED: 1.13, _THREE_GROUPS: 1.44, _FOUR_GROUPS: 1.07}  # microseconds on an H200
 _JOB_COST = 1.15
+_FEW_HEADS, _JOBS_FOR_A_HEAD = 5, 4  # where keeping the cache starts to repay summing the parts
 _SHORT_SWEEP = 512  # queries
 _LONG_TRIANGLE = 2048  # queries. With fewer, a tall tile's steps on the diagonal cost more than it gains
 
@@ -123,13 +124,22 @@ def backward_tiles(
     return [Tiles(64, 128, 8, 2), Tiles(32, 128, 8, 2, lean=True), Tiles(32, 128, 8, 1), *small]
 
 
-def group_splits(target: tk.Target, key_heads: int, keys: int, group: int, *, is_triangular: bool) -> int:
-    """Among how many jobs backward divides the heads that share keys, to fill the GPU. `key_heads` is the total."""
-    jobs = key_heads * ceildiv(keys, 128)
+def group_splits(target: tk.Target, key_heads: int, keys: int, dim: int, group: int, *, is_triangular: bool) -> int:
+    """Among how many jobs backward divides the heads that share keys. `key_heads` is the total.
+
+    The jobs must fill the GPU. Those of a triangle differ in length, so they drift to different heads, and with too
+    many heads for their number, each finds its queries and dq gone from L2.
+    """
+    blocks = ceildiv(keys, 128)
     wanted = target.multiprocessors * (1.8 if is_triangular else 0.9) if target.is_gpu else 0
-    return next(
-        (splits for splits in range(1, group) if group % splits == 0 and jobs * splits >= wanted), max(group, 1)
-    )
+    drifts = target.overlaps_products and is_triangular and dim > 64
+
+    def suits(splits: int) -> bool:
+        heads = group // splits
+        loses_cache = drifts and heads > _FEW_HEADS and blocks <= _JOBS_FOR_A_HEAD * heads
+        return group % splits == 0 and key_heads * blocks * splits >= wanted and not loses_cache
+
+    return next(filter(suits, range(1, group)), max(group, 1))
 
 
 class WideTiles(NamedTuple):

@@ -26,10 +26,11 @@ def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType, tokens: Axis, 
     sizes = (math.prod(batches), rows, cols, a.shape[-1], math.prod(a.shape[:-2]) if sums_batch else 1)
     longest = max((largest(size) for size in sizes if isinstance(size, UOp)), default=0)
     off_sectors = target.overlaps_products and (is_off_sectors(a) or is_off_sectors(b))
+    row_major = target.overlaps_products and tk.placement(b).strides[-1] == 1
 
     def up_to(limit: int) -> Problem:
         count, m, n, *summed = (min(largest(size), limit) if isinstance(size, UOp) else size for size in sizes)
-        return Problem(count, m, n, math.prod(summed), is_off_sectors=off_sectors)
+        return Problem(count, m, n, math.prod(summed), is_off_sectors=off_sectors, is_row_major=row_major)
 
     for_short, for_long = (schedule_for(target, up_to(limit), tokens, is_gradient) for limit in (_SHORT, longest))
 

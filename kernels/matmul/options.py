@@ -158,4 +158,4 @@ def _fp8_product(
 
 def _problem(a: Tensor, b: Tensor) -> Problem:
     *batches, rows, depth = a.max_shape
-    return Problem(math.prod(batches), rows, largest(b.shape[-1]), depth)
+    return Problem(math.prod(batches), rows, largest(b.shape[-1]), depth, is_row_major=tk.placement(b).strides[-1] == 1)

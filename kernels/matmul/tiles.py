@@ -26,22 +26,33 @@ class Tiles(NamedTuple):
     cluster: int = 1
     along: Axis = "rows"  # what its blocks divide. They share the loads of an operand that lacks this axis
 
+    def blocks_along(self, axis: Axis) -> int:
+        return self.cluster if self.along == axis else 1
+
 
 _FOR_WARPGROUPS = [
     Tiles(128, 256, 64, 8, 4),
     Tiles(128, 256, 64, 8, 4, cluster=2),
+    Tiles(256, 128, 64, 8, 4),
     Tiles(192, 192, 64, 12, 3),
     Tiles(128, 224, 64, 8, 4, cluster=2),
+    Tiles(192, 160, 64, 12, 4),
     Tiles(128, 192, 64, 8, 4),
     Tiles(128, 192, 64, 8, 4, cluster=2),
     Tiles(192, 128, 64, 12, 4),
     Tiles(192, 128, 64, 12, 4, cluster=2, along="cols"),
     Tiles(128, 160, 64, 8, 5),
+    Tiles(128, 160, 64, 8, 5, cluster=2),
     Tiles(128, 128, 64, 8, 6),
+    Tiles(128, 96, 64, 8, 6),
+    Tiles(128, 96, 64, 8, 6, cluster=2),
+    Tiles(64, 192, 64, 4, 6),
+    Tiles(128, 64, 64, 8, 6, cluster=2, along="depth"),
     Tiles(64, 128, 64, 4, 8),
-    Tiles(64, 96, 64, 4, 8),
+    Tiles(64, 96, 128, 4, 5),
     Tiles(64, 64, 128, 4, 6, cluster=2, along="depth"),
     Tiles(64, 64, 128, 4, 6),
+    Tiles(64, 32, 128, 4, 8, cluster=2, along="depth"),
     Tiles(64, 32, 128, 4, 8),
 ]
 _FOR_RDNA = [Tiles(256, 128, 64, 8, 1), Tiles(128, 128, 32, 4, 2), Tiles(64, 64, 32, 4, 2)]
@@ -51,21 +62,23 @@ _FOR_FEW_ROWS = [Tiles(16, 64, 128, 4, 8), Tiles(16, 32, 256, 2, 6), Tiles(16, 3
 _FOR_FEW_ROWS_ON_AMD = [Tiles(16, 64, 128, 4, 2), Tiles(16, 32, 128, 2, 2)]
 _LEAST_THIN_COLS, _WIDE = 1024, 8192
 _MOST_PARTS = 16
-# For one weight, since each takes time to compile. Its own gradient has the same shape for any number of tokens.
-_KERNELS, _KERNELS_OF_INPUT_GRADIENT, _KERNELS_OF_WEIGHT_GRADIENT = 5, 3, 2
+_LARGE_TILE = 128 * 256
+_KERNELS = 5  # for one weight's forward, and as many for its two gradients, since each takes time to compile
 _SAMPLED_TOKENS = [round(2 ** (third / 3)) for third in range(18, 45)]
 _STERNNESS = 8  # the power of each sample's slowdown, so that one large loss outweighs several small ones
 _USEFUL = 1.03  # a kernel is considered if it comes this near the best for some sample
 
-# Costs are in the time of one multiply-add on one multiprocessor. They were fitted to 80 products on an H200.
-_LOAD_COST = 32  # of bringing an element of an operand into a block
-_REQUEST_COST, _OFF_SECTOR_COST = 2, 64  # of asking L2 for it, which a cluster does once for all its blocks
-_STEP_COST = 120_000
-_LEAST_LOAD_COST = 109  # L2 gives a multiprocessor about 85 GB/s, which limits small tiles
-_STORE_COST = 192  # of an element of the result
-_CLUSTER_COST, _EXCHANGE_COST = 1_000_000, 2_000_000
-_LAUNCH_COST = 8_000_000  # of the kernel that adds parts
-_PARTIAL_COST = 12  # of each element that it reads
+# Costs are in nanoseconds, on one multiprocessor. They were fitted to 630 products on an H200.
+_LAUNCH_COST = 4070
+_MULTIPLY_COST = 0.00028  # of one multiply-add
+_LOAD_COST = 0.0105  # of bringing an element of an operand into a block, while all blocks load
+_REQUEST_COST, _OFF_SECTOR_COST = 0.0066, 0.022  # of asking L2 for it, which a cluster does once for all its blocks
+_LATENCY = 960  # of a load, which a pipeline spreads over the stages that it is not reading
+_STORE_COST, _EXCHANGE_COST = 0.058, 0.18  # of an element of the result
+_MEMORY_COST = 0.00051  # of an element that the whole GPU moves to or from its memory
+_CLUSTER_COST = 300
+_SUM_COST, _PARTIAL_COST = 2150, 0.001  # of the kernel that adds parts, and of each element that it reads
+_PANEL = 64  # columns. A row-major b whose tile is no multiple of this takes twice the requests
 
 
 class Problem(NamedTuple):
@@ -74,6 +87,7 @@ class Problem(NamedTuple):
     cols: int
     depth: int
     is_off_sectors: bool = False  # whether an operand's rows are, which slows TMA
+    is_row_major: bool = False  # whether b is
 
 
 class Schedule(NamedTuple):
@@ -94,8 +108,8 @@ def schedule_for(target: tk.Target, problem: Problem, tokens: Axis, is_gradient:
     """`tokens` is the axis whose size differs from call to call. Few rows are too rare in training for a kernel."""
     if not is_gradient and (thin := _for_few_rows(target, problem)) is not None:
         return thin
-    of_gradient = _KERNELS_OF_WEIGHT_GRADIENT if tokens == "depth" else _KERNELS_OF_INPUT_GRADIENT
-    kernels = _shortlist(target, _with(problem, tokens, 0), tokens, of_gradient if is_gradient else _KERNELS)
+    most = _kernels_of_gradient(target, problem, tokens) if is_gradient else _KERNELS
+    kernels = _shortlist(target, _with(problem, tokens, 0), tokens, most)
     return min(
         (_best_for(target, problem, *kernel) for kernel in kernels), key=lambda each: cost(target, problem, each)
     )
@@ -123,21 +137,44 @@ def fp8_tiles(target: tk.Target, problem: Problem, *, in_blocks: bool, fast_sums
     return tiles[tiles.index(best) :]
 
 
-def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> int:
+def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> float:
     """Jobs run in waves, one on each multiprocessor, and a wave that is not full takes as long as the others."""
     tile, parts = schedule
-    tall, wide, deep = (tile.cluster if tile.along == axis else 1 for axis in ("rows", "cols", "depth"))
-    tiles = problem.batches * ceildiv(problem.rows, tile.rows * tall) * ceildiv(problem.cols, tile.cols * wide)
-    waves = ceildiv(tiles * parts, target.clusters(tile.cluster))
-    steps = max(ceildiv(problem.depth, tile.depth * parts * deep), 1)
+    batches, rows, cols, depth, *_ = problem
+    tall, wide, deep = map(tile.blocks_along, ("rows", "cols", "depth"))
+    jobs = batches * parts * ceildiv(rows, tile.rows * tall) * ceildiv(cols, tile.cols * wide)
+    waves = max(ceildiv(jobs, target.clusters(tile.cluster)), 1)
+    steps = max(ceildiv(depth, tile.depth * parts * deep), 1)
+    busy = jobs * tile.cluster / (waves * target.multiprocessors)
 
-    area = tile.rows * tile.cols
-    requests = (_OFF_SECTOR_COST if problem.is_off_sectors else _REQUEST_COST) * (tile.rows // wide + tile.cols // tall)
-    step = tile.depth * (area + _LOAD_COST * (tile.rows + tile.cols) + requests) + _STEP_COST
-    step = max(step, _LEAST_LOAD_COST * tile.depth * (tile.rows + tile.cols))
-    job = steps * step + _STORE_COST * area + _EXCHANGE_COST * (deep > 1)
-    adding = _LAUNCH_COST + _PARTIAL_COST * parts * problem.batches * problem.rows * problem.cols if parts > 1 else 0
-    return int(waves * job + adding + _CLUSTER_COST * (tile.cluster > 1))
+    area, results = tile.rows * tile.cols, batches * rows * cols
+    width = 2 if parts > 1 else 1  # of an element of the result, since parts are float32
+    job = steps * _step_cost(problem, tile, busy) + area * (_STORE_COST * width / deep + _EXCHANGE_COST * (deep > 1))
+    moving = _MEMORY_COST * (batches * (rows + cols) * depth + results * parts * width)
+    adding = _SUM_COST + _PARTIAL_COST * parts * results if parts > 1 else 0
+    return _LAUNCH_COST + _overlapped(waves * job, moving) + adding + _CLUSTER_COST * (tile.cluster > 1)
+
+
+def _step_cost(problem: Problem, tile: Tiles, busy: float) -> float:
+    """`busy` is the share of the multiprocessors that have a job."""
+    rows, cols = tile.rows, tile.cols * (2 if problem.is_row_major and tile.cols % _PANEL else 1)
+    requests = rows / tile.blocks_along("cols") + cols / tile.blocks_along("rows")
+    loading = _LOAD_COST * (rows + cols) + (_OFF_SECTOR_COST if problem.is_off_sectors else _REQUEST_COST) * requests
+    multiplying = _MULTIPLY_COST * tile.rows * tile.cols
+    return _overlapped(tile.depth * multiplying, tile.depth * loading * busy, _LATENCY / max(tile.stages - 1, 1))
+
+
+def _overlapped(*times: float) -> float:
+    """The longest, and more where others come near it."""
+    return float(sum(time**4 for time in times) ** 0.25)
+
+
+def _kernels_of_gradient(target: tk.Target, problem: Problem, tokens: Axis) -> int:
+    """The weight's own has one shape for any number of tokens. So one kernel will do, unless long sums must be cut."""
+    weight = _with(problem, tokens, 1)
+    fills_gpu = weight.rows * weight.cols * weight.depth >= target.multiprocessors * _LARGE_TILE
+    of_weight = 1 if fills_gpu else 2
+    return of_weight if tokens == "depth" else _KERNELS - of_weight
 
 
 def _for_few_rows(target: tk.Target, problem: Problem) -> Schedule | None:
@@ -159,10 +196,11 @@ def _best_for(target: tk.Target, problem: Problem, tile: Tiles, is_split: bool) 
 @functools.lru_cache(maxsize=1024)
 def _shortlist(target: tk.Target, problem: Problem, tokens: Axis, most: int) -> tuple[tuple[Tiles, bool], ...]:
     """The few kernels, each a tile and whether the sum is cut, that between them serve any number of tokens best."""
-    kernels = list(itertools.product(_candidates(target), (False, True) if target.overlaps_products else (False,)))
+    splittable = [tile for tile in _candidates(target) if tile.cluster == 1 and tile.cols % _PANEL == 0]
+    kernels = [(tile, False) for tile in _candidates(target)]
+    kernels += [(tile, True) for tile in splittable if target.overlaps_products]
     samples = [_with(problem, tokens, count) for count in _SAMPLED_TOKENS]
-    costs = np.array([[cost(target, x, _best_for(target, x, *kernel)) for x in samples] for kernel in kernels], float)
-    times = costs + _LAUNCH_COST
+    times = np.array([[cost(target, x, _best_for(target, x, *kernel)) for x in samples] for kernel in kernels])
     excess = (times / times.min(axis=0)) ** _STERNNESS
     useful = np.flatnonzero((times < _USEFUL * times.min(axis=0)).any(axis=1))
     choices = np.array(list(itertools.combinations(useful, min(len(useful), most))))

@@ -58,7 +58,8 @@ def plan_product(
     if len(runs) > 2 and min(count(rows), count(cols)) < _SHORTEST_RUN:
         return _grouped(terms, a, b)
     batches = [axis for axis in terms.kept if axis not in rows + cols]
-    problem = Problem(count(batches), count(rows), count(cols), count(terms.summed))
+    is_row_major = b.at.at(dict.fromkeys(b.at.axes, 0) | {cols[-1]: 1}) == b.at.constant + 1
+    problem = Problem(count(batches), count(rows), count(cols), count(terms.summed), is_row_major=is_row_major)
     if problem.batches > _MOST_TINY_MATRICES and problem.rows * problem.cols * problem.depth < _TINY:
         raise Unsupported("it is a product of many tiny matrices")
     schedule = _schedule(terms, (a, b), problem, target, may_split)

@@ -11,7 +11,7 @@ from tinygrad.dtype import DType
 
 from .memory import Fault, Pointer
 from .numbers import Array, elements
-from .nvidia import Mbarrier, address_of, left_operand, mbarrier_at, to_accumulators
+from .nvidia import Mbarrier, address_of, left_operand, mbarrier_arrive_if, mbarrier_at, to_accumulators
 from .strand import Barrier, Ready, RunningBlock, Strand, model
 
 _PRODUCT, _BULK_STORE = "a background product", "a background store"
@@ -21,12 +21,6 @@ _CLUSTER_BARRIER = -1  # among the first block's
 def _swizzled(addresses: Array, width: int) -> Array:
     """Bits 4 to 6 of an address are XORed with bits 7 to 9, or the lowest of them for narrower swizzles."""
     return addresses ^ (addresses >> 7 & width // 16 - 1) << 4 if width else addresses
-
-
-@model
-def elected(strand: Strand) -> Array:
-    strand.require_whole_warps("an election")
-    return strand.threads % strand.block.lanes == 0
 
 
 @model
@@ -120,6 +114,18 @@ def wgmma(
 # ---- the tensor copy engine ----
 
 
+def _elected(strand: Strand, *values: Array) -> list[Array]:
+    """The values in the one lane of each running warp that acts for it."""
+    strand.require_whole_warps("an election")
+    return [value[:: strand.block.lanes] for value in strand.active(*values)]
+
+
+@model
+def mbarrier_expect(strand: Strand, signal: Pointer, size: Array) -> None:
+    is_elected = strand.threads % strand.block.lanes == 0
+    mbarrier_arrive_if(strand, signal, is_elected, int(_elected(strand, size)[0].sum()))
+
+
 def _box(strand: Strand, address: int, number: int, corner: Sequence[int]) -> tuple[Pointer, Array, Array]:
     """The offsets of the box's elements that are inside the tensor, which those are, and all their shared cells."""
     tensor, fields = strand.block.maps[number]
@@ -144,7 +150,7 @@ def _box(strand: Strand, address: int, number: int, corner: Sequence[int]) -> tu
 
 @model
 def tensor_load(strand: Strand, blocks: int, target: Pointer, signal: Pointer, number: Array, *corner: Array) -> None:
-    own, (warp,) = strand.block, strand.active(strand.warp_of)[0]
+    own, (warp,) = strand.block, _elected(strand, strand.warp_of)[0]
     place = [*map(strand.uniform, corner)]
     source, inside, cells = _box(strand, address_of(strand, target, 16), strand.uniform(number), place)
     size = own.shared.get(cells[0]).size
@@ -171,7 +177,7 @@ def _start_write(
 @model
 def tensor_store(strand: Strand, add: bool, source: Pointer, number: Array, *corner: Array) -> None:
     block = strand.block
-    for warp, offset, *coordinates in zip(*strand.active(strand.warp_of, source.offset, *corner), strict=True):
+    for warp, offset, *coordinates in zip(*_elected(strand, strand.warp_of, source.offset, *corner), strict=True):
         if min(coordinates) < 0:
             raise Fault("out of bounds: the copy engine stores at no negative coordinate")
         target, inside, cells = _box(

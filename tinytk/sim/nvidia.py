@@ -129,11 +129,6 @@ def mbarrier_arrive(strand: Strand, pointer: Pointer) -> None:
 
 
 @model
-def mbarrier_expect(strand: Strand, pointer: Pointer, size: Array) -> None:
-    mbarrier_arrive_if(strand, pointer, np.ones(1), int(strand.active(size)[0].sum()))
-
-
-@model
 def mbarrier_wait(strand: Strand, pointer: Pointer, parity: Array) -> Iterator[Ready]:
     barrier, awaited = mbarrier_at(strand, pointer), strand.uniform(parity)
     yield lambda: barrier.phase % 2 != awaited

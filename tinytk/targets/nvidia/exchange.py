@@ -85,7 +85,7 @@ def exchange(code: HopperEmitter, statement: Exchange) -> None:
             yield place, [uops.pointer(tile.buffer, uop(first + i)) for i in range(room.width)]
 
     code.add(ptx.MBARRIER_TRY_WAIT(free, uop(1 - lap.value)))
-    with code.only_if(code.thread == 0):
+    with code.only_if(code.warp == 0):
         code.add(ptx.MBARRIER_EXPECT(full, uop(blocks * sum(room.bytes for room in rooms))))
     for receiver, room, tile in _by_block(code, statement.tiles, rooms):
         with code.only_if(scalar(room.senders == code.computing_threads) | room.sends(code.thread)):

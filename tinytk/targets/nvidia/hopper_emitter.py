@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tinygrad import UOp, dtypes
+from tinygrad import UOp
 from tinygrad.uop.ops import Ops
 
 from ...ir.planned import Loading
 from ...ir.program import Program
 from ...ir.record import Record, group_index
-from ...ir.scalar import Scalar, uop
+from ...ir.scalar import uop
 from ...ir.statements import PassTurn, TakeTurn, walk
 from ...ir.variables import ANY_MEMBER, block_index
 from ...lowering.emitter import ANY_THREAD, Held, Memory, Rules
@@ -64,10 +63,6 @@ class HopperEmitter(NvidiaEmitter):
             self._maps.append(description)
             self.read_by_host |= description.numbers
         return uop(self._maps.index(description))
-
-    def in_one_lane(self) -> contextlib.AbstractContextManager[None]:
-        """The same lane every time. Under any other condition, ptxas wraps each TMA instruction in a loop over lanes."""
-        return self.only_if(Scalar(ptx.ELECTED(dtype=dtypes.bool)))
 
     def arrive_in_every_block(self, mbarrier: UOp) -> None:
         """Once for this warp, at that place in each block of the cluster."""

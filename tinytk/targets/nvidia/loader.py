@@ -1,6 +1,6 @@
 """Hopper's loading warps. They run the kernel's loops too, and fill each slot once every other warp has released it.
 
-One thread drives the copy engine. Where that cannot take a tile, the whole warpgroup copies it.
+One warp drives the copy engine. Where that cannot take a tile, the whole warpgroup copies it.
 """
 
 from __future__ import annotations
@@ -123,8 +123,7 @@ def fill(code: HopperEmitter, statement: Fill) -> None:
     thread = assume(ANY_THREAD - code.computing_threads, 0, GROUP - 1)
     wait = ptx.MBARRIER_TRY_WAIT(code.mbarrier((queue, "free"), stage), uop(1 - lap))
     if known(_usable(found)):
-        is_first_warp = scalar(True) if _only_by_engine(code.record) else code.any_warp == code.record.warps
-        with code.only_if(is_first_warp), code.in_one_lane():
+        with code.only_if(scalar(True) if _only_by_engine(code.record) else code.any_warp == code.record.warps):
             code.add(wait)
             _start_engine(code, queue, stage, found)
     else:
@@ -135,12 +134,12 @@ def fill(code: HopperEmitter, statement: Fill) -> None:
 
 
 def _fill_either_way(code: HopperEmitter, queue: Queue, stage: Scalar, found: list[Boxes], thread: Scalar) -> None:
-    """Starting a box takes a thread a while, so the warps share those of a tile that has many parts, such as pages."""
+    """Starting a box takes a warp a while, so the warps share those of a tile that has many parts, such as pages."""
     usable = code.let(_usable(found), "usable")
     warps = GROUP // code.target.lanes if len(found) > len(queue.slots) else 1
     starters = min(warps, len(found))
     for warp in range(starters):
-        with code.only_if(usable & (code.any_warp == code.record.warps + warp)), code.in_one_lane():
+        with code.only_if(usable & (code.any_warp == code.record.warps + warp)):
             _start_engine(code, queue, stage, found, slice(warp, None, warps))
     with code.only_if(~usable):
         for target, source in streams.copies(code, queue, stage):

@@ -21,6 +21,14 @@ def _asm(
     return Instruction(name, f'asm volatile("{ptx}" : {", ".join(outputs)} : {", ".join(inputs)} : "memory");', params)
 
 
+def _by_one_lane(name: str, ptx: str, inputs: Sequence[str] = (), params: tuple[object, ...] = ()) -> Instruction:
+    """The whole warp must reach it, and the same lane always acts. It needs Hopper.
+
+    Under any other condition ptxas wraps a TMA instruction in a loop over the lanes, and a branch costs registers.
+    """
+    return _asm(name, f"{{ .reg .pred p; elect.sync _|p, 0xffffffff; @p {ptx} }}", inputs, params=params)
+
+
 def _shared(operand: int) -> str:
     return f'"r"(shared_address(${operand}))'
 
@@ -41,7 +49,6 @@ def _registers(constraint: str, operand: int, offsets: Sequence[int]) -> list[st
 
 UNIFORM = Instruction("first_lane", "__shfl_sync(~0u, $0, 0)")
 SHUFFLE = Instruction("shuffle_xor", "__shfl_xor_sync(~0u, $0, $1)")
-ELECTED = Instruction("elected", "elected()")  # from Hopper on
 COMMON_OFFSET = Instruction("common_offset", "$0")  # marks the run-time term of an address, for the renderer
 SHARED_ADDRESS = Instruction("shared_address", "((int)shared_address($0))")
 
@@ -79,7 +86,9 @@ MBARRIER_ARRIVE_IF = _asm(
     "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }",
     [_shared(0), '"r"($1)'],
 )
-MBARRIER_EXPECT = _asm("mbarrier_expect", "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", [_shared(0), '"r"($1)'])
+MBARRIER_EXPECT = _by_one_lane(
+    "mbarrier_expect", "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;", [_shared(0), '"r"($1)']
+)
 
 
 def _mbarrier_wait(verb: str) -> Instruction:
@@ -185,7 +194,7 @@ def set_registers(verb: str, count: int) -> Instruction:
 # ---- the tensor copy engine ----
 
 PREFETCH_MAP = _asm("hint", "prefetch.tensormap [%0];", ['"l"(maps.each[$0])'])
-BULK_COMMIT = _asm("bulk_commit", "cp.async.bulk.commit_group;")
+BULK_COMMIT = _by_one_lane("bulk_commit", "cp.async.bulk.commit_group;")
 
 
 def bulk_wait(reads_only: bool) -> Instruction:
@@ -194,7 +203,7 @@ def bulk_wait(reads_only: bool) -> Instruction:
 
 def tensor_load(rank: int, in_cluster: bool) -> Instruction:
     """Compilers before CUDA 12.8 know only the cluster's form, and sm_120 has no instruction for that."""
-    return _asm(
+    return _by_one_lane(
         "tensor_load",
         f"cp.async.bulk.tensor.{rank}d.shared::{'cluster' if in_cluster else 'cta'}.global"
         ".mbarrier::complete_tx::bytes "
@@ -206,7 +215,7 @@ def tensor_load(rank: int, in_cluster: bool) -> Instruction:
 
 def tensor_multicast(rank: int, blocks: int) -> Instruction:
     """Loads to the same place, and signals the same mbarrier, in each block of the cluster."""
-    return _asm(
+    return _by_one_lane(
         "tensor_load",
         f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
         f"[%0], [%2, {_list(3, rank)}], [%1], %{3 + rank};",
@@ -221,7 +230,7 @@ def tensor_store(rank: int, add: bool) -> Instruction:
         if add
         else f"cp.async.bulk.tensor.{rank}d.global.shared::cta"
     )
-    return _asm(
+    return _by_one_lane(
         "tensor_store",
         f"{verb}.bulk_group [%1, {_list(2, rank)}], [%0];",
         [_shared(0), '"l"(maps.each[$1])', *_ints(2, rank)],

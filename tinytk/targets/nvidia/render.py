@@ -22,11 +22,6 @@ FUNCTION int at_least_zero(int x) { int s; asm("shr.s32 %0, %1, 31;" : "=r"(s) :
 FUNCTION u32 shared_address(const void* p) { return (u32)__cvta_generic_to_shared(p); }
 FUNCTION u8* opaque(u8* p) { u32 x = shared_address(p); asm("" : "+r"(x)); return (u8*)__cvta_shared_to_generic(x); }
 FUNCTION u32 and_or(u32 a, u32 b, u32 c) { asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(a) : "r"(b), "r"(c)); return a; }
-FUNCTION bool elected() {
-  u32 x;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(x));
-  return x;
-}
 template <int count> struct __align__(64) TensorMaps { u8 each[count][128]; };
 template <class To, class From> FUNCTION To bit_cast(From x) { union { From f; To t; } u; u.f = x; return u.t; }
 """

@@ -151,7 +151,7 @@ def _store_part(code: HopperEmitter, store: StagedStore, found: Boxes, staged: S
     instruction, tensor_map = ptx.tensor_store(len(found.axes), bool(store.atomic)), code.tensor_map(found.map)
     rows = store.target.matrix[0]
     exists = rows.start + row >= rows.low if _skips_parts(store.target) else scalar(True)
-    with code.only_if(exists), code.in_one_lane():
+    with code.only_if(exists):
         for _, across in found.corners(staged.shape):
             code.add(instruction(code.pointer(staged, 0, across), tensor_map, *found.coordinates(row, col + across)))
         code.add(ptx.BULK_COMMIT())
