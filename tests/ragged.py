@@ -41,6 +41,6 @@ for op in sys.argv[1:] or FOLDERS:
         x = tensor(-np.ones((1, 4100, 1000)), BF16)
         assert np.isfinite(array(kernels.hgrn(x, x)[0].sum().gradient(x)[0])).all()
     if op == "matmul":  # clusters that share loads, and that divide the sum
-        for rows, depth, cols in (2100, 72, 2008), (4000, 2048, 64):
+        for rows, depth, cols in (2100, 520, 2008), (2000, 4096, 64):
             assert (array(kernels.matmul(tensor(np.ones((rows, depth)), BF16), tensor(np.ones((depth, cols)), BF16))) == depth).all()
     print(op, "ran", flush=True)

@@ -109,8 +109,8 @@ def test_the_work_after_a_product_shares_its_kernel(target):
 
 
 def test_a_long_sum_is_split_and_an_unaligned_operand_is_copied():
-    with Context(DEV="CPU"), tk.use_target("sim:sm_90"):
-        switch = same_with_it_on(lambda: [tensor(randn(8192, 33), F16).T.matmul(tensor(randn(8192, 32), F16), dtype=dtypes.float32)])
+    with Context(DEV="CPU"), tk.use_target("sim:sm_90"):  # three parts fill its three multiprocessors, which a cluster of two does not
+        switch = same_with_it_on(lambda: [tensor(randn(24576, 33), F16).T.matmul(tensor(randn(24576, 32), F16), dtype=dtypes.float32)])
     assert [taken(switch, kind) for kind in ("products", "reductions", "elementwise")] == [1, 1, 1]
 
 

@@ -206,6 +206,7 @@ def test_a_layout_that_looks_swapped_warns(cpu):
 @pytest.mark.parametrize("key_heads, keys, dim, group, is_triangular, splits", [
     (12, 2500, 128, 7, True, 7), (32, 1500, 128, 8, True, 2), (32, 2048, 128, 4, True, 1), (8, 8192, 128, 7, True, 1),
     (16, 3000, 64, 7, True, 1), (12, 2500, 128, 7, False, 1), (8, 2047, 128, 4, True, 2),
+    (1024, 128, 128, 7, True, 1), (64, 1024, 128, 71, True, 1), (1, 1024, 128, 71, True, 71), (1, 1024, 128, 0, True, 1),
 ])
 def test_backward_divides_a_group_to_fill_the_gpu_or_to_keep_the_cache(key_heads, keys, dim, group, is_triangular, splits):
     with Context(DEV="NULL"), tk.use_target("sm_90"):

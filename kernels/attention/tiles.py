@@ -36,7 +36,8 @@ _THREE_GROUPS = Tiles(192, 128, 12, 2, held_stages=2, skewed=True)
 _FOUR_GROUPS = Tiles(256, 64, 16, 3, held_stages=2, skewed=True)
 _STEP_COSTS = {PAIRED: 1.13, _THREE_GROUPS: 1.44, _FOUR_GROUPS: 1.07}  # microseconds on an H200
 _JOB_COST = 1.15
-_FEW_HEADS, _JOBS_FOR_A_HEAD = 5, 4  # where keeping the cache starts to repay summing the parts
+# Where keeping the cache repays summing the parts, each of which takes a float32 dk and dv.
+_FEW_HEADS, _JOBS_FOR_A_HEAD, _LEAST_DRIFTING_BLOCKS, _MOST_SPLITS = 5, 4, 8, 8
 _SHORT_SWEEP = 512  # queries
 _LONG_TRIANGLE = 2048  # queries. With fewer, a tall tile's steps on the diagonal cost more than it gains
 
@@ -132,14 +133,14 @@ def group_splits(target: tk.Target, key_heads: int, keys: int, dim: int, group: 
     """
     blocks = ceildiv(keys, 128)
     wanted = target.multiprocessors * (1.8 if is_triangular else 0.9) if target.is_gpu else 0
-    drifts = target.overlaps_products and is_triangular and dim > 64
+    filling = [splits for splits in range(1, group) if group % splits == 0 and key_heads * blocks * splits >= wanted]
+    filling.append(max(group, 1))
+    drifts = target.overlaps_products and is_triangular and dim > 64 and blocks >= _LEAST_DRIFTING_BLOCKS
 
-    def suits(splits: int) -> bool:
-        heads = group // splits
-        loses_cache = drifts and heads > _FEW_HEADS and blocks <= _JOBS_FOR_A_HEAD * heads
-        return group % splits == 0 and key_heads * blocks * splits >= wanted and not loses_cache
+    def keeps_cache(heads: int) -> bool:
+        return not drifts or heads <= _FEW_HEADS or blocks > _JOBS_FOR_A_HEAD * heads
 
-    return next(filter(suits, range(1, group)), max(group, 1))
+    return next((splits for splits in filling if splits <= _MOST_SPLITS and keeps_cache(group // splits)), filling[0])
 
 
 class WideTiles(NamedTuple):

@@ -75,7 +75,7 @@ def finished_product(
 
     for batch, *job in bands.work(*batches):
         rows, cols = bands.own_part(*job)
-        loaded, rows = (rows, rows) if form.is_in_blocks else bands.moved_inside(rows)  # to stay in one block
+        loaded, rows = (rows, rows) if form.is_in_blocks else bands.moved_inside(rows)  # to keep to one scale
 
         def operands(step: tk.Scalar) -> tuple[tk.Global, tk.Global]:
             left, right = a[*batch, loaded, along[step]], b[*batch, along[step], cols]

@@ -26,7 +26,7 @@ def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType, tokens: Axis, 
     sizes = (math.prod(batches), rows, cols, a.shape[-1], math.prod(a.shape[:-2]) if sums_batch else 1)
     longest = max((largest(size) for size in sizes if isinstance(size, UOp)), default=0)
     off_sectors = target.overlaps_products and (is_off_sectors(a) or is_off_sectors(b))
-    row_major = target.overlaps_products and tk.placement(b).strides[-1] == 1
+    row_major = is_row_major(b)
 
     def up_to(limit: int) -> Problem:
         count, m, n, *summed = (min(largest(size), limit) if isinstance(size, UOp) else size for size in sizes)
@@ -45,6 +45,10 @@ def launch(result: tk.Output, a: Tensor, b: Tensor, dtype: DType, tokens: Axis, 
     short_shape = (*batches, *(size.minimum(limit) if isinstance(size, UOp) else size for size in (rows, cols)))
     c = _run(for_long, result, result.shape, a, b, dtype, wanted=1 - is_short)
     return _run(for_short, tk.InPlace(c), short_shape, a, b, dtype, wanted=is_short)
+
+
+def is_row_major(x: Tensor) -> bool:
+    return tk.placement(x).strides[-1] == 1
 
 
 def _run(

@@ -16,6 +16,7 @@ from ..closed import gradient_outputs
 from ..sizes import Size, ceildiv, largest
 from .fp8 import BLOCK, Scaled, Scaling, Sharing, along_depth, quantized, sharing_for
 from .fused import Extras, Form, Results, epilogue_backward, finished_product
+from .launches import is_row_major
 from .products import loadable_operands, multiply, product_gradients, transposed
 from .tiles import Problem, fallbacks, fp8_tiles, schedule_for
 
@@ -158,4 +159,4 @@ def _fp8_product(
 
 def _problem(a: Tensor, b: Tensor) -> Problem:
     *batches, rows, depth = a.max_shape
-    return Problem(math.prod(batches), rows, largest(b.shape[-1]), depth, is_row_major=tk.placement(b).strides[-1] == 1)
+    return Problem(math.prod(batches), rows, largest(b.shape[-1]), depth, is_row_major=is_row_major(b))

@@ -13,7 +13,7 @@ from .tiles import Tiles
 _BAND_ROWS = 8  # of tiles; a band has up to twice as many
 _MOST_JOBS = 2**30  # of any launch
 _STRIP = 32  # columns
-_STORED_ROWS = 16  # that a warp stores together
+_STORED_ROWS = 16  # that TMA stores for a warp at once. A tile that moves by any other number cannot use it
 
 
 class Bands:
@@ -44,11 +44,12 @@ class Bands:
     def moved_inside(self, rows: tk.Span) -> tuple[tk.Span, tk.Span]:
         """The rows of a tile to load, and to store.
 
-        TMA is slow to fill rows past the end with zeros. So the last tile moves up, and stores only what is its own.
+        TMA is slow to fill rows past the end with zeros. So the last tile moves up until it overhangs by under
+        `_STORED_ROWS`, and stores only the rows that are its own.
         """
         m, size = self._rows, rows.size
-        never_overhangs = isinstance(m, int) and self._down.count * self._down.size - m < _STORED_ROWS
-        if not self._ker.target.overlaps_products or never_overhangs:
+        fits = isinstance(m, int) and self._down.count * self._down.size - m < _STORED_ROWS
+        if not self._ker.target.overlaps_products or fits:
             return rows, rows
         start = self._ker.let(tk.minimum(rows.start, at_least(ceildiv(m, _STORED_ROWS) * _STORED_ROWS - size, 0)))
         return tk.Span(start, size), tk.Span(start, size, low=rows.start)

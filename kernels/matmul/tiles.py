@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 from tinygrad.helpers import ceildiv
@@ -66,6 +67,7 @@ _LARGE_TILE = 128 * 256
 _KERNELS = 5  # for one weight's forward, and as many for its two gradients, since each takes time to compile
 _SAMPLED_TOKENS = [round(2 ** (third / 3)) for third in range(18, 45)]
 _STERNNESS = 8  # the power of each sample's slowdown, so that one large loss outweighs several small ones
+_WEIGHT = 0.5  # the power of each sample's time, so that a loss counts for more in a long product
 _USEFUL = 1.03  # a kernel is considered if it comes this near the best for some sample
 
 # Costs are in nanoseconds, on one multiprocessor. They were fitted to 630 products on an H200.
@@ -96,7 +98,7 @@ class Schedule(NamedTuple):
 
 
 def fallbacks(target: tk.Target, tile: Tiles) -> list[Tiles]:
-    """For `ker.choose`: `tile`, and then the smaller ones."""
+    """For `ker.choose`: `tile`, and then those that are no larger."""
     thin = _thin_candidates(target)
     candidates = [*thin, _candidates(target)[-1]] if tile in thin else _candidates(target)
     smaller = candidates[candidates.index(tile) + 1 :]
@@ -141,7 +143,7 @@ def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> float:
     """Jobs run in waves, one on each multiprocessor, and a wave that is not full takes as long as the others."""
     tile, parts = schedule
     batches, rows, cols, depth, *_ = problem
-    tall, wide, deep = map(tile.blocks_along, ("rows", "cols", "depth"))
+    tall, wide, deep = map(tile.blocks_along, get_args(Axis))
     jobs = batches * parts * ceildiv(rows, tile.rows * tall) * ceildiv(cols, tile.cols * wide)
     waves = max(ceildiv(jobs, target.clusters(tile.cluster)), 1)
     steps = max(ceildiv(depth, tile.depth * parts * deep), 1)
@@ -171,9 +173,8 @@ def _overlapped(*times: float) -> float:
 
 def _kernels_of_gradient(target: tk.Target, problem: Problem, tokens: Axis) -> int:
     """The weight's own has one shape for any number of tokens. So one kernel will do, unless long sums must be cut."""
-    weight = _with(problem, tokens, 1)
-    fills_gpu = weight.rows * weight.cols * weight.depth >= target.multiprocessors * _LARGE_TILE
-    of_weight = 1 if fills_gpu else 2
+    weight_size = math.prod(getattr(problem, axis) for axis in get_args(Axis) if axis != tokens)
+    of_weight = 1 if weight_size >= target.multiprocessors * _LARGE_TILE else 2
     return of_weight if tokens == "depth" else _KERNELS - of_weight
 
 
@@ -201,8 +202,9 @@ def _shortlist(target: tk.Target, problem: Problem, tokens: Axis, most: int) -> 
     kernels += [(tile, True) for tile in splittable if target.overlaps_products]
     samples = [_with(problem, tokens, count) for count in _SAMPLED_TOKENS]
     times = np.array([[cost(target, x, _best_for(target, x, *kernel)) for x in samples] for kernel in kernels])
-    excess = (times / times.min(axis=0)) ** _STERNNESS
-    useful = np.flatnonzero((times < _USEFUL * times.min(axis=0)).any(axis=1))
+    least = times.min(axis=0)
+    excess = (times / least) ** _STERNNESS * least**_WEIGHT
+    useful = np.flatnonzero((times < _USEFUL * least).any(axis=1))
     choices = np.array(list(itertools.combinations(useful, min(len(useful), most))))
     return tuple(kernels[index] for index in choices[excess[choices].min(axis=1).sum(axis=1).argmin()])
 

@@ -123,8 +123,8 @@ def equal_share(whole: Any, index: Scalar, count: int, takers: str) -> Any:
     start, size = (whole.start, whole.size) if isinstance(whole, Span) else (0, whole.shape[0])
     if static_size(size, "the number of rows to divide") % count:
         raise KernelError(f"{size} rows do not divide among {count} {takers}")
-    mine = Span(index * (size // count) + start, size // count)
-    return Span(mine.start, mine.size, low=whole.low) if isinstance(whole, Span) else whole[mine]
+    mine = Span(index * (size // count) + start, size // count, low=whole.low if isinstance(whole, Span) else None)
+    return mine if isinstance(whole, Span) else whole[mine]
 
 
 def _run(wide: bool | int) -> int:

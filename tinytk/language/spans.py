@@ -23,7 +23,7 @@ def static_size(size: object, what: str) -> int:
 class Span(Run):
     """`size` consecutive indices from `start`. It may overhang the tensor that it indexes.
 
-    With a `low`, a tensor's indices below that count as overhanging too.
+    The indices below `low`, which is counted as `start` is, overhang too.
     """
 
     start: Int
