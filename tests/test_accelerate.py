@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from tinygrad import Context, GlobalCounters, Tensor, TinyJit, UOp, Variable, dt
 from tinygrad.uop.ops import Ops
 
 import tinytk as tk
-from tinytk.rewrite import algebra, assembly, reuse
+from tinytk.rewrite import algebra, assembly, products, reuse
 from tinytk.rewrite.templates import elements
 
 from .random_graphs import Program
@@ -108,9 +109,11 @@ def test_the_work_after_a_product_shares_its_kernel(target):
     assert taken(same_with_it_on(program, limit=1e-2)) == 1
 
 
-def test_a_long_sum_is_split_and_an_unaligned_operand_is_copied():
-    with Context(DEV="CPU"), tk.use_target("sim:sm_90"):  # three parts fill its three multiprocessors, which a cluster of two does not
-        switch = same_with_it_on(lambda: [tensor(randn(24576, 33), F16).T.matmul(tensor(randn(24576, 32), F16), dtype=dtypes.float32)])
+def test_a_long_sum_is_split_and_an_unaligned_operand_is_copied(monkeypatch):
+    on_whole_gpu = products.best_schedule  # the simulator's three multiprocessors are as well filled by a cluster
+    monkeypatch.setattr(products, "best_schedule", lambda target, *rest: on_whole_gpu(replace(target, multiprocessors=132), *rest))
+    with Context(DEV="CPU"), tk.use_target("sim:sm_90"):
+        switch = same_with_it_on(lambda: [tensor(randn(8192, 33), F16).T.matmul(tensor(randn(8192, 32), F16), dtype=dtypes.float32)])
     assert [taken(switch, kind) for kind in ("products", "reductions", "elementwise")] == [1, 1, 1]
 
 

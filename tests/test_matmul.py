@@ -24,7 +24,9 @@ def test_other_tiles(main_target, a, b):
 
 
 @pytest.mark.parametrize("a, b, copies", [((40, 3000), (3000, 24), 0), ((2, 70, 4097), (2, 4097, 30), 2)], ids=str)
-def test_a_long_sum_into_a_small_result_is_made_in_parts(main_target, a, b, copies):
+def test_a_long_sum_into_a_small_result_is_made_in_parts(main_target, monkeypatch, a, b, copies):
+    if main_target.overlaps_products:
+        monkeypatch.setattr(launches, "schedule_for", lambda *_: tiles.Schedule(tiles.Tiles(64, 64, 128, 4, 6), 5))
     check_op(matmul, reference.matmul, {"a": randn(*a), "b": randn(*b)})
     ran = kernels_run(matmul(tensor(randn(*a), BF16), tensor(randn(*b), BF16)))
     repacks = ["tk_repack"] * copies if main_target.is_gpu else []
@@ -65,6 +67,11 @@ def hopper():
 def test_a_large_product_takes_no_tile_that_waits_for_l2():
     tile, _ = tiles.schedule_for(hopper(), tiles.Problem(1, 1554, 896, 4864), "rows", True)
     assert tile.rows * tile.cols > 64 * 64
+
+
+def test_a_small_weights_gradient_is_split_only_over_many_tokens():
+    parts = [tiles.schedule_for(hopper(), tiles.Problem(1, 768, 768, tokens), "depth", True).parts for tokens in (256, 16384)]
+    assert parts[0] == 1 < parts[1]
 
 
 def test_a_row_major_weight_avoids_tiles_that_need_narrow_boxes():
