@@ -74,6 +74,13 @@ def test_a_small_weights_gradient_is_split_only_over_many_tokens():
     assert parts[0] == 1 < parts[1]
 
 
+@pytest.mark.parametrize("name", ["sm_80", "sm_90", "gfx942", "gfx950", "gfx1100"])
+def test_a_small_result_takes_a_small_tile_and_a_large_one_a_large(name):
+    with Context(DEV="NULL"), tk.use_target(name):
+        small, large = (tiles.best_schedule(tk.target_for(None), tiles.Problem(1, size, size, 1024), [1]).tile for size in (256, 8192))
+    assert small.rows * small.cols <= 64 * 64 and large.rows * large.cols >= 128 * 128
+
+
 def test_a_row_major_weight_avoids_tiles_that_need_narrow_boxes():
     problem = tiles.Problem(1, 640, 4096, 12288)
     by_layout = [tiles.best_schedule(hopper(), problem._replace(is_row_major=flag), [1]).tile for flag in (False, True)]

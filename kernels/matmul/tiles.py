@@ -63,7 +63,7 @@ _FOR_FEW_ROWS = [Tiles(16, 64, 128, 4, 8), Tiles(16, 32, 256, 2, 6), Tiles(16, 3
 _FOR_FEW_ROWS_ON_AMD = [Tiles(16, 64, 128, 4, 2), Tiles(16, 32, 128, 2, 2)]
 _LEAST_THIN_COLS, _WIDE = 1024, 8192
 _MOST_PARTS = 16
-_LARGE_TILE = 128 * 256
+_LARGE_TILE = 128 * 256  # elements
 _KERNELS = 5  # for one weight's forward, and as many for its two gradients, since each takes time to compile
 _SAMPLED_TOKENS = [round(2 ** (third / 3)) for third in range(18, 45)]
 _STERNNESS = 8  # the power of each sample's slowdown, so that one large loss outweighs several small ones
@@ -151,19 +151,22 @@ def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> float:
 
     area, results = tile.rows * tile.cols, batches * rows * cols
     width = 2 if parts > 1 else 1  # of an element of the result, since parts are float32
-    job = steps * _step_cost(problem, tile, busy) + area * (_STORE_COST * width / deep + _EXCHANGE_COST * (deep > 1))
+    job = steps * _step_cost(target, problem, tile, busy) + area * (
+        _STORE_COST * width / deep + _EXCHANGE_COST * (deep > 1)
+    )
     moving = _MEMORY_COST * (batches * (rows + cols) * depth + results * parts * width)
     adding = _SUM_COST + _PARTIAL_COST * parts * results if parts > 1 else 0
     return _LAUNCH_COST + _overlapped(waves * job, moving) + adding + _CLUSTER_COST * (tile.cluster > 1)
 
 
-def _step_cost(problem: Problem, tile: Tiles, busy: float) -> float:
+def _step_cost(target: tk.Target, problem: Problem, tile: Tiles, busy: float) -> float:
     """`busy` is the share of the multiprocessors that have a job."""
     rows, cols = tile.rows, tile.cols * (2 if problem.is_row_major and tile.cols % _PANEL else 1)
     requests = rows / tile.blocks_along("cols") + cols / tile.blocks_along("rows")
     loading = _LOAD_COST * (rows + cols) + (_OFF_SECTOR_COST if problem.is_off_sectors else _REQUEST_COST) * requests
     multiplying = _MULTIPLY_COST * tile.rows * tile.cols
-    return _overlapped(tile.depth * multiplying, tile.depth * loading * busy, _LATENCY / max(tile.stages - 1, 1))
+    waiting = _LATENCY / (tile.stages - 1) if target.overlaps_products else 0  # elsewhere, other blocks run meanwhile
+    return _overlapped(tile.depth * multiplying, tile.depth * loading * busy, waiting)
 
 
 def _overlapped(*times: float) -> float:

@@ -15,6 +15,7 @@ from ..ir.tiles import Shape, SharedBuffer, SharedWindow
 from .global_memory import Global
 from .memory import MemoryTile, slice_bounds
 from .recorder import ScopeSize, current
+from .slices import check_indexes_tiles
 from .spans import Span
 
 
@@ -95,7 +96,7 @@ class SharedTile(MemoryTile):
             key = Span(index(key), 1)
         if not isinstance(key, Span):
             raise KernelError(f"a shared tile is indexed by integers, spans, or slices of a static length, not {key!r}")
-        key.check_whole()
+        check_indexes_tiles(key)
         if known((scalar(key.start) < 0) | (key.stop > size)):
             raise KernelError(f"this part lies outside {self!r}")
         return key

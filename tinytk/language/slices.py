@@ -18,9 +18,10 @@ class Run:
     size: int
     low: int | Scalar | None
 
-    def check_whole(self) -> None:
-        if self.low is not None:
-            raise KernelError("a Span with a `low` indexes global memory only, since a tile has nothing to overhang")
+
+def check_indexes_tiles(key: Run) -> None:
+    if key.low is not None:
+        raise KernelError("a Span with a `low` indexes global memory only, since a tile has nothing to overhang")
 
 
 def by_axis(key: object) -> tuple[object, object]:
@@ -46,7 +47,7 @@ def take(tile: Registers, cuts: tuple[Cut, Cut]) -> Registers:
 
 def cut_of(key: object, size: int) -> Cut:
     if isinstance(key, Run):
-        key.check_whole()
+        check_indexes_tiles(key)
         return Cut(integer(key.start), 1, key.size)
     if isinstance(key, slice):
         return _of_slice(key, size)
