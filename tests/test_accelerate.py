@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from tinygrad import Context, GlobalCounters, Tensor, TinyJit, UOp, Variable, dtypes, function, nn, schedule
+from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops
 
 import tinytk as tk
@@ -371,6 +372,18 @@ def test_chunks_of_a_prompt_reach_a_jit(main_target, monkeypatch, rows, make):
             found = total(prompt[:, start : start + length].contiguous(), start)
             assert turn < 2 or (len(schedules) == before) == (rows == 1 and make is not np.array)
             assert found.tolist() == (values[:, first : first + count] ** 2).sum(1).tolist() and prompt.tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("size", [3, 2000])
+def test_a_result_is_fed_back_and_read_without_a_schedule(main_target, monkeypatch, size):
+    compiled, compile_linear = [], realize.compile_linear
+    monkeypatch.setattr(realize, "compile_linear", lambda linear, **options: compiled.append(linear) or compile_linear(linear, **options))
+    step, want = TinyJit(lambda x: (x.flip(0) * 2 + 1).contiguous()), np.arange(size, dtype=np.int32)
+    with tk.accelerate():
+        x = Tensor(want).realize()
+        for turn in range(6):
+            before, x, want = len(compiled), step(x), want[::-1] * 2 + 1
+            assert x.tolist() == want.tolist() and (turn < 2 or len(compiled) == before)
 
 
 def test_a_copy_inside_a_jit_is_replayed(main_target):

@@ -1,26 +1,32 @@
-"""Shortens what the host does before a TinyJit's replay starts, since the GPU idles meanwhile."""
+"""Shortens what the host does around a TinyJit's replay, since a small model's GPU idles meanwhile."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import struct
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
 from tinygrad import Tensor, UOp, dtypes
+from tinygrad.device import Buffer
 from tinygrad.dtype import DType
 from tinygrad.engine import jit, realize
+from tinygrad.helpers import PROFILE
 from tinygrad.uop.ops import Ops
 
 from .scheduling import is_rewriting
 
 _tinygrads_inputs, _tinygrads_copy = jit._prepare_jit_inputs, jit._copy_input
 _tinygrads_simplify, _tinygrads_from_list = UOp.simplify, UOp._frompy
+_tinygrads_read = Buffer.as_memoryview
 _simplified = functools.lru_cache(maxsize=512)(_tinygrads_simplify)
 _MOST_FORMS = 256
+_MOST_SPARE_BYTES = 4096
 _SIZES = (dtypes.weakint, dtypes.int32, dtypes.bool)
 _descriptions: dict[Hashable, tuple[Any, Any]] = {}  # tinygrad's names for a call's Tensors, and their views
+_spares: weakref.WeakKeyDictionary[UOp, UOp] = weakref.WeakKeyDictionary()  # where each small input was last copied
 
 
 def _form(argument: object) -> Hashable | None:
@@ -52,9 +58,21 @@ def _copy(u: UOp) -> UOp:
     """Of the last token, which the replay overwrites with the next. tinygrad would compile a schedule for it."""
     if not is_rewriting():
         return _tinygrads_copy(u)
-    copy = UOp.new_buffer(u.device, u.max_numel(), u.dtype)
+    if (copy := _spares.get(u)) is None:
+        copy = UOp.new_buffer(u.device, u.max_numel(), u.dtype)
+        if u.max_numel() * u.dtype.itemsize <= _MOST_SPARE_BYTES and isinstance(u.device, str):
+            _spares[u] = copy
     realize.exec_copy(realize.ExecContext(), UOp(Ops.CALL, src=(u, copy, u)), u)
     return copy
+
+
+def _read(buffer: Buffer, allow_zero_copy: bool = False, force_zero_copy: bool = False, no_sync: bool = False) -> Any:
+    """Such as the next token. tinygrad would build and compile a schedule for the one copy."""
+    if not is_rewriting() or allow_zero_copy or force_zero_copy or PROFILE or not buffer.is_initialized():
+        return _tinygrads_read(buffer, allow_zero_copy, force_zero_copy, no_sync)
+    contents = memoryview(bytearray(buffer.nbytes))
+    buffer.allocator._copyout(contents, buffer._buf)
+    return contents
 
 
 def _simplify(u: UOp, tracked: bool = False) -> UOp:
@@ -74,4 +92,5 @@ def _from_list(values: Any, dtype: DType, device: Any = None) -> UOp:
 
 
 jit._prepare_jit_inputs, jit._copy_input = _inputs, _copy
+Buffer.as_memoryview = _read  # type: ignore[method-assign, assignment]
 UOp.simplify, UOp._frompy = _simplify, staticmethod(_from_list)  # type: ignore[method-assign, assignment]

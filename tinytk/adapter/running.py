@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -43,6 +44,12 @@ def _values_for(info: ProgramInfo, given: Values) -> Values | None:
     if isinstance(info, Launch):
         return info.derived(given)
     return None if any(isinstance(x, UOp) and sym_infer(x, given) == 0 for x in info.global_size) else {}
+
+
+@functools.lru_cache(maxsize=64)
+def _latest_values(program: UOp, given: tuple[tuple[str, int], ...]) -> Values | None:
+    """A replay is several graphs, and a model's layers put the same launches in each."""
+    return _values_for(program.arg, dict(given))
 
 
 class _Graph:
@@ -90,7 +97,8 @@ def _run_kernel(ctx: realize.ExecContext, call: UOp, ast: UOp) -> list[float | N
 def _run_graph(ctx: realize.ExecContext, call: UOp, ast: UOp) -> list[float | None] | None:
     if ast not in _graphs:
         _graphs[ast] = _Graph(ast, ctx.input_uops)
-    if not (needed := {program: _values_for(program.arg, ctx.var_vals) for program in _graphs[ast].watched}):
+    given = tuple(ctx.var_vals.items())
+    if not (needed := {program: _latest_values(program, given) for program in _graphs[ast].watched}):
         return None
     idle = frozenset(program for program, values in needed.items() if values is None)
     graph = _graphs[ast].without(ast, idle, ctx.input_uops)
