@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-import tinytk as tk
 from tinytk.kernels import flash_attention
 from tinytk.kernels.attention import forward, passes, reference, tiles
+from tinytk.targets.choose import named
 
 from .support import BF16, F16, F32, array, check_op, error, randn, tensor
 
 # isort: split
-from tinygrad import Context, Tensor, TinyJit
+from tinygrad import Tensor, TinyJit
 
 
 def qkv(batch, heads, length, dim, key_heads=None, keys=None, value_dim=None):
@@ -209,5 +209,4 @@ def test_a_layout_that_looks_swapped_warns(cpu):
     (1024, 128, 128, 7, True, 1), (64, 1024, 128, 71, True, 1), (1, 1024, 128, 71, True, 71), (1, 1024, 128, 0, True, 1),
 ])
 def test_backward_divides_a_group_to_fill_the_gpu_or_to_keep_the_cache(key_heads, keys, dim, group, is_triangular, splits):
-    with Context(DEV="NULL"), tk.use_target("sm_90"):
-        assert tiles.group_splits(tk.target_for(None), key_heads, keys, dim, group, is_triangular=is_triangular) == splits
+    assert tiles.group_splits(named("sm_90"), key_heads, keys, dim, group, is_triangular=is_triangular) == splits

@@ -6,11 +6,12 @@ from tinytk.kernels import matmul
 from tinytk.kernels.matmul import launches, options, order, reference, tiles
 from tinytk.rewrite import products
 from tinytk.sim import hopper as simulated_hopper
+from tinytk.targets.choose import named
 
 from .support import BF16, F16, F32, array, check_op, error, kernels_run, randn, running_on, tensor
 
 # isort: split
-from tinygrad import Context, Tensor
+from tinygrad import Tensor
 
 
 @pytest.mark.parametrize("a, b, dtype", [((256, 64), (64, 272), BF16), ((2, 35, 50), (50, 67), F16), ((2, 1, 20, 24), (3, 24, 8), F32)], ids=str)
@@ -59,31 +60,25 @@ def test_jobs_go_down_bands_whatever_the_rows(main_target, runtime, down, height
     assert np.array_equal(array(found)[::16, ::16], np.concatenate([band.reshape(3, -1).T for band in bands]))
 
 
-def hopper():
-    with Context(DEV="NULL"), tk.use_target("sm_90"):
-        return tk.target_for(None)
-
-
 def test_a_large_product_takes_no_tile_that_waits_for_l2():
-    tile, _ = tiles.schedule_for(hopper(), tiles.Problem(1, 1554, 896, 4864), "rows", True)
+    tile, _ = tiles.schedule_for(named("sm_90"), tiles.Problem(1, 1554, 896, 4864), "rows", True)
     assert tile.rows * tile.cols > 64 * 64
 
 
 def test_a_small_weights_gradient_is_split_only_over_many_tokens():
-    parts = [tiles.schedule_for(hopper(), tiles.Problem(1, 768, 768, tokens), "depth", True).parts for tokens in (256, 16384)]
+    parts = [tiles.schedule_for(named("sm_90"), tiles.Problem(1, 768, 768, tokens), "depth", True).parts for tokens in (256, 16384)]
     assert parts[0] == 1 < parts[1]
 
 
 @pytest.mark.parametrize("name", ["sm_80", "sm_90", "gfx942", "gfx950", "gfx1100"])
 def test_a_small_result_takes_a_small_tile_and_a_large_one_a_large(name):
-    with Context(DEV="NULL"), tk.use_target(name):
-        small, large = (tiles.best_schedule(tk.target_for(None), tiles.Problem(1, size, size, 1024), [1]).tile for size in (256, 8192))
+    small, large = (tiles.best_schedule(named(name), tiles.Problem(1, size, size, 1024), [1]).tile for size in (256, 8192))
     assert small.rows * small.cols <= 64 * 64 and large.rows * large.cols >= 128 * 128
 
 
 def test_a_row_major_weight_avoids_tiles_that_need_narrow_boxes():
     problem = tiles.Problem(1, 640, 4096, 12288)
-    by_layout = [tiles.best_schedule(hopper(), problem._replace(is_row_major=flag), [1]).tile for flag in (False, True)]
+    by_layout = [tiles.best_schedule(named("sm_90"), problem._replace(is_row_major=flag), [1]).tile for flag in (False, True)]
     assert [tile.cols for tile in by_layout] == [160, 192]
 
 

@@ -151,9 +151,8 @@ def cost(target: tk.Target, problem: Problem, schedule: Schedule) -> float:
 
     area, results = tile.rows * tile.cols, batches * rows * cols
     width = 2 if parts > 1 else 1  # of an element of the result, since parts are float32
-    job = steps * _step_cost(target, problem, tile, busy) + area * (
-        _STORE_COST * width / deep + _EXCHANGE_COST * (deep > 1)
-    )
+    storing = area * (_STORE_COST * width / deep + _EXCHANGE_COST * (deep > 1))
+    job = steps * _step_cost(target, problem, tile, busy) + storing
     moving = _MEMORY_COST * (batches * (rows + cols) * depth + results * parts * width)
     adding = _SUM_COST + _PARTIAL_COST * parts * results if parts > 1 else 0
     return _LAUNCH_COST + _overlapped(waves * job, moving) + adding + _CLUSTER_COST * (tile.cluster > 1)

@@ -25,8 +25,7 @@ def place_waits(record: Record, in_background: Callable[[Record, Product], bool]
     background = {each for each in statements if isinstance(each, Product) and in_background(record, each)}
     by_warps = (each for each in statements if each not in background and not isinstance(each, Open | Take | Release))
     touched = {tile for statement in by_warps for tile in statement.reads + statement.writes}
-    sums = {each for each in statements if isinstance(each, Loop) and _only_sums(each, background)}
-    return replace(record, body=_Waits(background, touched, sums).rewrite(record.body))
+    return replace(record, body=_Waits(background, touched).rewrite(record.body))
 
 
 def _only_sums(loop: Loop, background: set[Product]) -> bool:
@@ -46,9 +45,9 @@ class _Running:
 
 
 class _Waits(Rewriter):
-    def __init__(self, background: set[Product], touched_by_warps: set[Storage], sums: set[Loop]):
+    def __init__(self, background: set[Product], touched_by_warps: set[Storage]):
         super().__init__()
-        self._background, self._touched_by_warps, self._sums = background, touched_by_warps, sums
+        self._background, self._touched_by_warps = background, touched_by_warps
         self._running: list[_Running] = []
         self._multiplied = {tile for product in background for tile in product.reads}
 
@@ -56,7 +55,7 @@ class _Waits(Rewriter):
         if isinstance(statement, Product) and statement in self._background:
             self._start(statement)
             return
-        if isinstance(statement, Loop) and statement in self._sums:
+        if isinstance(statement, Loop) and _only_sums(statement, self._background):
             self._overlap_steps(statement)
             return
         if isinstance(statement, Sync):
