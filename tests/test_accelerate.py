@@ -1,11 +1,13 @@
 """accelerate(): what it takes over, that tinygrad's meaning stays, and the ways out."""
 import functools
+import operator
 import os
 import re
 import subprocess
 import sys
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from tinygrad.engine import realize
 from tinygrad.uop.ops import Ops
 
 import tinytk as tk
+from tinytk.adapter import replays
 from tinytk.rewrite import algebra, assembly, products, reuse
 from tinytk.rewrite.templates import elements
 
@@ -384,6 +387,21 @@ def test_a_result_is_fed_back_and_read_without_a_schedule(main_target, monkeypat
         for turn in range(6):
             before, x, want = len(compiled), step(x), want[::-1] * 2 + 1
             assert x.tolist() == want.tolist() and (turn < 2 or len(compiled) == before)
+
+
+def test_sizes_are_simplified_once_for_all_values_of_their_variables():
+    start, length = Variable("start", 0, 99), Variable("length", 1, 50)
+
+    def sizes(first, count):
+        a, b, other = start.bind(first), length.bind(count), length.bind(7)
+        return [a + b - a, (a + b) * 4 // 2, a + b < 200, a + b < 100, UOp.sink(a, b * 1), a + b - other]
+
+    for turn, values in enumerate([(3, 20), (0, 1), (99, 50), (5, 7), (5, 50)]):
+        want = [size.simplify() for size in sizes(*values)]
+        with tk.accelerate(), mock.patch.object(replays, "_tinygrads_simplify", wraps=replays._tinygrads_simplify) as simplify:
+            found = [size.simplify() for size in sizes(*values)]
+        assert all(map(operator.is_, found, want))
+        assert turn == 0 or simplify.call_count <= 1  # for the last, which binds one Variable twice
 
 
 def test_a_copy_inside_a_jit_is_replayed(main_target):

@@ -21,7 +21,6 @@ from .scheduling import is_rewriting
 _tinygrads_inputs, _tinygrads_copy = jit._prepare_jit_inputs, jit._copy_input
 _tinygrads_simplify, _tinygrads_from_list = UOp.simplify, UOp._frompy
 _tinygrads_read = Buffer.as_memoryview
-_simplified = functools.lru_cache(maxsize=512)(_tinygrads_simplify)
 _MOST_FORMS = 256
 _MOST_SPARE_BYTES = 4096
 _SIZES = (dtypes.weakint, dtypes.int32, dtypes.bool)
@@ -81,6 +80,30 @@ def _simplify(u: UOp, tracked: bool = False) -> UOp:
         return _tinygrads_simplify(u, tracked)
     are_sizes = all(x.dtype in _SIZES and x.device is None for x in (u.src if u.op is Ops.SINK else (u,)))
     return _simplified(u) if are_sizes else _tinygrads_simplify(u, tracked)
+
+
+@functools.lru_cache(maxsize=512)
+def _simplified(u: UOp) -> UOp:
+    """tinygrad never looks at what a Variable is bound to, so prompts of all lengths can share one answer."""
+    standard = {x: _standard_binding(x.src[0]) for x in u.toposort() if x.is_bound_var}
+    original = {new: old for old, new in standard.items()}
+    is_bound_twice = len(original) < len(standard)
+    if is_bound_twice or original == standard:
+        return _tinygrads_simplify(u)
+    return _swapped(_simplified(_swapped(u, standard)), original)
+
+
+@functools.lru_cache(maxsize=64)
+def _standard_binding(variable: UOp) -> UOp:
+    return variable.after(variable.store(variable.const_like(variable.vmax)))
+
+
+def _swapped(u: UOp, swaps: dict[UOp, UOp]) -> UOp:
+    """`substitute` would take as long as simplifying does."""
+    new = dict(swaps)
+    for x in u.toposort(lambda x: x not in swaps):
+        new[x] = x.replace(src=tuple(new[source] for source in x.src))
+    return new[u]
 
 
 def _from_list(values: Any, dtype: DType, device: Any = None) -> UOp:
