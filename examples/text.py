@@ -29,9 +29,9 @@ def source_of(path: Path | None, data: NDArray[np.uint8]) -> Source:
 
 def decode(raw: bytes) -> str:
     encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
-    if encoding is None:
+    if encoding is None and b"\0" in raw:
         raise ValueError("it is not text, or it is UTF-16 without a byte order mark. Save it as UTF-8")
-    return normalised(raw.decode(encoding, errors="replace"))
+    return normalised(raw.decode(encoding or "utf-8", errors="replace"))  # ASCII full of colour codes gets no name
 
 
 def normalised(text: str) -> str:

@@ -197,3 +197,8 @@ def test_text_reads_the_same_however_it_was_saved(raw):
 
 def test_a_cut_character_spoils_only_itself():
     assert text.decode("日本語 é".encode()[:-1]) == "日本語 \ufffd"
+
+
+@pytest.mark.parametrize("line", ["12:00:01 \x1b[32mINFO\x1b[0m served\n", "N\bNA\bAM\bME\bE\n", "%PDF-1.4 starts a PDF\n", "GIF89a is a header\n"])
+def test_ascii_that_looks_binary_is_read(line):
+    assert text.decode(line.encode() * 300) == line * 300
