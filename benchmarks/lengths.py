@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
 import functools
 import random
@@ -101,7 +102,12 @@ def symbolic_over_plain(op: Op, shapes: Sequence[Shape], length: int) -> str:
     return " / ".join(f"{ratio:.2f}" for ratio in ratios)
 
 
-def main(*names: str) -> None:
+def main(*arguments: str) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.lengths", description=__doc__)
+    parser.add_argument("ops", nargs="*", help=f"of {', '.join(OPS)}; all by default")
+    names = parser.parse_args(arguments).ops
+    if unknown := set(names) - set(OPS):
+        parser.error(f"no op is named {min(unknown)!r}. There are {', '.join(OPS)}")
     for name in names or OPS:
         cells = many_lengths(*OPS[name]), *(symbolic_over_plain(*OPS[name], length) for length in (SHORT, LONGEST))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
