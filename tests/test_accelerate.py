@@ -394,14 +394,15 @@ def test_sizes_are_simplified_once_for_all_values_of_their_variables():
 
     def sizes(first, count):
         a, b, other = start.bind(first), length.bind(count), length.bind(7)
-        return [a + b - a, (a + b) * 4 // 2, a + b < 200, a + b < 100, UOp.sink(a, b * 1), a + b - other]
+        unbounded, folded = Variable("any", 0, float("inf")).bind(first), start.bind(UOp.const(5) - 5)
+        return [a + b - a, (a + b) * 4 // 2, a + b < 200, a + b < 100, UOp.sink(a, b * 1), unbounded + 1, a + b - other, folded * 3 + a]
 
     for turn, values in enumerate([(3, 20), (0, 1), (99, 50), (5, 7), (5, 50)]):
         want = [size.simplify() for size in sizes(*values)]
         with tk.accelerate(), mock.patch.object(replays, "_tinygrads_simplify", wraps=replays._tinygrads_simplify) as simplify:
             found = [size.simplify() for size in sizes(*values)]
         assert all(map(operator.is_, found, want))
-        assert turn == 0 or simplify.call_count <= 1  # for the last, which binds one Variable twice
+        assert turn == 0 or simplify.call_count <= 2  # for the last two, which bind one Variable twice
 
 
 def test_a_copy_inside_a_jit_is_replayed(main_target):

@@ -85,17 +85,18 @@ def _simplify(u: UOp, tracked: bool = False) -> UOp:
 @functools.lru_cache(maxsize=512)
 def _simplified(u: UOp) -> UOp:
     """tinygrad never looks at what a Variable is bound to, so prompts of all lengths can share one answer."""
-    standard = {x: _standard_binding(x.src[0]) for x in u.toposort() if x.is_bound_var}
+    bindings = [x for x in u.toposort() if x.op is Ops.AFTER]
+    standard = {x: _standard_binding(x.src[0]) for x in bindings if x.is_bound_var}
     original = {new: old for old, new in standard.items()}
-    is_bound_twice = len(original) < len(standard)
-    if is_bound_twice or original == standard:
+    can_swap_back = len(original) == len(bindings)  # each Variable is bound once, and to a number
+    if not can_swap_back or original == standard:
         return _tinygrads_simplify(u)
     return _swapped(_simplified(_swapped(u, standard)), original)
 
 
 @functools.lru_cache(maxsize=64)
 def _standard_binding(variable: UOp) -> UOp:
-    return variable.after(variable.store(variable.const_like(variable.vmax)))
+    return variable.after(variable.store(variable.const_like(0)))
 
 
 def _swapped(u: UOp, swaps: dict[UOp, UOp]) -> UOp:
