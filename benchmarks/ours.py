@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -124,6 +125,8 @@ def steps(case: Case, op: Callable[..., Any]) -> dict[str, Callable[..., list[Te
 
 @contextlib.contextmanager
 def peak_memory() -> Iterator[list[int]]:
+    """The bytes in use at the start, and after each allocation."""
+    gc.collect()  # or an earlier case's buffers, freed meanwhile, would cancel these
     allocate, peaks = Buffer.allocate, [GlobalCounters.mem_used]
 
     def watched(*args: Any, **options: Any) -> Buffer:
@@ -146,10 +149,9 @@ def run(case: Case, who: str, op: Callable[..., Any]) -> dict[str, Any]:
     copies = [uploaded(case) for _ in range(copies_for(case.bytes[0]))]
     row: dict[str, Any] = {"case": case.name, "who": who}
     for name, step in steps(case, op).items():
-        before = GlobalCounters.mem_used
         with peak_memory() as peaks:
             Tensor.realize(*step(*copies[0]))
-        row["peak_bytes"] = max(peaks) - before
+        row["peak_bytes"] = max(peaks) - peaks[0]
         replays = [captured(step, tensors) for tensors in copies]
         row[name] = time_replays(*replays)
     results = replays[0]()

@@ -1,11 +1,13 @@
 """The benchmark's cases, and its report on made-up runs."""
 import copy
+import gc
 import json
 import pickle
 from unittest import mock
 
 import numpy as np
 import pytest
+from tinygrad import Tensor
 
 from benchmarks import cases, method, ours, report, results
 from benchmarks.cases import FIRST_CALLS, Input, chosen
@@ -90,6 +92,16 @@ DECODE = cases.decode(2, 4, 2, 512, 16)
 def test_a_case_in_another_form_has_the_same_result(cpu, case, plain):
     got, want = (array(ours.steps(x, ours.tinytk.kernels.flash_attention)["forward"](*ours.uploaded(x))[0]) for x in (case, plain))
     assert error(got, want) < 1e-2
+
+
+def test_peak_memory_ignores_what_an_earlier_case_left_to_be_freed(cpu):
+    left = [Tensor.ones(4096).contiguous().realize()]
+    left.append(left)  # only the collector frees a cycle
+    del left
+    with ours.peak_memory() as peaks:
+        gc.collect()
+        Tensor.ones(256).contiguous().realize()
+    assert max(peaks) - peaks[0] == 1024
 
 
 def test_small_cases_take_turns_on_copies():
